@@ -30,8 +30,8 @@ target_precompile_headers(core-tests PRIVATE <filesystem> <fmt/format.h> <gmock/
 gtest_discover_tests(core-tests PROPERTIES TIMEOUT 60)
 
 if(ABREAST_SANITIZERS MATCHES fuzzer)
-  add_executable(fuzz-parsers fuzz/parsers.cpp)
-  target_link_libraries(fuzz-parsers PRIVATE abreast_core -fsanitize=fuzzer)
+  add_executable(fuzz-parsers fuzz/parsers.cpp ../src/cli/arguments.cpp)
+  target_link_libraries(fuzz-parsers PRIVATE abreast_engine CLI11::CLI11 -fsanitize=fuzzer)
 endif()
 
 add_executable(time-planner support/time_planner.cpp)

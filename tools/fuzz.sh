@@ -6,20 +6,24 @@ cd "$(dirname "$0")/.."
 seconds=$1
 jobs=$2
 shift 2
+all=(array table keras graph config launchers manifest plan profile safetensors)
 targets=("$@")
-[ $# -gt 0 ] || targets=(array table keras launchers manifest plan profile safetensors)
+[ $# -gt 0 ] || targets=("${all[@]}")
 
 build=build/fuzz
 CXX=${CLANG:-clang++-22} cmake --preset fuzz --log-level=WARNING
 cmake --build $build --parallel "$jobs" --target fuzz-parsers
 
 fixtures=tests/fixtures
-mkdir -p $build/corpus/{array,table,keras,launchers,manifest,plan,profile,safetensors}
+mkdir -p "${all[@]/#/$build/corpus/}"
 cp $fixtures/checkpoint-1/*.npy $fixtures/keras-2/2.19.h5.npz $build/corpus/array
 printf 'A title\nkind;"a ""b""";c\r\ncat;1,5;-2e3\n\ndog;+3;4\n' > $build/corpus/table/headed
 printf '1\t0.24\t.5\n2\t1\t7\n' > $build/corpus/table/bare
 python3 -m zipfile -e $fixtures/keras-2/2.19.keras $build/unpacked
 cp $build/unpacked/config.json $build/corpus/keras
+.venv/bin/python tests/fuzz/seed_graphs.py $build/corpus/graph
+printf '%s\n' '# A run' 'x = ["a.npy", "b=c.npz:d"]' 'devices = "cpu:0-1,gpu:1"' 'place = "d0..d3=gpu:1"' \
+  'memory_limit = 1.5GB' 'checkpoint-every = 50steps' 'coordinator = "[::1]:9"' > $build/corpus/config/run
 cp $fixtures/checkpoint-1/checkpoints/*/manifest.json $build/corpus/manifest
 echo 'TF_CONFIG={"cluster":{"chief":["a:1"],"worker":["[::1]:2"]},"task":{"type":"worker","index":0}}' \
   > $build/corpus/launchers/tf

@@ -21,6 +21,7 @@ bool is_legacy_optimizer(const Json& model) {
 
 Archive::Archive(const ModelSource& source) try : name(source.name), version(source.version) {
   if (source.weights >= 0) weights = std::make_shared<const Hdf5Reader>(source.weights, name);
+  if (weights) top_groups = weights->members("/");
   const auto attribute = [&](const char* key) {
     const std::vector<std::string> texts = weights->texts("/", key);
     return texts.empty() ? "" : texts.front();

@@ -18,6 +18,7 @@ struct Archive {
   std::string version;
   std::shared_ptr<const Json> config;         // in Keras 3's form; null for weights alone
   std::shared_ptr<const Hdf5Reader> weights;  // null if it has none
+  std::vector<std::string> top_groups;        // of those
   // The group that lists the layers, if the weights are laid out in the legacy way.
   std::optional<std::string> legacy_root;
   // Keras 2.11 changed the order of an optimizer's state.

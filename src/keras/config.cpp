@@ -39,8 +39,7 @@ void collect(const Json& wrapped, const std::string& key, std::vector<Reference>
   const Json& value = unwrapped(wrapped);
   if (text_field(value, "class_name") == "__keras_tensor__") {
     collect(value.at("config").at("keras_history"), key, found);
-  } else if (value.is_array() && value.size() >= 3 && value[0].is_string() &&
-             value[1].is_number()) {
+  } else if (is_reference(value)) {
     found.push_back(
         {value[0].get<std::string>(), value[1].get<int32_t>(), value[2].get<int32_t>(), key});
   } else if (value.is_array()) {
@@ -68,6 +67,17 @@ void freeze_within(Json& model, const std::string& prefix, const std::vector<std
 }
 
 }  // namespace
+
+void rename(Json& config, const char* from, const char* to) {
+  if (!config.contains(from)) return;
+  Json value = std::move(config[from]);
+  config.erase(from);
+  config[to] = std::move(value);
+}
+
+bool is_reference(const Json& value) {
+  return value.is_array() && value.size() >= 3 && value[0].is_string() && value[1].is_number();
+}
 
 bool is_model(const Json& layer) {
   const std::string class_name = text_field(layer, "class_name");

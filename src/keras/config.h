@@ -17,6 +17,12 @@ std::string name_of(const Json& layer);
 void for_each_layer(const Json& holder, const std::function<void(const Json&)>& visit);
 void for_each_layer(Json& holder, const std::function<void(Json&)>& visit);
 
+// Moves an option, if it is there, to another key.
+void rename(Json& config, const char* from, const char* to);
+
+// Whether it is ["layer", call, output], as Keras names a tensor.
+bool is_reference(const Json& value);
+
 // One output of one call of a layer.
 struct Reference {
   std::string layer;

@@ -143,13 +143,8 @@ void downgrade_wiring(Json& config) {
 void downgrade_layer(Json& layer) {
   const std::string name = layer.at("class_name");
   Json& config = layer.at("config");
-  const auto rename = [&](const char* from, const char* to) {
-    const Json value = config.value(from, Json());
-    config.erase(from);
-    config[to] = value;
-  };
-  if (name == "InputLayer") rename("batch_shape", "batch_input_shape");
-  if (name == "LeakyReLU") rename("negative_slope", "alpha");
+  if (name == "InputLayer") rename(config, "batch_shape", "batch_input_shape");
+  if (name == "LeakyReLU") rename(config, "negative_slope", "alpha");
   if (name == "Functional") downgrade_wiring(config);
   if (name == "Sequential" || name == "Functional") config.erase("dtype");
   if (config.contains("return_state") || name == "MultiHeadAttention") config.erase("seed");

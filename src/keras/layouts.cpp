@@ -77,7 +77,7 @@ bool fits(const StoredArray& array, const Parameter& parameter) {
 // On Windows, Keras 2 joined all but the last two names with backslashes.
 std::string respell(const Archive& archive, const std::string& path) {
   std::vector<std::string> names = split(path, '/');
-  const std::vector<std::string> top = archive.weights->members("/");
+  const std::vector<std::string>& top = archive.top_groups;
   const auto has = [&](const std::string& start) {
     return std::ranges::any_of(top,
                                [&](const std::string& name) { return name.starts_with(start); });

@@ -15,13 +15,6 @@ Json object(std::string_view module, std::string_view class_name, Json config) {
           {"registered_name", nullptr}};
 }
 
-void rename(Json& config, const char* from, const char* to) {
-  if (!config.contains(from)) return;
-  Json value = std::move(config[from]);
-  config.erase(from);
-  config[to] = std::move(value);
-}
-
 void erase(Json& config, std::initializer_list<const char*> keys) {
   for (const char* key : keys) config.erase(key);
 }
@@ -192,10 +185,6 @@ class Upgrader {
   }
 
   using Resolve = std::function<Reference(const Json&)>;
-
-  static bool is_reference(const Json& value) {
-    return value.is_array() && value.size() >= 3 && value[0].is_string() && value[1].is_number();
-  }
 
   static Json replace_references(Json value, const std::function<Json(const Json&)>& replacement) {
     if (is_reference(value)) return replacement(value);

@@ -8,13 +8,19 @@
 #include "base/text.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
+#include "cli/arguments.h"
 #include "cluster/launchers.h"
 #include "data/array_file.h"
 #include "data/classes.h"
 #include "data/sheet.h"
 #include "graph/names.h"
+#include "keras/architecture.h"
+#include "keras/archive.h"
+#include "keras/compilation.h"
 #include "keras/config.h"
 #include "keras/dialects.h"
+#include "model/objective.h"
+#include "model/optimizer.h"
 #include "plan/plan_file.h"
 #include "plan/profile_file.h"
 
@@ -54,6 +60,24 @@ void keras_dialects(std::string_view bytes) try {
   throw bad_input("{}", error.what());
 }
 
+// All that a worker makes of a model's description before it reads a weight.
+void graph(std::string_view bytes) try {
+  if (bytes.empty()) return;  // which stands for a bare HDF5 file
+  const keras::Archive archive({.name = "model", .config = std::string(bytes), .version = "3.0.0"});
+  keras::Architecture model = keras::read_architecture(*archive.config, {.name = "model"});
+  const keras::Compilation compilation(archive, model.outputs, {});
+  const Objective objective(model.graph, compilation.heads(), model.penalties);
+  read_optimizer(compilation.optimizer());
+} catch (const Json::exception& error) {
+  throw bad_input("{}", error.what());
+}
+
+void config(std::string_view bytes) {
+  const Descriptor file = file_of(bytes);
+  parse_arguments(
+      std::vector<std::string>{"train", "model", "--config", descriptor_path(file.get())});
+}
+
 // Lines of NAME=value.
 void launchers(std::string_view bytes) {
   Variables variables;
@@ -62,13 +86,13 @@ void launchers(std::string_view bytes) {
 }
 
 void profile(std::string_view bytes) {
-  Graph graph;
-  const ValueId input = graph.add_input({1});
+  Graph model;
+  const ValueId input = model.add_input({1});
   for (const char* name : {"g0", "g1", "norm", "drop", "head", "head:2"}) {  // those of the fixture
-    graph.add_node({.layers = {name}, .inputs = {input}}, {{1}});
+    model.add_node({.layers = {name}, .inputs = {input}}, {{1}});
   }
   read_profile_rewrites(bytes, "profile");
-  read_profile(bytes, "profile", graph);
+  read_profile(bytes, "profile", model);
 }
 
 void run(std::string_view bytes) try {
@@ -79,6 +103,8 @@ void run(std::string_view bytes) try {
           {"launchers", launchers},
           {"profile", profile},
           {"keras", keras_dialects},
+          {"graph", graph},
+          {"config", config},
           {"manifest", [](std::string_view text) { read_manifest(std::string(text), "manifest"); }},
           {"plan", [](std::string_view text) { read_plan(std::string(text), "plan"); }},
           {"safetensors",
