@@ -31,7 +31,8 @@ gtest_discover_tests(core-tests PROPERTIES TIMEOUT 60)
 
 if(ABREAST_SANITIZERS MATCHES fuzzer)
   add_executable(fuzz-parsers fuzz/parsers.cpp ../src/cli/arguments.cpp)
-  target_link_libraries(fuzz-parsers PRIVATE abreast_engine CLI11::CLI11 -fsanitize=fuzzer)
+  target_link_libraries(fuzz-parsers PRIVATE abreast_engine CLI11::CLI11 OpenMP::OpenMP_CXX
+                                             -fsanitize=fuzzer)
 endif()
 
 add_executable(time-planner support/time_planner.cpp)
