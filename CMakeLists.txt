@@ -2,9 +2,17 @@ cmake_minimum_required(VERSION 3.25)
 project(abreast VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ABREAST_TESTS "Build the tests" OFF)
+option(ABREAST_PYTHON "Build the Python package" OFF)
 option(ABREAST_WARNINGS_AS_ERRORS "Fail on any compiler warning" OFF)
 option(ABREAST_REQUIRE_CUDA "Fail if LibTorch was built without CUDA" OFF)
 set(ABREAST_SANITIZERS "" CACHE STRING "A list for -fsanitize, such as address,undefined")
+
+set(ABREAST_PREBUILT "" CACHE PATH "A finished build folder, to make a wheel of without compiling")
+
+if(ABREAST_PREBUILT)
+  install(SCRIPT ${ABREAST_PREBUILT}/python/cmake_install.cmake COMPONENT python)
+  return()
+endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -13,6 +21,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+# The static libraries end up in shared ones too, which show nothing but the public API.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
@@ -33,9 +45,10 @@ include(cmake/LibTorch.cmake)
 include(cmake/Libraries.cmake)
 
 add_subdirectory(src)
-# CMake leaves out of the search path whatever is inside the source tree, as .venv is.
-set_property(TARGET abreast-worker APPEND PROPERTY INSTALL_RPATH "${torch_root}/lib")
-install(TARGETS abreast abreast-worker)
+if(ABREAST_PYTHON)
+  add_subdirectory(python)
+endif()
+include(cmake/Install.cmake)
 
 if(ABREAST_TESTS)
   enable_testing()

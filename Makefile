@@ -18,7 +18,7 @@ define set_up
 	@python3 tools/set_up_python.py $(1) --torch-python '$(TORCH_PYTHON)' --build '$(TORCH_BUILD)'
 endef
 
-.PHONY: build demo test test-slurm test-slow sanitize fuzz lint format bench clean
+.PHONY: build wheel demo test test-slurm test-slow sanitize fuzz lint format bench clean
 .NOTPARALLEL:
 
 build:
@@ -26,7 +26,13 @@ build:
 	cmake --preset release --log-level=WARNING $(CMAKE_FLAGS)
 	cmake --build build --parallel $(JOBS)
 
-demo: build
+wheel: build
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel -Ccmake.define.ABREAST_PREBUILT=$(CURDIR)/build .
+
+demo:
+	$(call set_up,programs)
+	cmake --preset release --log-level=WARNING $(CMAKE_FLAGS)
+	cmake --build build --parallel $(JOBS) --target abreast abreast-worker
 	@tools/install-packages.sh demo
 	build/bin/abreast train examples/fashion-gru.json --out build/demo --overwrite \
 	  --epochs 3 --batch-size 256 \
@@ -46,7 +52,8 @@ test-slurm: build
 
 test-slow: build
 	$(call set_up,bench)
-	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/python/test_applications.py tests/python/test_formats.py
+	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/python/test_applications.py tests/python/test_formats.py \
+	  tests/python/test_packages.py
 
 sanitize:
 	$(call set_up,test)
@@ -75,7 +82,7 @@ format:
 bench:
 	$(call set_up,bench)
 	cmake --preset dev --log-level=WARNING $(CMAKE_FLAGS)
-	cmake --build build --parallel $(JOBS) --target abreast stand-in-abreast time-planner
+	cmake --build build --parallel $(JOBS) --target _engine stand-in-abreast time-planner
 	$(PYTHON) -m bench $(BENCH_FLAGS)
 
 clean:

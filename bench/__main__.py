@@ -6,13 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cluster, planning, reading, reliability, replicas, soak
+from bench import cluster, modules, planning, reading, reliability, replicas, soak
 from bench.runner import ROOT, Bench
 
 SUITES = {
     "accuracy": replicas.accuracy,
     "rice": replicas.rice,
     "scaling": replicas.scaling,
+    "modules": modules.modules,
     "mixed-speeds": planning.mixed_speeds,
     "pooled-memory": planning.pooled_memory,
     "pipeline": planning.pipeline,

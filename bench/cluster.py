@@ -52,7 +52,7 @@ def gigabit(bench: Bench) -> None:
         hosts = [host.prefix for host in network.hosts]
         for setting, environment in MALLOC_SETTINGS.items():
             entrants[f"PyTorch DDP, {setting}"] = partial(
-                bench.peer, "rice_torch", 2, theirs, environment, prefixes=hosts
+                bench.peer, "module_torch", 2, theirs, environment, prefixes=hosts
             )
         results = bench.medians(title, entrants)
     for name, target in [("independent runs", 0.9), ("PyTorch DDP", 1.7)]:

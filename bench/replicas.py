@@ -45,7 +45,7 @@ def rice_at(bench: Bench, data: Command, batch: int, steps: int, lead: float) ->
     for setting, environment in MALLOC_SETTINGS.items():
         for name, workers in [("PyTorch DDP", 2), ("PyTorch threads", 1)]:
             entrants[f"{name}, {setting}"] = partial(
-                bench.peer, "rice_torch", workers, options, environment
+                bench.peer, "module_torch", workers, options, environment
             )
         entrants[f"tf-keras, {setting}"] = partial(
             bench.peer, "rice_tensorflow", 2, options, environment, TENSORFLOW_PYTHON

@@ -43,14 +43,14 @@ if(NOT torch_version VERSION_GREATER_EQUAL 2.10)
 endif()
 message(STATUS "LibTorch ${torch_version}: ${torch_root}")
 
-# LibTorch carries its own fmt and pybind11, which would shadow the system's. So the compiler sees
-# only LibTorch's own headers, through links. Their folder changes with the LibTorch, so that
+# LibTorch carries its own fmt, which would shadow the system's. So the compiler sees only
+# LibTorch's own headers and its pybind11, through links. Their folder changes with the LibTorch, so that
 # switching to another rebuilds everything.
 file(TIMESTAMP ${torch_root}/lib/libtorch_cpu.so torch_time)
 string(MD5 torch_identity "${torch_root} ${torch_time}")
 set(torch_include ${PROJECT_BINARY_DIR}/libtorch/${torch_identity})
 file(MAKE_DIRECTORY ${torch_include})
-foreach(folder ATen c10 caffe2 torch)
+foreach(folder ATen c10 caffe2 pybind11 torch)
   file(CREATE_LINK ${torch_root}/include/${folder} ${torch_include}/${folder} SYMBOLIC)
 endforeach()
 
@@ -81,6 +81,10 @@ endif()
 
 # CUDA's headers come in the wheels beside PyTorch, or from a toolkit.
 file(GLOB cuda_roots LIST_DIRECTORIES true ${torch_root}/../nvidia/* ${Python3_SITELIB}/nvidia/*)
+foreach(site IN LISTS ABREAST_SITES)  # those of a wheel's build
+  file(GLOB more LIST_DIRECTORIES true ${site}/nvidia/*)
+  list(APPEND cuda_roots ${more})
+endforeach()
 list(APPEND cuda_roots ${torch_root} ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} /usr/local/cuda /usr)
 set(cuda_includes)
 foreach(header cuda_runtime_api.h crt/host_defines.h nv/target cublas_v2.h cusparse.h cusolverDn.h

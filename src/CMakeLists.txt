@@ -1,8 +1,9 @@
-# Four libraries, by what they cost to load and to compile. Which folder may include which is a
+# The libraries, by what they cost to load and to compile. Which folder may include which is a
 # separate matter: see tools/check_folders.py.
 
 # The kernels, each compiled for several instruction sets and chosen at run time.
 add_library(abreast_kernels STATIC
+  kernels/channels.cpp
   kernels/dropout.cpp
   kernels/gru.cpp
   kernels/gru_layout.cpp
@@ -28,6 +29,7 @@ add_library(abreast_core STATIC
   api/launch.cpp
   api/option_values.cpp
   api/options.cpp
+  api/outer_options.cpp
   api/preparation.cpp
   api/run_folder.cpp
   api/task.cpp
@@ -115,6 +117,7 @@ add_library(abreast_core STATIC
   supervisor/routing.cpp
   supervisor/signals.cpp
   worker/arena.cpp
+  worker/job.cpp
   worker/line.cpp
   worker/monitor.cpp
   worker/ticket.cpp
@@ -145,7 +148,9 @@ target_precompile_headers(abreast_comm PRIVATE
 
 # The rest of what a worker runs.
 add_library(abreast_engine STATIC
+  data/dataset.cpp
   data/loader.cpp
+  data/source.cpp
   keras/architecture.cpp
   keras/archive.cpp
   keras/compilation.cpp
@@ -153,6 +158,7 @@ add_library(abreast_engine STATIC
   keras/layouts.cpp
   keras/transfer.cpp
   keras/weights.cpp
+  model/channels.cpp
   model/function.cpp
   model/head.cpp
   model/initializers.cpp
@@ -194,13 +200,19 @@ add_library(abreast_engine STATIC
   worker/executor.cpp
   worker/feeding.cpp
   worker/fitting.cpp
-  worker/keras_job.cpp
+  worker/keras_origin.cpp
   worker/link_profiler.cpp
   worker/link_test.cpp
   worker/loops.cpp
   worker/mailbox.cpp
+  worker/model_job.cpp
   worker/model_part.cpp
   worker/node_profiler.cpp
+  worker/own_code.cpp
+  worker/own_feeding.cpp
+  worker/own_origin.cpp
+  worker/own_state.cpp
+  worker/pace.cpp
   worker/planning.cpp
   worker/predictions.cpp
   worker/profiler.cpp
@@ -209,7 +221,8 @@ add_library(abreast_engine STATIC
   worker/stopwatch.cpp
   worker/tally.cpp
   worker/watched_communicator.cpp
-  worker/worker.cpp)
+  worker/worker.cpp
+  worker/worker_process.cpp)
 target_link_libraries(abreast_engine PUBLIC abreast_comm PRIVATE HDF5::HDF5)
 target_precompile_headers(abreast_engine REUSE_FROM abreast_comm)
 # Loops over samples and gradients, which must be vectorised, and the innermost ones of the CSV reader and the planner.
@@ -223,8 +236,30 @@ else()
   target_sources(abreast_comm PRIVATE comm/nccl_absent.cpp worker/cuda_absent.cpp)
 endif()
 
-add_executable(abreast cli/arguments.cpp cli/main.cpp)
-target_link_libraries(abreast PRIVATE abreast_core CLI11::CLI11)
+add_library(abreast_cli STATIC cli/arguments.cpp cli/perform.cpp cli/run.cpp)
+target_link_libraries(abreast_cli PUBLIC abreast_core PRIVATE CLI11::CLI11)
+
+add_executable(abreast cli/main.cpp)
+target_link_libraries(abreast PRIVATE abreast_cli)
 
 add_executable(abreast-worker worker/main.cpp)
 target_link_libraries(abreast-worker PRIVATE abreast_engine)
+
+# What a worker needs to run a user's own code, in either language.
+add_library(abreast_programs STATIC
+  modules/differentiable.cpp
+  modules/fast_layers.cpp
+  modules/own_function.cpp
+  modules/sharing.cpp
+  program/custom_loop.cpp
+  program/free_form.cpp
+  program/program_worker.cpp)
+target_link_libraries(abreast_programs PUBLIC abreast_engine abreast_cli)
+target_precompile_headers(abreast_programs REUSE_FROM abreast_comm)
+
+# The public library.
+add_library(abreast_library SHARED program/model.cpp program/trainer.cpp)
+add_library(abreast::abreast ALIAS abreast_library)
+set_target_properties(abreast_library PROPERTIES OUTPUT_NAME abreast SOVERSION 0)
+target_include_directories(abreast_library PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(abreast_library PUBLIC abreast::torch PRIVATE abreast_programs)

@@ -30,8 +30,8 @@ target_precompile_headers(core-tests PRIVATE <filesystem> <fmt/format.h> <gmock/
 gtest_discover_tests(core-tests PROPERTIES TIMEOUT 60)
 
 if(ABREAST_SANITIZERS MATCHES fuzzer)
-  add_executable(fuzz-parsers fuzz/parsers.cpp ../src/cli/arguments.cpp)
-  target_link_libraries(fuzz-parsers PRIVATE abreast_engine CLI11::CLI11 OpenMP::OpenMP_CXX
+  add_executable(fuzz-parsers fuzz/parsers.cpp)
+  target_link_libraries(fuzz-parsers PRIVATE abreast_engine abreast_cli OpenMP::OpenMP_CXX
                                              -fsanitize=fuzzer)
 endif()
 
@@ -67,6 +67,10 @@ endforeach()
 add_executable(apply-gradients support/apply_gradients.cpp)
 target_link_libraries(apply-gradients PRIVATE abreast_engine stand_in)
 
+add_executable(own-program support/own_program.cpp)
+target_link_libraries(own-program PRIVATE abreast::abreast)
+target_compile_options(own-program PRIVATE -O0)
+
 add_executable(stand-in-worker support/faults.cpp support/stand_in_worker.cpp)
 target_link_libraries(stand-in-worker PRIVATE abreast_engine stand_in)
 set_target_properties(stand-in-worker PROPERTIES
@@ -81,7 +85,8 @@ function(add_pytest name)
   add_test(NAME ${name} COMMAND ${Python3_EXECUTABLE} -m pytest -q ${ARGN}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT ABREAST_BUILD=${PROJECT_BINARY_DIR} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+    ENVIRONMENT "ABREAST_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python"
+    SKIP_RETURN_CODE 77 TIMEOUT 1800)
 endfunction()
 
 file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)

@@ -19,10 +19,12 @@ FOLDERS = {
     "model": True,
     "keras": True,
     "data": True,
+    "modules": True,
     "worker": True,
     "supervisor": False,
     "api": False,
     "cli": False,
+    "program": True,
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
 LIBTORCH = ("ATen/", "c10/", "torch/")

@@ -3,20 +3,20 @@
 set -euo pipefail
 
 build=(cmake g++ libcereal-dev libcli11-dev libfmt-dev libgloo-dev libhdf5-dev libhwy-dev
-  libsodium-dev libxxhash-dev libzip-dev ninja-build nlohmann-json3-dev pkgconf python3 python3-venv
-  zlib1g-dev)
+  libsodium-dev libxxhash-dev libzip-dev ninja-build nlohmann-json3-dev pkgconf python3 python3-dev
+  python3-venv zlib1g-dev)
 test=("${build[@]}" dataset-fashion-mnist iproute2 libgmock-dev libgtest-dev librapidcheck-dev
   nftables openmpi-bin)
 
 case "${1:-}" in
-  build) wanted=("${build[@]}") ;;
+  programs | build) wanted=("${build[@]}") ;;
   demo) wanted=(dataset-fashion-mnist) ;;
   test | bench) wanted=("${test[@]}") ;;
   fuzz) wanted=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;
   slurm) wanted=(slurm-client slurmctld slurmd) ;;
   lint) wanted=("${test[@]}" "${CLANG_FORMAT:-clang-format-22}" "${CLANG_TIDY:-clang-tidy-22}") ;;
   *)
-    echo "usage: $0 build|demo|test|slurm|fuzz|lint|bench" >&2
+    echo "usage: $0 programs|build|demo|test|slurm|fuzz|lint|bench" >&2
     exit 2
     ;;
 esac

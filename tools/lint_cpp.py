@@ -45,7 +45,7 @@ def main() -> int:
     arguments = parser.parse_args()
     files: list[Path] = [file.resolve() for file in arguments.files] or [
         file
-        for folder in ("src", "tests")
+        for folder in ("examples", "include", "python", "src", "tests")
         for file in sorted((ROOT / folder).rglob("*"))
         if file.suffix in (".h", ".cpp")
     ]
@@ -56,8 +56,9 @@ def main() -> int:
 
     database = json.loads((ROOT / "build" / "compile_commands.json").read_text())
     flags = {Path(entry["file"]): flags_for_clang(entry["command"]) for entry in database}
-    # A file that stands in for another in some builds compiles as its neighbours do.
-    neighbours = flags[ROOT / "src" / "worker" / "worker.cpp"]
+    # A file that stands in for another in some builds compiles as the library does. So
+    # do the examples.
+    neighbours = flags[ROOT / "src" / "program" / "model.cpp"]
     sources = [file for file in files if file.suffix == ".cpp"]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         clean = list(pool.map(lambda file: tidy(file, flags.get(file, neighbours)), sources))

@@ -15,7 +15,13 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 # TensorFlow is only a peer in the benchmarks, and needs an older NumPy than the tests do.
 TENSORFLOW_VENV = ROOT / "build" / "tensorflow"
-REQUIREMENTS = {"build": [], "test": ["test"], "lint": ["test", "lint"], "bench": ["test"]}
+REQUIREMENTS = {
+    "programs": [],
+    "build": ["package"],
+    "test": ["package", "test"],
+    "lint": ["package", "test", "lint"],
+    "bench": ["package", "test"],
+}
 
 
 def run(*command: str | Path) -> None:
@@ -60,6 +66,10 @@ class Environment:
             self.note(name, file.read_text())
 
 
+def site_packages(venv: Environment) -> Path:
+    return Path(ask(venv.python, "import sysconfig; print(sysconfig.get_path('purelib'))"))
+
+
 def borrow_torch(venv: Environment, python: str) -> None:
     """Lets .venv see the user's packages, so that nothing is installed among them."""
     try:
@@ -69,8 +79,7 @@ def borrow_torch(venv: Environment, python: str) -> None:
             f"TORCH_PYTHON={python} cannot import torch", "name a Python that has PyTorch"
         ) from error
     venv.create(python)
-    own = Path(ask(venv.python, "import sysconfig; print(sysconfig.get_path('purelib'))"))
-    (own / "borrowed-torch.pth").write_text(f"{folder}\n")
+    (site_packages(venv) / "borrowed-torch.pth").write_text(f"{folder}\n")
 
 
 def install_torch(venv: Environment, build: str) -> None:
@@ -86,12 +95,14 @@ def install_torch(venv: Environment, build: str) -> None:
 
 
 def install_cuda_headers(venv: Environment) -> None:
-    """PyTorch's CUDA wheels lack two sets of headers that their own headers include."""
     cuda = ask(venv.python, "import torch; print(torch.version.cuda or '')")
-    if cuda.startswith("12."):
-        venv.install(f"nvidia-cuda-nvcc-cu12=={cuda}.*", f"nvidia-cuda-cccl-cu12=={cuda}.*")
-    elif cuda:
-        venv.install(f"nvidia-cuda-crt=={cuda}.*", f"nvidia-cuda-cccl=={cuda}.*")
+    if packages := torch_builds.cuda_headers(cuda):
+        venv.install(*packages)
+
+
+def link_package(venv: Environment) -> None:
+    """Lets it import the package that the build puts together."""
+    (site_packages(venv) / "abreast.pth").write_text(f"{ROOT / 'build' / 'python'}\n")
 
 
 def provide_torch(venv: Environment, own_python: str, build: str) -> None:
@@ -130,6 +141,7 @@ def main() -> int:
         provide_torch(venv, arguments.torch_python, arguments.build)
         for name in REQUIREMENTS[arguments.purpose]:
             venv.install_requirements(name)
+        link_package(venv)
         if arguments.purpose == "bench":
             tensorflow = Environment(TENSORFLOW_VENV)
             if not tensorflow.done:

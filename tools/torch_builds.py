@@ -107,3 +107,10 @@ def check_architectures(cards: list[Card], architectures: list[str]) -> None:
                 "remove .venv and run `make build` without TORCH_PYTHON or TORCH_BUILD; "
                 "or set CUDA_VISIBLE_DEVICES= to train on CPUs",
             )
+
+
+def cuda_headers(cuda: str) -> list[str]:
+    """PyTorch's CUDA wheels lack two sets of headers that their own headers include."""
+    if cuda.startswith("12."):
+        return [f"nvidia-cuda-nvcc-cu12=={cuda}.*", f"nvidia-cuda-cccl-cu12=={cuda}.*"]
+    return [f"nvidia-cuda-crt=={cuda}.*", f"nvidia-cuda-cccl=={cuda}.*"] if cuda else []

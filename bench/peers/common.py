@@ -11,6 +11,7 @@ WARM_UP_STEPS = 2
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
+    parser.add_argument("--module", default="Rice")
     parser.add_argument("--x", required=True)
     parser.add_argument("--y", required=True)
     parser.add_argument("--batch-size", type=int, required=True, help="over all workers")

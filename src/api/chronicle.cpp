@@ -51,6 +51,7 @@ void Chronicle::take(Planned planned) {
     report_.devices.resize(keys_.size());
     report_.devices[record.id] = record;
   }
+  report_.batch_size = planned_->settled.stored.plan.batch_size;
   report_.micro_batch_size = planned_->settled.stored.plan.micro_batch_size;
   report_.predicted_samples_per_second = planned_->predicted_samples_per_second;
   report_.profile_seconds += planned_->profile_seconds;

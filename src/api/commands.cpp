@@ -5,17 +5,20 @@
 #include "base/atomic_file.h"
 #include "base/text.h"
 #include "base/zip.h"
+#include "report/files.h"
 
 namespace abreast {
 namespace {
 
 class Training {
  public:
-  Training(const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle, Console& console)
+  Training(const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle,
+           const Environment& environment)
       : prepared_(prepared),
+        environment_(environment),
         fleet_(fleet),
         chronicle_(chronicle),
-        console_(console),
+        console_(environment.console),
         folder_(prepared.options.out, prepared.options.save_format),
         keeper_(folder_,
                 {prepared.run, prepared.options.checkpoint_interval,
@@ -25,13 +28,9 @@ class Training {
   std::optional<RunReport> run() {
     for (const Path& file : folder_.files()) prepared_.refuse_to_replace_input(file);
     std::optional<Checkpoint> checkpoint = keeper_.restore();
-    const int64_t steps = prepared_.job.steps;
+    const int64_t steps = prepared_.last_step.value_or(INT64_MAX);
     const std::string& out = prepared_.options.out;
-    if (keeper_.saved_steps() > steps) {
-      throw bad_input("the run in {} has taken {} already, and this command asks for {}", out,
-                      format_count(keeper_.saved_steps(), "step"), steps)
-          .with_hint("ask for more --epochs or --steps, or add --overwrite to start afresh");
-    }
+    check_position(keeper_.saved_steps(), steps, out);
     if (keeper_.saved_steps() == steps && folder_.has_finished(steps)) {
       console_.say(
           fmt::format("note: the run in {} has finished its {}; more --epochs continues it", out,
@@ -59,24 +58,46 @@ class Training {
   void train(std::optional<Checkpoint> checkpoint) {
     const auto model = std::make_shared<AtomicFile>(folder_.model());
     const auto weights = std::make_shared<Descriptor>(scratch_file(folder_.path()));
-    const Saved saved = Launcher(prepared_, fleet_, chronicle_, console_,
-                                 {&keeper_, {folder_.model(), weights->get()}})
-                            .run(std::move(checkpoint));
+    const auto review = [&](const Review& asked) -> std::function<Reply()> {
+      if (asked.kind != Review::Kind::result)
+        return [asked, reviewer = environment_.reviewer] { return reviewer(asked); };
+      has_result_ = true;
+      return [write = result_writer({}, model, weights),
+              report = report_json(chronicle_.report("finished"))] {
+        write([] {});
+        return Reply{.report = report};
+      };
+    };
+    const Saved saved =
+        Launcher(prepared_, fleet_, chronicle_, console_,
+                 {&keeper_, {folder_.model(), weights->get()}, review, environment_.review_file})
+            .run(std::move(checkpoint));
+    if (prepared_.options.own.is_program) {  // which has had its result written, if it has one
+      fleet_.waiting().throw_if_interrupted();
+      return;
+    }
+    fleet_.finish(Chore(result_writer(saved, model, weights)),
+                  "writing " + folder_.model().string());
+  }
+
+  std::function<void(const Chore::Tick&)> result_writer(
+      const Saved& saved, const std::shared_ptr<AtomicFile>& model,
+      const std::shared_ptr<Descriptor>& weights) const {
     const std::string& version = prepared_.station.provisions.files.model.version;
     const keras::ModelSource trained{folder_.model(), saved.config, weights->get(),
                                      version.starts_with("3.") ? version : "3.0.0"};
     const RunRecords records = run_records(chronicle_.report("finished"), *chronicle_.planned());
-    fleet_.finish(Chore([model, weights, trained, records, format = prepared_.options.save_format,
-                         out = folder_.path()](const Chore::Tick& tick) {
-                    keras::pack_archive(trained, format, model->descriptor(), tick);
-                    model->commit();
-                    write_records(out, records);
-                  }),
-                  "writing " + trained.name);
+    return [model, weights, trained, records, format = prepared_.options.save_format,
+            out = folder_.path()](const Chore::Tick& tick) {
+      keras::pack_archive(trained, format, model->descriptor(), tick);
+      model->commit();
+      write_records(out, records);
+    };
   }
 
   std::string what_is_kept() const {
-    if (keeper_.saved_steps() == 0) return "";
+    if (keeper_.saved_steps() == 0 || has_result_ || prepared_.options.own.is_out_temporary)
+      return "";
     return fmt::format("; the same command{} goes on from the checkpoint of step {}",
                        prepared_.options.overwrite ? ", without --overwrite," : "",
                        keeper_.saved_steps());
@@ -84,7 +105,9 @@ class Training {
 
   // An earlier run's records stay with its model until this one has a checkpoint.
   void leave_records(const std::string& status) {
-    if (!chronicle_.planned() || (exists(folder_.model()) && keeper_.saved_steps() == 0)) return;
+    if (has_result_ || !chronicle_.planned() ||
+        (exists(folder_.model()) && keeper_.saved_steps() == 0))
+      return;
     try {
       write_records(folder_.path(), run_records(chronicle_.report(status), *chronicle_.planned()));
     } catch (const Error& error) {
@@ -93,11 +116,13 @@ class Training {
   }
 
   const PreparedJob& prepared_;
+  const Environment& environment_;
   Fleet& fleet_;
   Chronicle& chronicle_;
   Console& console_;
   RunFolder folder_;
   Keeper keeper_;
+  bool has_result_ = false;
 };
 
 void pack_predictions(const Planned& planned, const SharedFile& loose, int descriptor) {
@@ -114,7 +139,7 @@ std::optional<RunReport> train(const Options& options, const Environment& enviro
   std::optional<RunReport> report;
   run_task(Task::train, options, environment,
            [&](const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle) {
-             report = Training(prepared, fleet, chronicle, environment.console).run();
+             report = Training(prepared, fleet, chronicle, environment).run();
            });
   return report;
 }

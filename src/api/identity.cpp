@@ -88,6 +88,7 @@ Facts run_facts(const Options& options, const Job& job, const Files& files) {
   if (const auto& metrics = job.overrides.metrics) {
     facts["--metrics"] = metrics->empty() ? "none" : fmt::format("{}", fmt::join(*metrics, ","));
   }
+  for (const auto& [name, fact] : options.own.facts) facts[name] = fact;
   return facts;
 }
 

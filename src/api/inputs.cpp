@@ -56,8 +56,11 @@ class Opener {
 
   Inputs run() && {
     Files& files = inputs_.files;
-    files.model = open_model(options_.model);
-    if (!options_.weights.empty()) files.donor = open_model(options_.weights);
+    const bool is_keras = !options_.own.has_model;
+    if (is_keras) files.model = open_model(options_.model);
+    if (!options_.own.model_name.empty()) files.model.name = options_.own.model_name;
+    if (!options_.weights.empty())
+      files.donor = is_keras ? open_model(options_.weights) : open_tensors(options_.weights);
     if (options_.data.is_given()) files.data = open_data(options_.data);
     if (options_.validation.is_given()) files.validation = open_data(options_.validation);
     if (options_.validation_split && files.data) split_data();
@@ -70,6 +73,13 @@ class Opener {
     keras::ArchiveFile archive = keras::unpack_archive(inputs_.paths.emplace_back(path));
     if (archive.weights.is_open()) inputs_.descriptors.push_back(std::move(archive.weights));
     return archive.source;
+  }
+
+  keras::ModelSource open_tensors(const std::string& path) {
+    return {
+        .name = path,
+        .weights =
+            inputs_.descriptors.emplace_back(open_input(inputs_.paths.emplace_back(path))).get()};
   }
 
   SeriesSource open_series(const std::string& given, std::optional<int64_t> channel = {}) {
@@ -196,7 +206,8 @@ class Opener {
         task_ == Task::train && equivalent(path, Path(options_.out) / "classes.json", absent);
     if (is_list) {
       files.classes = split(options_.classes, ',');
-    } else if (!options_.classes.empty() || (holds_classes(path) && !is_own)) {
+    } else if (!options_.classes.empty() ||
+               (!options_.model.empty() && holds_classes(path) && !is_own)) {
       files.classes = read_classes(Mapping(open_input(path).get()).bytes(), path);
       files.notes.push_back("the class list is " + path.string());
     }

@@ -90,6 +90,9 @@ void Launcher::end_attempt() {
          "reset, or the host a reboot");
   }
   if (outputs_.keeper != nullptr) outputs_.keeper->end_attempt();
+  while (reviewing_ && !reviewing_->chore.is_done() && !SignalWatch::is_urgent())
+    fleet_.turn(reviewing_->chore.descriptor());
+  reviewing_.reset();
 }
 
 void Launcher::drop(int worker, const std::string& reason) {
@@ -115,6 +118,9 @@ void Launcher::recover(const Fault& given) {
     routing_.condemn(fault);
     return;
   }
+  // A program goes on after its result, and what it does then cannot be done again.
+  const bool is_after_training = state_.result && prepared_.options.own.is_program;
+  if (is_after_training) throw Fault(fault);
   const bool is_moot = fleet_.waiting().stop_request() || state_.result;
   if (remedy == Remedy::give_up && !is_moot) {
     chronicle_.note({"error", device, cause.step, fault.what()});
@@ -164,15 +170,8 @@ void Launcher::take(int worker, Message message) {
                  },
                  [&](Event& event) { chronicle_.note(std::move(event)); },
                  [&](DraftWanted& wanted) { state_.wanted = {worker, std::move(wanted)}; },
-                 [&](Saved& saved) {
-                   if (!std::exchange(state_.awaits_result, false)) {
-                     outputs_.keeper->take(saved);
-                     return;
-                   }
-                   if (!saved.problem.empty())
-                     throw bad_input("{}: {}", outputs_.result.name, saved.problem);
-                   state_.result = std::move(saved);
-                 },
+                 [&](Saved& saved) { take(std::move(saved)); },
+                 [&](Review& review) { begin_review(worker, review); },
                  [](auto&) { throw internal_error("a worker said something out of turn"); }},
       message);
 }
@@ -183,9 +182,36 @@ void Launcher::grant_draft() {
     outputs_.keeper->begin(worker, wanted);
     return;
   }
-  check_system(ftruncate(outputs_.result.descriptor, 0), "ftruncate");
-  state_.awaits_result = true;
-  fleet_.give_draft(worker, outputs_.result.descriptor);
+  const int descriptor = wanted.is_for_review ? outputs_.review_file : outputs_.result.descriptor;
+  check_system(ftruncate(descriptor, 0), "ftruncate");
+  state_.awaited = wanted.is_for_review ? State::Awaited::weights : State::Awaited::result;
+  fleet_.give_draft(worker, descriptor);
+}
+
+void Launcher::take(Saved saved) {
+  const State::Awaited awaited = std::exchange(state_.awaited, State::Awaited::nothing);
+  if (awaited == State::Awaited::nothing) {
+    outputs_.keeper->take(saved);
+    return;
+  }
+  if (!saved.problem.empty()) throw bad_input("{}: {}", outputs_.result.name, saved.problem);
+  if (awaited == State::Awaited::result) state_.result = std::move(saved);
+}
+
+void Launcher::begin_review(int worker, const Review& review) {
+  const auto reply = std::make_shared<Reply>();
+  if (review.kind != Review::Kind::step) console_.clear();
+  Chore chore([reply, work = outputs_.review(review)](const Chore::Tick&) { *reply = work(); });
+  reviewing_.emplace(Reviewing{worker, reply, std::move(chore)});
+}
+
+void Launcher::attend_to_review() {
+  if (!reviewing_) return;
+  ++review_ticks_;  // a user's callback has no deadline
+  if (!reviewing_->chore.is_done()) return;
+  Reviewing done = *std::exchange(reviewing_, std::nullopt);
+  done.chore.finish();
+  fleet_.tell(done.worker, *done.reply);
 }
 
 Client::Status Launcher::attend() {
@@ -194,7 +220,10 @@ Client::Status Launcher::attend() {
   const auto is_keeping = [&] { return keeper != nullptr && keeper->is_busy(); };
   if (state_.wanted && !is_keeping()) grant_draft();
 
-  const bool can_save = keeper != nullptr && state_.is_running;
+  attend_to_review();
+
+  const bool can_save = keeper != nullptr && state_.is_running && !SignalWatch::is_urgent() &&
+                        !(state_.result && prepared_.options.own.is_program);
   const bool must_stop = fleet_.waiting().stop_request() || fleet_.has_leaver() ||
                          (can_save && muster_.has_newcomer());
   if (must_stop && !can_save) state_.was_cut_short = true;
@@ -208,10 +237,11 @@ Client::Status Launcher::attend() {
   if (can_save && assignment_.settled() && keeper->is_due()) {
     fleet_.tell(assignment_.settled()->stored.plan.devices().front(), Requests{.checkpoint = true});
   }
+  const int keeping = keeper != nullptr ? keeper->descriptor() : -1;
   return {.gives_up = state_.was_cut_short,
-          .is_busy = state_.awaits_result || is_keeping(),
-          .progress = keeper != nullptr ? keeper->progress() : 0,
-          .descriptor = keeper != nullptr ? keeper->descriptor() : -1};
+          .is_busy = state_.awaited != State::Awaited::nothing || is_keeping(),
+          .progress = review_ticks_ + (keeper != nullptr ? keeper->progress() : 0),
+          .descriptor = reviewing_ ? reviewing_->chore.descriptor() : keeping};
 }
 
 }  // namespace abreast

@@ -20,6 +20,9 @@ class Launcher final : private Client {
   struct Outputs {
     Keeper* keeper = nullptr;  // for training
     SharedFile result;         // for the trained weights, or the predictions
+    // Returns the work of answering a review, which may take its time.
+    std::function<std::function<Reply()>(const Review&)> review;
+    int review_file = -1;
   };
 
   Launcher(const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle, Console& console,
@@ -40,6 +43,9 @@ class Launcher final : private Client {
   void take(int worker, Message message) override;
   Status attend() override;
   void grant_draft();
+  void take(Saved saved);
+  void begin_review(int worker, const Review& review);
+  void attend_to_review();
 
   const PreparedJob& prepared_;
   Fleet& fleet_;
@@ -53,6 +59,14 @@ class Launcher final : private Client {
   int attempts_ = 0;
   Job job_;
 
+  struct Reviewing {
+    int worker;
+    std::shared_ptr<Reply> reply;
+    Chore chore;
+  };
+  std::optional<Reviewing> reviewing_;
+  int64_t review_ticks_ = 0;
+
   // What starts afresh with each attempt.
   struct State {
     Seconds link_test_began{0};
@@ -60,7 +74,7 @@ class Launcher final : private Client {
     bool is_stopping = false;
     bool was_cut_short = false;
     std::optional<std::pair<int, DraftWanted>> wanted;
-    bool awaits_result = false;
+    enum class Awaited { nothing, result, weights } awaited = Awaited::nothing;  // in a draft
     std::optional<Saved> result;
   } state_;
 };

@@ -255,8 +255,12 @@ void check_needs(const Options& options) {
   check(!options.sheet.skipped.empty(), "--skip-columns", has_sheets, "--data");
   check(options.sheet.has_header.has_value(), "--header", has_sheets, "--data");
   check(options.channel.has_value(), "--channel", !options.data.x.empty(), "--x");
+  check(options.labels_by_file || !options.classes.empty(),
+        options.labels_by_file ? "--label-by-file" : "--classes", !options.own.has_data,
+        "data in files or arrays");
   check(options.validation_steps > 0, "--validate-every",
-        options.validation_split || options.validation.is_given(), "data to validate on");
+        options.validation_split || options.validation.is_given() || options.own.has_data,
+        "data to validate on");
   check(!monitoring.score.empty() || monitoring.min_delta,
         monitoring.min_delta ? "--min-delta" : "--monitor", monitoring.is_on(),
         "--early-stopping, --reduce-on-plateau or --keep-best");
@@ -270,6 +274,7 @@ void check_needs(const Options& options) {
 void Option::set(Options& options, std::string_view text) const {
   try {
     parse(options, text);
+    options.given.emplace_back(name);
   } catch (const Error& error) {
     throw bad_input("--{}: {}", name, error.what()).with_hint(error.hint());
   }
@@ -284,14 +289,48 @@ std::vector<Option> options_for(Task task) {
   return options;
 }
 
+std::vector<Option> options_for_programs() {
+  std::vector<Option> options = options_for(Task::train);
+  const std::vector<Option> of_files = data_options();
+  std::erase_if(options, [&](const Option& option) {
+    if (option.name == "validation-split" || option.name == "class-weight") return false;
+    return option.name == "save-format" ||
+           std::ranges::count(of_files, option.name, &Option::name) > 0;
+  });
+  return options;
+}
+
+std::vector<Option> options_for_run() {
+  std::vector<Option> options = running_options();
+  std::erase_if(options,
+                [](const Option& o) { return std::ranges::count(o.tasks, Task::train) == 0; });
+  options.push_back(find_option(options_for(Task::train), "out"));
+  return options;
+}
+
+const Option& find_option(const std::vector<Option>& known, std::string_view name) {
+  if (const auto found = std::ranges::find(known, name, &Option::name); found != known.end())
+    return *found;
+  std::vector<std::string> names(known.size());
+  std::ranges::transform(known, names.begin(), &Option::name);
+  throw bad_input("there is no option --{} here", name)
+      .with_hint(fmt::format("did you mean --{}?", nearest(name, names)));
+}
+
 void check_options(Task task, const Options& options) {
   const auto require = [](const std::string& value, Text what) {
     if (value.empty()) throw bad_input("{} is required", what);
   };
-  require(options.model, "a model file");
-  if (task != Task::plan && !options.data.is_given()) throw bad_input("--x or --data is required");
-  check_data(options.data, options, "--", task == Task::train || task == Task::evaluate);
-  check_data(options.validation, options, "--val-", /*needs_labels=*/true);
+  const OwnParts& own = options.own;
+  if (!own.has_model) require(options.model, "a model file");
+  if (own.has_model && std::ranges::count(options.given, "save-format") > 0)
+    throw bad_input("--save-format is for Keras models");
+  if (task != Task::plan && !own.has_data && !options.data.is_given())
+    throw bad_input("--x or --data is required");
+  // A loss that is code may need no labels.
+  check_data(options.data, options, "--",
+             !own.has_model && (task == Task::train || task == Task::evaluate));
+  check_data(options.validation, options, "--val-", /*needs_labels=*/!own.has_model);
   check_needs(options);
   if (task == Task::train || task == Task::predict) require(options.out, "--out");
   const bool has_shares = options.even_shares || !options.shares.empty();

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/facts.h"
 #include "cluster/launchers.h"
 #include "data/sheet_layout.h"
 #include "health/deadlines.h"
@@ -25,8 +26,23 @@ struct DataOptions {
   bool is_given() const { return !x.empty() || !sheets.empty(); }
 };
 
+// What of a job is a program's own, and so known only to its workers.
+struct OwnParts {
+  bool has_code = false;
+  bool has_model = false;
+  bool has_data = false;
+  bool is_program = false;  // the whole program runs in each worker, and goes on after training
+  bool is_out_temporary = false;
+  std::string model_name;  // in place of that of a file which the user never saw
+  Facts facts;             // that a checkpoint must share with it
+  Reviews reviews = Reviews::none;
+};
+
 // What a user can ask for. The defaults are here and nowhere else.
 struct Options {
+  std::vector<std::string> given;  // the names of the options that have been set
+  OwnParts own;
+
   std::string model;
   std::string weights;
   std::string out;
@@ -89,6 +105,14 @@ struct Option {
 };
 
 std::vector<Option> options_for(Task task);
+
+// Those that make sense for a program with its own model and data.
+std::vector<Option> options_for_programs();
+// Those that `abreast run` passes on.
+std::vector<Option> options_for_run();
+
+// Throws, with the nearest name, if there is no such option.
+const Option& find_option(const std::vector<Option>& known, std::string_view name);
 
 // Throws if something is missing, or two options contradict each other.
 void check_options(Task task, const Options& options);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <fcntl.h>
 #include "api/identity.h"
 #include "api/inputs.h"
 #include "base/text.h"
@@ -80,18 +81,17 @@ void make_request(PreparedJob& prepared) {
   planning.request = {.batch_size = batch_size,
                       .batch_norm = options.batch_norm.value_or(BatchNorm::global),
                       .shares = options.shares};
-  if (options.micro_batches) {
+  job.micro_batches = options.micro_batches;
+  if (options.micro_batches && (options.batch_size || !options.own.has_data)) {
     if (*options.micro_batches > batch_size) {
       throw bad_input("--micro-batches {} is more than the batch's {}", *options.micro_batches,
                       format_count(batch_size, "sample"));
     }
     planning.request.micro_batch_size = divide_up(batch_size, *options.micro_batches);
   }
-  if (job.task != Task::train) return;
-  const int64_t samples = count_of(prepared.station.provisions.files.data->samples);
-  job.steps = options.epochs.value_or(1) * divide_up(samples, batch_size);
-  if (options.steps)
-    job.steps = options.epochs ? std::min(job.steps, *options.steps) : *options.steps;
+  const std::optional<DataSource>& data = prepared.station.provisions.files.data;
+  if (job.task == Task::train && data)
+    prepared.last_step = job.last_step(divide_up(count_of(data->samples), batch_size));
 }
 
 void find_devices(PreparedJob& prepared, const Environment& environment) {
@@ -129,10 +129,17 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   Job& job = prepared.job;
   job.task = task;
   job.overrides = options.overrides;
+  job.has_own_code = options.own.has_code;
+  job.given = options.given;
+  job.reviews = options.own.reviews;
+  job.epochs = options.epochs;
+  job.steps = options.steps;
+  if (options.own.has_data) job.validation_split = options.validation_split;
   job.seed = options.seed;
   job.shuffle = options.shuffle;
   job.class_weights = options.class_weights;
   job.monitoring = options.monitoring;
+  if (options.own.has_model) options.save_format = keras::SaveFormat::safetensors;
   job.save_format = options.save_format;
   job.packs_predictions = task == Task::predict && options.out.ends_with(".npz");
   job.steps_between_validations = options.validation_steps;
@@ -144,6 +151,11 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   prepared.options = std::move(options);
 
   open_files(prepared);
+  if (environment.review_file >= 0 && station.cluster.rank > 0) {
+    const Descriptor& copy = station.provisions.descriptors.emplace_back(
+        check_system(fcntl(environment.review_file, F_DUPFD_CLOEXEC, 0), "fcntl"));
+    station.provisions.files.weights_copy = {"the trained weights", copy.get()};
+  }
   make_request(prepared);
   find_devices(prepared, environment);
   if (task != Task::train && station.cluster.size == 1) return prepared;

@@ -15,6 +15,7 @@
 namespace abreast {
 namespace {
 
+constexpr std::array kModels{"model.keras", "model.h5", "model.safetensors"};  // by format
 constexpr const char* kReport = "report.json";
 constexpr const char* kHistory = "history.csv";
 constexpr const char* kClasses = "classes.json";
@@ -24,8 +25,7 @@ constexpr const char* kProfile = "profile.json";
 }  // namespace
 
 RunFolder::RunFolder(Path path, keras::SaveFormat format)
-    : path_(std::move(path)),
-      model_name_(format == keras::SaveFormat::h5 ? "model.h5" : "model.keras") {
+    : path_(std::move(path)), model_name_(kModels.at(static_cast<size_t>(format))) {
   std::error_code problem;
   created_ = create_directories(path_, problem);
   if (!problem) lock_ = Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace abreast {
@@ -16,6 +17,7 @@ enum class Failure {
   memory = 3,
   device = 4,
   not_finite = 5,
+  user = 6,  // in code that the user wrote
 };
 
 // The message says what failed, where, and what was expected and found. The hint says what to do.
@@ -47,6 +49,11 @@ template <typename... Args>
 Error internal_error(fmt::format_string<Args...> format, Args&&... args) {
   return {Failure::internal, format, std::forward<Args>(args)...};
 }
+
+// An exception that passes through Python comes back as its text alone. So whoever throws one into
+// a user's code notes it first, and whoever catches the text can have the original.
+void remember_current_exception();
+void rethrow_if_remembered(std::string_view text);
 
 // The text for errno's current value.
 std::string errno_text();

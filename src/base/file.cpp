@@ -149,8 +149,9 @@ std::optional<std::string> read_text(const Path& path) {
 
 Mapping::Mapping(int descriptor, Access access) : size_(file_size(descriptor)) {
   if (size_ == 0) return;
-  const int protection = access == Access::write ? PROT_READ | PROT_WRITE : PROT_READ;
-  void* address = mmap(nullptr, size_, protection, MAP_SHARED, descriptor, 0);
+  const int protection = access == Access::read ? PROT_READ : PROT_READ | PROT_WRITE;
+  void* address = mmap(nullptr, size_, protection,
+                       access == Access::copy ? MAP_PRIVATE : MAP_SHARED, descriptor, 0);
   if (address == MAP_FAILED) {
     throw Error(Failure::memory, "cannot map {} into memory: {}",
                 format_bytes(static_cast<int64_t>(size_)), errno_text());

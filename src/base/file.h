@@ -80,7 +80,7 @@ std::optional<std::string> read_text(const Path& path);
 // A whole file in memory, shared with every other process that maps it.
 class Mapping {
  public:
-  enum class Access { read, write };
+  enum class Access { read, write, copy };  // the last keeps its changes to itself
 
   Mapping() = default;
   explicit Mapping(int descriptor, Access access = Access::read);

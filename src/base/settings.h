@@ -30,6 +30,7 @@ class Settings {
   // "glorot_uniform" are one kind.
   const std::string& class_name() const { return class_name_; }
   std::string kind() const;
+
   // "layer 'dense_1' (Dense)"
   const std::string& owner() const { return owner_; }
 

@@ -22,10 +22,11 @@ TensorFile TensorFile::create(int descriptor, std::string name,
   TensorFile file(descriptor, std::move(name));
   nlohmann::json header = nlohmann::json::object();
   int64_t end = 0;
-  for (const auto& [key, shape] : tensors) {
-    const int64_t begin = std::exchange(end, end + element_count(shape) * kFloat);
-    header[key] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {begin, end}}};
-    if (!file.places_.emplace(key, Place{shape, begin}).second) {
+  for (const auto& [key, shape, is_bytes] : tensors) {
+    const int64_t begin = std::exchange(end, end + element_count(shape) * (is_bytes ? 1 : kFloat));
+    header[key] = {
+        {"dtype", is_bytes ? "U8" : "F32"}, {"shape", shape}, {"data_offsets", {begin, end}}};
+    if (!file.places_.emplace(key, Place{shape, is_bytes, begin}).second) {
       throw internal_error("two tensors are named {}", key);
     }
   }
@@ -52,23 +53,42 @@ TensorFile TensorFile::open(int descriptor, std::string name) {
   const Json header = parse_json(text, file.name_);
   for (const auto& [key, field] : Field(header, file.name_).entries()) {
     if (key == "__metadata__") continue;
-    if (field["dtype"].text() != "F32") throw field["dtype"].error("must be F32");
+    const std::string type = field["dtype"].text();
+    if (type != "F32" && type != "U8") continue;  // whoever asks for it is refused
     const std::vector<Field> offsets = field["data_offsets"].items();
     if (offsets.size() != 2) throw field["data_offsets"].error("must be two numbers");
     Place& place = file.places_[key];
+    place.is_bytes = type == "U8";
     place.offset = offsets[0].integer(0, file_size(descriptor));
     for (const Field& size : field["shape"].items()) place.shape.push_back(size.integer(0));
   }
   return file;
 }
 
-int64_t TensorFile::offset_of(const Tensor& tensor, int64_t element) const {
+bool TensorFile::contains(const Tensor& tensor) const {
   const auto place = places_.find(tensor.name);
-  if (place == places_.end() || place->second.shape != tensor.shape) {
-    throw bad_input("{} has no tensor {} of shape {}", name_, tensor.name,
-                    format_shape(tensor.shape));
+  return place != places_.end() && place->second.shape == tensor.shape &&
+         place->second.is_bytes == tensor.is_bytes;
+}
+
+int64_t TensorFile::offset_of(const Tensor& tensor, int64_t element) const {
+  if (!contains(tensor)) {
+    throw bad_input("{} has no tensor {} of shape {} in {}", name_, tensor.name,
+                    format_shape(tensor.shape), tensor.is_bytes ? "bytes" : "float32");
   }
-  return header_bytes_ + place->second.offset + element * kFloat;
+  return header_bytes_ + places_.at(tensor.name).offset + element * (tensor.is_bytes ? 1 : kFloat);
+}
+
+void TensorFile::write_bytes(const Tensor& tensor, int64_t first, std::string_view bytes) const {
+  write_at(descriptor_, offset_of(tensor, first), bytes, name_);
+}
+
+std::string TensorFile::read_bytes(const std::string& name) const {
+  if (!places_.contains(name)) return "";
+  const Tensor tensor{name, places_.at(name).shape, /*is_bytes=*/true};
+  std::string bytes(std::min(element_count(tensor.shape), file_size(descriptor_)), '\0');
+  read_at(descriptor_, offset_of(tensor, 0), bytes, name_);
+  return bytes;
 }
 
 void TensorFile::write(const Tensor& tensor, int64_t first, std::span<const float> values) const {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Files of float32 tensors in the safetensors format. Only the header is handled here: whoever
-// holds the numbers reads and writes them in place, a piece at a time.
+// Files of float32 tensors, and of plain bytes, in the safetensors format. Only the header is
+// handled here: whoever holds the numbers reads and writes them in place, a piece at a time.
 
 #include <map>
 #include <string>
@@ -16,6 +16,7 @@ class TensorFile {
   struct Tensor {
     std::string name;
     Shape shape;
+    bool is_bytes = false;  // these must come last, so that the others stay aligned
   };
 
   // Writes the header for these into an empty file. `name` is for errors.
@@ -27,14 +28,21 @@ class TensorFile {
   void write(const Tensor& tensor, int64_t first, std::span<const float> values) const;
   void read(const Tensor& tensor, int64_t first, std::span<float> values) const;
 
+  bool contains(const Tensor& tensor) const;
+  int64_t offset_of(const Tensor& tensor, int64_t element) const;
+
+  void write_bytes(const Tensor& tensor, int64_t first, std::string_view bytes) const;
+  // Empty if there are none of that name.
+  std::string read_bytes(const std::string& name) const;
+
  private:
   struct Place {
     Shape shape;
+    bool is_bytes = false;
     int64_t offset = 0;  // from the end of the header
   };
 
   TensorFile(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {}
-  int64_t offset_of(const Tensor& tensor, int64_t element) const;
 
   int descriptor_;
   std::string name_;

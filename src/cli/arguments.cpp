@@ -23,11 +23,15 @@ constexpr std::array kCommands{
     Command{"plan", Task::plan, "Measure the devices, and explain how the model would be trained"},
 };
 
+constexpr const char* kRunPurpose =
+    "Run a program of your own on these devices: abreast run [OPTIONS] -- PROGRAM [ARGS]";
+
 std::string overview() {
   std::string text = "Usage: abreast COMMAND MODEL [OPTIONS]\n\nCommands:\n";
   for (const Command& command : kCommands) {
     text += fmt::format("  {:<10} {}\n", command.name, command.purpose);
   }
+  text += fmt::format("  {:<10} {}\n", "run", kRunPurpose);
   return text + "\n`abreast COMMAND --help` lists a command's options.\n";
 }
 
@@ -65,14 +69,10 @@ void read_config(const std::string& path, const std::vector<Option>& known, cons
   }
 }
 
-Invocation parse_command(const Command& command, std::span<const std::string> arguments) {
-  Invocation invocation{.task = command.task};
-  CLI::App app(std::string(command.purpose), fmt::format("abreast {}", command.name));
+// Sets the known options, and whatever else the app has been given. Returns false after --help.
+bool parse(CLI::App& app, const std::vector<Option>& known, std::span<const std::string> arguments,
+           Options& options) {
   app.get_formatter()->column_width(36);
-  app.add_option("MODEL", invocation.options.model,
-                 "A .keras or .h5 file, or JSON from model.to_json()")
-      ->type_name("");
-  const std::vector<Option> known = options_for(command.task);
   for (const Option& option : known) {
     const std::string flag = fmt::format("--{}", option.name);
     if (option.value_name.empty()) {
@@ -87,26 +87,59 @@ Invocation parse_command(const Command& command, std::span<const std::string> ar
   }
   std::string config;
   app.add_option("--config", config, "Options as `name = value` lines")->type_name("FILE");
-  if (command.task == Task::evaluate || command.task == Task::plan) {
-    app.add_flag("--json", invocation.json, "Print the result as one JSON object");
-  }
-
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));
   } catch (const CLI::CallForHelp&) {
-    return {.answer = app.help()};
+    return false;
   } catch (const CLI::ExtrasError& error) {
     throw bad_input("{}", error.what())
         .with_hint(fmt::format("put quotes round a glob, or see `{} --help`", app.get_name()));
   } catch (const CLI::ParseError& error) {
     throw bad_input("{}", error.what()).with_hint(fmt::format("see `{} --help`", app.get_name()));
   }
-  if (app.count("--config") > 0) read_config(config, known, app, invocation.options);
+  if (app.count("--config") > 0) read_config(config, known, app, options);
   for (const Option& option : known) {
     for (const std::string& value : app.get_option(fmt::format("--{}", option.name))->results()) {
-      option.set(invocation.options, value);
+      option.set(options, value);
     }
   }
+  return true;
+}
+
+Invocation parse_command(const Command& command, std::span<const std::string> arguments) {
+  Invocation invocation{.task = command.task};
+  CLI::App app(std::string(command.purpose), fmt::format("abreast {}", command.name));
+  app.add_option("MODEL", invocation.options.model,
+                 "A .keras or .h5 file, or JSON from model.to_json()")
+      ->type_name("");
+  if (command.task == Task::evaluate || command.task == Task::plan)
+    app.add_flag("--json", invocation.json, "Print the result as one JSON object");
+  if (!parse(app, options_for(command.task), arguments, invocation.options))
+    invocation.answer = app.help();
+  return invocation;
+}
+
+Invocation parse_run(std::span<const std::string> arguments) {
+  const auto dashes = std::ranges::find(arguments, "--");
+  Invocation invocation;
+  std::vector<Option> known = options_for_run();
+  for (Option& option : known) {
+    option.parse = [&invocation, name = option.name, check = option.parse](Options& options,
+                                                                           std::string_view text) {
+      check(options, text);
+      invocation.written.emplace_back(name, text);
+    };
+  }
+  const bool has_program = arguments.end() - dashes > 1;
+  if (!has_program &&
+      std::ranges::count(arguments, "--help") + std::ranges::count(arguments, "-h") == 0) {
+    throw bad_input("a program is required, after --")
+        .with_hint("such as: abreast run --devices gpu:0,gpu:1 -- python train.py");
+  }
+  CLI::App app(kRunPurpose, "abreast run");
+  if (!parse(app, known, {arguments.begin(), dashes}, invocation.options))
+    return {.answer = app.help()};
+  invocation.program.assign(dashes + 1, arguments.end());
   return invocation;
 }
 
@@ -116,11 +149,21 @@ Invocation parse_arguments(std::span<const std::string> arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
   if (first == "--help" || first == "-h") return {.answer = overview()};
   if (first == "--version") return {.answer = "abreast " ABREAST_VERSION "\n"};
+  if (first == "run") return parse_run(arguments.subspan(1));
   const auto* command = std::ranges::find(kCommands, first, &Command::name);
   if (command != kCommands.end()) return parse_command(*command, arguments.subspan(1));
   throw(first.empty() ? bad_input("a command is required")
                       : bad_input("'{}' is not a command", first))
       .with_hint("see `abreast --help`");
+}
+
+Invocation parse_program_arguments(const std::string& name, std::span<const std::string> arguments,
+                                   Options options) {
+  Invocation invocation{.options = std::move(options)};
+  CLI::App app("", name);
+  if (!parse(app, options_for_programs(), arguments, invocation.options))
+    invocation.answer = app.help();
+  return invocation;
 }
 
 }  // namespace abreast

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/options.h"
+#include "api/outer_options.h"
 
 namespace abreast {
 
@@ -12,9 +13,17 @@ struct Invocation {
   Task task = Task::train;
   Options options;
   bool json = false;
+
+  // Of `abreast run`.
+  std::vector<std::string> program;
+  WrittenOptions written;
 };
 
 // `arguments` do not include the program's name.
 Invocation parse_arguments(std::span<const std::string> arguments);
+
+// Those of a user's program, on top of the options that it has set itself.
+Invocation parse_program_arguments(const std::string& name, std::span<const std::string> arguments,
+                                   Options options);
 
 }  // namespace abreast

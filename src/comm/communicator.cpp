@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 
+#include <ATen/ops/tensor.h>
 #include <string_view>
 
 namespace abreast {
@@ -48,6 +49,18 @@ Pending Communicator::exchange(const std::vector<Transfer>& sends,
     }
   }
   return sends.empty() && receives.empty() ? Pending() : start_exchange(sends, receives);
+}
+
+std::vector<std::vector<double>> gather_numbers(Communicator& group, c10::Device device,
+                                                const std::vector<double>& mine) {
+  const at::Tensor offered = at::tensor(mine, at::kDouble).to(device);
+  const at::Tensor all = offered.new_empty({group.size(), std::ssize(mine)});
+  group.all_gather(offered, all).wait();
+  std::vector<std::vector<double>> rows;
+  for (const at::Tensor& row : all.cpu().unbind()) {
+    rows.emplace_back(row.const_data_ptr<double>(), row.const_data_ptr<double>() + mine.size());
+  }
+  return rows;
 }
 
 }  // namespace abreast

@@ -79,4 +79,8 @@ class Communicator {
   int size_;
 };
 
+// Every member's numbers, by rank. This waits for the device.
+std::vector<std::vector<double>> gather_numbers(Communicator& group, c10::Device device,
+                                                const std::vector<double>& mine);
+
 }  // namespace abreast

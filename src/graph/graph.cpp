@@ -71,9 +71,19 @@ std::vector<bool> Graph::values_needing_gradients() const {
   for (const Node& node : nodes) {
     const bool learns = std::ranges::any_of(node.parameters, trainable) ||
                         std::ranges::any_of(node.inputs, [&](ValueId id) { return needs[id]; });
-    for (const ValueId output : node.outputs) needs[output] = learns;
+    for (const ValueId output : node.outputs) needs[output] = learns && element(output).is_real;
   }
   return needs;
+}
+
+bool Graph::has_gradient(NodeId id, const std::vector<bool>& needing_gradients) const {
+  return std::ranges::any_of(nodes[id].outputs,
+                             [&](ValueId output) { return needing_gradients[output]; });
+}
+
+Element Graph::element(ValueId value) const {
+  const auto found = elements.find(value);
+  return found == elements.end() ? Element() : found->second;
 }
 
 int64_t Graph::weight_count() const {
@@ -85,7 +95,7 @@ int64_t Graph::weight_count() const {
 }
 
 int64_t Graph::sample_bytes(ValueId value) const {
-  return element_count(values[value]) * int64_t{sizeof(float)};
+  return element_count(values[value]) * element(value).bytes;
 }
 
 std::vector<ParameterId> Graph::parts_of(ParameterId id) const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <map>
 #include "base/shape.h"
 
 namespace abreast {
@@ -72,6 +73,13 @@ struct Parameter {
   int64_t bytes() const { return element_count(shape) * int64_t{sizeof(float)}; }
 };
 
+// What a value is made of. Built-in layers take and give float32 alone.
+struct Element {
+  int code = 6;  // LibTorch's number for the type
+  int bytes = 4;
+  bool is_real = true;  // and so can have a gradient
+};
+
 struct Node {
   std::string name;                 // unique in the graph; add_node() sees to that
   std::vector<std::string> layers;  // the user's layers that it stands for; several once fused
@@ -85,7 +93,8 @@ struct Node {
 
 // Nodes in topological order, and the values that flow between them.
 struct Graph {
-  std::vector<Shape> values;  // the shape of one sample: no batch axis
+  std::vector<Shape> values;            // the shape of one sample: no batch axis
+  std::map<ValueId, Element> elements;  // of those that may not be float32
   std::vector<Parameter> parameters;
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;
@@ -101,6 +110,8 @@ struct Graph {
   std::vector<int> use_counts() const;
   // Whether each value depends on a trainable parameter.
   std::vector<bool> values_needing_gradients() const;
+  bool has_gradient(NodeId id, const std::vector<bool>& needing_gradients) const;
+  Element element(ValueId value) const;
   int64_t weight_count() const;
   int64_t sample_bytes(ValueId value) const;
   // The parameters that hold this one's values: itself, or the parts that it was split into.

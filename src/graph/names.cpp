@@ -22,7 +22,7 @@ Error unknown(std::string_view option, std::string_view noun, const std::string&
 std::pair<Names::const_iterator, Names::const_iterator> named(const std::string& name,
                                                               const Names& layers) {
   const auto is_it = [&](const std::string& layer) {
-    return layer == name || layer.starts_with(name + '/');
+    return layer == name || layer.starts_with(name + '/') || layer.starts_with(name + '.');
   };
   const auto first = std::ranges::find_if(layers, is_it);
   return {first, std::find_if_not(first, layers.end(), is_it)};

@@ -9,7 +9,8 @@
 namespace abreast {
 
 // `list` has names, ranges such as d0..d3, and globs, with commas between them. The layers of a
-// nested model are called "model/layer", and its own name stands for them all.
+// nested model are called "model/layer", or "module.layer" in PyTorch, and its own name stands for
+// them all.
 std::vector<std::string> select_layers(std::string_view option, const std::string& list,
                                        const std::vector<std::string>& layers);
 

@@ -22,6 +22,7 @@ std::string describe(const Vitals& vitals, const std::vector<std::string>& names
   const auto& [step, phase, call, letters] = vitals.doing;
   if (phase == Phase::communication) return "in " + describe(call, names);
   if (phase == Phase::input) return "waiting for input";
+  if (phase == Phase::own_code) return "running the program's own code";
   if (phase == Phase::saving) return "saving";
   const std::string subject(letters.begin(), std::ranges::find(letters, '\0'));
   if (phase == Phase::compute) return subject.empty() ? "computing" : "computing '" + subject + "'";

@@ -23,7 +23,8 @@ struct CommCall {
   bool operator==(const CommCall&) const = default;
 };
 
-enum class Phase { setting_up, compute, input, communication, saving };
+// The last is a user's program, outside any step.
+enum class Phase { setting_up, compute, input, communication, saving, own_code };
 
 struct Doing {
   int64_t step = 0;

@@ -75,6 +75,11 @@ std::optional<Alarm> Watchdog::check() const {
   if (std::optional<Alarm> alarm = find_mismatch()) return alarm;
   if (stalled < kSampleSkew) return std::nullopt;
   if (std::optional<Alarm> alarm = find_deadlock()) return alarm;
+  // Between steps a program may do anything, for as long as it keeps nobody waiting.
+  const auto apart = std::ranges::count(workers, Phase::own_code,
+                                        [&](int worker) { return vitals(worker).doing.phase; });
+  if (apart == std::ssize(workers)) return std::nullopt;
+  if (apart > 0) step_seconds = 0;
   if (stalled < stall_deadline_.value_or(deadlines_.stall(step_seconds))) return std::nullopt;
   return explain_stall(stalled);
 }

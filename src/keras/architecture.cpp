@@ -39,7 +39,7 @@ void refuse_unsupported_layers(const Json& model, const std::string& file) {
   throw bad_input("{} has layers that are not supported:{}", file, list)
       .with_hint(
           "a model file never runs code. docs/layers.md lists the layers that it may have; "
-          "any other needs the Python API, which is still to come");
+          "any other needs abreast.fit() in Python");
 }
 
 class Reader {
@@ -52,6 +52,7 @@ class Reader {
 
   Architecture read(const Json& model) && {
     LayerUse use{.for_keras_2 = reading_.is_from_keras_2 || reading_.is_for_keras_2};
+    if (!is_model(model)) return std::move(*this).read_subclassed(model, use);
     use.inputs = add_inputs(model);
     const Flows flows = add(model, use, /*is_wrapped=*/false);
     const Json& config = model["config"];
@@ -72,6 +73,41 @@ class Reader {
   }
 
  private:
+  // It is all one custom layer.
+  Architecture read_subclassed(const Json& model, LayerUse use) && {
+    use.name = use.scope = name_of(model);
+    use.place = {0};
+    for (const InputData& data : reading_.data) {
+      result_.inputs.push_back(
+          {data.key.empty() ? fmt::format("input_{}", use.inputs.size()) : data.key});
+      use.inputs.push_back({result_.graph.add_input(data.shape)});
+    }
+    if (use.inputs.empty()) throw bad_input("a subclassed model needs data, to show its shapes");
+    for (const Flow& flow : add_custom(model, "", use)) {
+      const std::string name = fmt::format("output_{}", result_.outputs.size());
+      result_.outputs.push_back({name, name, flow});
+      result_.graph.outputs.push_back(flow.value);
+    }
+    result_.layers = {use.name};
+    result_.penalties = assembly_.penalties;
+    result_.weights = assembly_.weights;
+    return std::move(result_);
+  }
+
+  bool is_code(const Json& layer) const {
+    return reading_.custom != nullptr && !is_model(layer) && reading_.custom->takes(to_line(layer));
+  }
+
+  Flows add_custom(const Json& layer, const std::string& call, const LayerUse& use) {
+    const CustomCode::Layer added =
+        reading_.custom->add_layer(result_.graph, to_line(layer), call, use);
+    for (const auto& [id, path] : added.weights)
+      assembly_.weights.push_back({id, use.name, use.group, path, use.place});
+    assembly_.penalties.insert(assembly_.penalties.end(), added.penalties.begin(),
+                               added.penalties.end());
+    return added.outputs;
+  }
+
   // The calls within one use of a model.
   struct Scope {
     const Json& layers;
@@ -143,6 +179,7 @@ class Reader {
       throw bad_input("{} calls more than {} layers", reading_.name,
                       format_count(limits::kLayerCalls));
     }
+    if (is_code(layer)) return add_custom(layer, "", use);
     if (!is_model(layer)) return add_layer(assembly_, Settings(layer, "layer"), std::move(use));
     const Json& config = layer.at("config");
     use.trainable = use.trainable && config.value("trainable", Json()) != false;
@@ -244,6 +281,10 @@ class Reader {
     };
     const Json& declared = scope.layers[index];
     LayerUse use = use_within(scope, index);
+    if (is_code(declared)) {
+      use.inputs = flows_in(call);
+      return add_custom(declared, to_line(call), use);
+    }
     use.inputs.clear();
     Json options = Json::object();
     int position = 0;
@@ -332,10 +373,13 @@ Shape fit_input(const Shape& expected, const InputData& data) {
 }
 
 Architecture read_architecture(const Json& model, const Reading& reading) try {
+  if (reading.custom != nullptr) return Reader(reading).read(model);
   if (!is_model(model) || is_custom(model)) {
     throw bad_input("{} is a {}, and only Sequential and Functional models are supported",
                     reading.name, model.at("class_name").get<std::string>())
-        .with_hint("a subclassed model is Python code, which a model file never runs");
+        .with_hint(
+            "a subclassed model is code, which a model file never runs; use abreast.fit() in "
+            "Python");
   }
   refuse_unsupported_layers(model, reading.name);
   return Reader(reading).read(model);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "keras/custom_code.h"
 #include "model/assembly.h"
 
 namespace abreast::keras {
@@ -42,6 +43,7 @@ struct Reading {
   std::vector<InputData> data;
   bool is_from_keras_2 = false;
   bool is_for_keras_2 = false;  // it will be saved for that
+  const CustomCode* custom = nullptr;
 };
 
 // Reads a Sequential or Functional model.

@@ -93,7 +93,7 @@ ArchiveFile unpack_archive(const Path& path) {
 
 void pack_archive(const ModelSource& model, SaveFormat format, int descriptor,
                   const std::function<void()>& tick) {
-  if (format == SaveFormat::h5) {
+  if (format != SaveFormat::keras) {
     int64_t offset = 0;
     const auto read = [&](char* to, size_t most) {
       const int64_t size = pread(model.weights, to, most, offset);

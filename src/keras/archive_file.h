@@ -25,7 +25,7 @@ struct ArchiveFile {
 // Reads a .keras archive, packed or as a folder; an HDF5 file; or the JSON of `model.to_json()`.
 ArchiveFile unpack_archive(const Path& path);
 
-// Writes a .keras archive, or copies a legacy file that is whole already, into an empty file, and
+// Writes a .keras archive, or copies a file that is whole already, into an empty file, and
 // calls `tick` as it gets on.
 void pack_archive(const ModelSource& model, SaveFormat format, int descriptor,
                   const std::function<void()>& tick);

@@ -44,6 +44,28 @@ Json parse_schedule(const std::string& text, double learning_rate) {
           {"registered_name", nullptr}};
 }
 
+constexpr const char* kCode = "(code)";
+
+// Losses and metrics that are code keep their name and reduction, and carry the rest as text.
+std::vector<Json> readable(std::vector<Json> objects, const CustomCode* custom) {
+  for (Json& object : objects) {
+    if (custom == nullptr || !custom->takes(to_line(object))) continue;
+    const Json& given = object.at("config");
+    Json options{{"name", given.is_string() ? given : given.at("name")},
+                 {"record", to_line(object)}};
+    if (given.contains("reduction")) options["reduction"] = given["reduction"];
+    object = {{"class_name", kCode}, {"config", options}};
+  }
+  return objects;
+}
+
+OwnCriteria criteria_of(const CustomCode& custom) {
+  return [&custom](Settings settings) -> std::optional<Criterion> {
+    if (settings.class_name() != kCode) return std::nullopt;
+    return custom.criterion(settings.text("record", ""));
+  };
+}
+
 Json parse_weight(const std::string& text) {
   const std::optional<double> weight = parse_number<double>(text);
   if (!weight || !std::isfinite(*weight))
@@ -166,7 +188,7 @@ Settings Compilation::optimizer() const {
   return settings;
 }
 
-std::vector<HeadSpec> Compilation::heads() const {
+std::vector<HeadSpec> Compilation::heads(const CustomCode* custom, bool has_own_loss) const {
   const auto each = [&](const char* key) { return by_output(arguments_->value(key, Json()), key); };
   const std::vector<Json> losses = each("loss");
   const std::vector<Json> weights = each("loss_weights");
@@ -175,20 +197,23 @@ std::vector<HeadSpec> Compilation::heads() const {
   std::vector<HeadSpec> heads;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     HeadSpec head{outputs_.size() == 1 ? "" : outputs_[i].name, outputs_[i].flow};
-    const std::vector<Json> loss = flattened(losses[i]);
+    const std::vector<Json> loss = readable(flattened(losses[i]), custom);
     const std::vector<Json> weight = flattened(weights[i]);
     if (loss.size() > 1 || weight.size() > 1 || (!weight.empty() && !weight[0].is_number())) {
       throw bad_input("{}: the output '{}' must have one loss, and one number as its weight",
                       archive_.name, outputs_[i].name);
     }
     if (!loss.empty()) head.loss.emplace(loss[0], "loss");
+    if (custom != nullptr) head.own = criteria_of(*custom);
     if (!weight.empty()) head.loss_weight = weight[0];
-    head.metrics = Settings::list(flattened(metrics[i]), "metric");
-    head.weighted_metrics = Settings::list(flattened(weighted_metrics[i]), "metric");
+    head.metrics = Settings::list(readable(flattened(metrics[i]), custom), "metric");
+    head.weighted_metrics =
+        Settings::list(readable(flattened(weighted_metrics[i]), custom), "metric");
     if (head.loss || !head.metrics.empty() || !head.weighted_metrics.empty())
       heads.push_back(std::move(head));
   }
-  if (std::ranges::none_of(heads, [](const HeadSpec& head) { return head.loss.has_value(); })) {
+  if (!has_own_loss &&
+      std::ranges::none_of(heads, [](const HeadSpec& head) { return head.loss.has_value(); })) {
     throw bad_input("{} was compiled with no loss", archive_.name)
         .with_hint("name one with --loss");
   }

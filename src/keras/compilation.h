@@ -14,7 +14,7 @@ class Compilation {
 
   Settings optimizer() const;
   // For each output that has a loss or a metric.
-  std::vector<HeadSpec> heads() const;
+  std::vector<HeadSpec> heads(const CustomCode* custom = nullptr, bool has_own_loss = false) const;
   // Whether the archive's optimizer state belongs to optimizer().
   bool keeps_optimizer() const { return !overrides_.optimizer; }
 

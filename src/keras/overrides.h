@@ -7,7 +7,7 @@
 
 namespace abreast::keras {
 
-enum class SaveFormat { keras, h5 };
+enum class SaveFormat { keras, h5, safetensors };  // the last is for models that are not Keras'
 
 // What the user wants in place of what the model was built and compiled with.
 struct Overrides {

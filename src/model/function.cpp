@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <algorithm>
 
 namespace abreast {
 
@@ -64,6 +65,19 @@ Tensors Function::backward(Call& call, const Tensors& output_gradients) const {
 
 at::Tensor gradient_of(const at::Tensor& scalar, const at::Tensor& leaf) {
   return torch::autograd::grad({scalar}, {leaf}).front();
+}
+
+Tensors gradients_of(const at::Tensor& scalar, const Tensors& leaves) {
+  Tensors wanted;
+  std::ranges::copy_if(leaves, std::back_inserter(wanted), &at::Tensor::requires_grad);
+  const Tensors found = torch::autograd::grad({scalar}, wanted, {}, /*retain_graph=*/false,
+                                              /*create_graph=*/false, /*allow_unused=*/true);
+  Tensors gradients(leaves.size());
+  auto next = found.begin();
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (leaves[i].requires_grad()) gradients[i] = *next++;
+  }
+  return gradients;
 }
 
 }  // namespace abreast

@@ -24,5 +24,7 @@ class Function : public Operation {
 
 // The gradient of a scalar that autograd has traced from `leaf`.
 at::Tensor gradient_of(const at::Tensor& scalar, const at::Tensor& leaf);
+// The same for several. It is undefined for those that play no part.
+Tensors gradients_of(const at::Tensor& scalar, const Tensors& leaves);
 
 }  // namespace abreast

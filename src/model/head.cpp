@@ -18,6 +18,25 @@ std::optional<Activation> remove_final(Graph& graph, ValueId output, std::string
   return removed;
 }
 
+std::optional<Activation> named_link(std::string_view name) {
+  if (name.empty()) return std::nullopt;
+  Settings none = Settings::parse(R"("link")", "loss");
+  return read_activation(none, "activation", std::string(name));
+}
+
+// With no built-in loss to tell, the metrics that compare with a threshold do.
+std::string_view link_of_metrics(const HeadSpec& spec, const Shape& output) {
+  for (const Settings& metric : spec.metrics) {
+    const std::string kind = metric.kind();
+    if (kind.starts_with("acc") && output.back() == 1) return "sigmoid";
+    for (const char* start : {"binary", "auc", "precision", "recall", "true", "false"}) {
+      if (kind.starts_with(start)) return "sigmoid";
+    }
+    if (kind.ends_with("categoricalcrossentropy")) return "softmax";
+  }
+  return "";
+}
+
 Shape without_last_one(Shape shape) {
   if (!shape.empty() && shape.back() == 1) shape.pop_back();
   return shape;
@@ -36,31 +55,36 @@ Head::Head(Graph& graph, const HeadSpec& spec)
       shape_(graph.values[output_.value]),
       loss_weight_(spec.loss_weight) {
   if (shape_.empty()) shape_ = {1};
+  own_label_shape_ = spec.label_shape.value_or(shape_);
   if (output_.mask && graph.values[*output_.mask] != positions()) {
     throw bad_input("an output has the shape {}, and a mask of shape {}", format_shape(shape_),
                     format_shape(graph.values[*output_.mask]));
   }
   if (spec.loss) {
-    loss_ = read_loss(*spec.loss);
+    loss_ = read_loss(*spec.loss, spec.own);
     labels_ = loss_->criterion.labels;
     link_ = remove_final(graph, output_.value, loss_->criterion.link);
   }
   for (const bool is_weighted : {false, true}) {
     for (const Settings& metric : is_weighted ? spec.weighted_metrics : spec.metrics) {
-      metrics_.emplace_back(read_metric(metric, shape_, spec.label_shape.value_or(label_shape())),
-                            is_weighted);
+      metrics_.emplace_back(
+          read_metric(metric, shape_, spec.label_shape.value_or(label_shape()), spec.own),
+          is_weighted);
     }
   }
   if (!loss_) labels_ = metrics_.front().first.labels;
+  if (spec.gives_logits)
+    link_ = named_link(loss_ ? loss_->criterion.link : link_of_metrics(spec, shape_));
 }
 
 Shape Head::shape_for(Labels labels) const {
+  if (labels == Labels::own) return own_label_shape_;
   const bool are_classes = labels == Labels::classes || labels == Labels::any_classes;
   return {shape_.begin(), shape_.end() - (are_classes ? 1 : 0)};
 }
 
 int64_t Head::classes() const {
-  return labels_ == Labels::any ? 0 : std::max<int64_t>(2, shape_.back());
+  return labels_ == Labels::any || labels_ == Labels::own ? 0 : std::max<int64_t>(2, shape_.back());
 }
 
 void Head::check_label_shape(const Shape& shape, const std::string& source) const {

@@ -15,6 +15,8 @@ struct HeadSpec {
   std::vector<Settings> metrics;
   std::vector<Settings> weighted_metrics;
   std::optional<Shape> label_shape;  // of one sample, if it is known
+  bool gives_logits = false;         // as modules do, where a Keras model would give probabilities
+  OwnCriteria own;
 };
 
 // What a head is given of some samples. The last two may be undefined.
@@ -72,6 +74,7 @@ class Head {
   std::string name_;
   Flow output_;
   Shape shape_;  // of a sample's output, with at least one axis
+  Shape own_label_shape_;
   std::optional<Loss> loss_;
   double loss_weight_;
   std::vector<std::pair<Metric, bool>> metrics_;

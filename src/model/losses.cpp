@@ -164,8 +164,10 @@ std::optional<Criterion> find_loss(Settings& settings) {
   return Criterion{.values = [](P p, X y) { return unit(p.output()).mul(unit(y)).sum(-1).neg(); }};
 }
 
-Loss read_loss(Settings settings) {
-  const std::optional<Criterion> criterion = find_loss(settings);
+Loss read_loss(Settings settings, const OwnCriteria& own) {
+  std::optional<Criterion> criterion = own ? own(settings) : std::nullopt;
+  const bool is_own = criterion.has_value();
+  if (!is_own) criterion = find_loss(settings);
   if (!criterion) {
     throw bad_input("{} is not supported", settings.owner())
         .with_hint("name another with --loss; docs/keras.md lists them");
@@ -178,7 +180,7 @@ Loss read_loss(Settings settings) {
   if (reduction == "sum") loss.divisor = Loss::Divisor::none;
   if (reduction == "mean_with_sample_weight") loss.divisor = Loss::Divisor::weights;
   settings.allow_only("dtype", {R"("float32")"});
-  settings.finish();
+  if (!is_own) settings.finish();
   return loss;
 }
 

@@ -9,6 +9,7 @@ namespace abreast {
 enum class Labels {
   any,            // shaped like the output
   probabilities,  // shaped like the output, and from 0 to 1
+  own,            // as they come, for a loss that the user wrote
   classes,        // one index for the output's last axis
   any_classes,    // the same, but one out of range is merely a miss
 };
@@ -52,7 +53,10 @@ struct Loss {
   Divisor divisor = Divisor::positions;
 };
 
-Loss read_loss(Settings settings);
+// From Keras' record of a loss or a metric, its criterion if the user wrote it.
+using OwnCriteria = std::function<std::optional<Criterion>(const Settings&)>;
+
+Loss read_loss(Settings settings, const OwnCriteria& own = {});
 
 // Any loss can be a metric too.
 std::optional<Criterion> find_loss(Settings& settings);

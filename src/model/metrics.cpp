@@ -230,7 +230,13 @@ std::optional<Metric> find_metric(Settings& settings, const Shape& output, const
 
 }  // namespace
 
-Metric read_metric(Settings settings, const Shape& output, const Shape& labels) {
+Metric read_metric(Settings settings, const Shape& output, const Shape& labels,
+                   const OwnCriteria& own) {
+  if (const std::optional<Criterion> criterion = own ? own(settings) : std::nullopt) {
+    Metric metric = mean_of(*criterion, /*is_better_higher=*/false);
+    metric.name = settings.text("name", settings.class_name());
+    return metric;
+  }
   std::optional<Metric> metric = find_metric(settings, output, labels);
   if (!metric) {
     throw bad_input("{} is not supported", settings.owner())

@@ -21,7 +21,8 @@ struct Metric {
 };
 
 // The shapes, of one sample, decide what "accuracy" means.
-Metric read_metric(Settings settings, const Shape& output, const Shape& labels);
+Metric read_metric(Settings settings, const Shape& output, const Shape& labels,
+                   const OwnCriteria& own = {});
 
 // As Keras divides: by 0, the result is 0.
 inline double ratio(double numerator, double denominator) {

@@ -5,6 +5,9 @@
 
 #include <set>
 
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include "model/function.h"
 #include "model/weight_rules.h"
 
 namespace abreast {
@@ -23,7 +26,21 @@ Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
   }
   graph.outputs.insert(graph.outputs.end(), penalties.begin(), penalties.end());
   for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
+  for (const Head& head : heads_)
+    example_labels_.push_back(at::zeros(batched(1, head.label_shape())));
   find_mask_makers(graph);
+  add_gauges();
+}
+
+Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<OwnScore> own,
+                     Tensors example_labels)
+    : own_(std::move(own)), example_labels_(std::move(example_labels)) {
+  if (const auto found = std::ranges::find_if(graph.parameters, is_regularized);
+      found != graph.parameters.end()) {
+    throw bad_input("{} has a regularizer, which needs a built-in loss", found->name)
+        .with_hint("use the weight decay of adamw");
+  }
+  for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
   add_gauges();
 }
 
@@ -40,6 +57,13 @@ void Objective::add_gauges() {
   };
   std::vector<std::pair<double, std::function<double(Sums)>>> terms;
   gauges_.push_back({"loss"});
+  for (const OwnScore& own : own_) {
+    if (terms.empty()) {
+      terms.emplace_back(1, take(2, mean));
+    } else {
+      gauges_.push_back({own.name, false, take(2, mean)});
+    }
+  }
   for (const Head& head : heads_) {
     const std::string prefix = head.name().empty() ? "" : head.name() + "_";
     if (head.loss()) terms.emplace_back(head.loss_weight(), take(2, mean));
@@ -110,16 +134,50 @@ std::vector<double> Objective::count_divisors(const Tensors& inputs, const Targe
   return divisors;
 }
 
+Tensors Objective::score_own(const Step& step, const Tensors& outputs, const Tensors& labels,
+                             Tensors& sums) const {
+  const auto measure = [&](const OwnScore& own, const Tensors& given) {
+    auto [total, count] = own.measure(given, labels);
+    if (!count.defined()) {  // as Keras does, we report the mean of the batches' sums
+      total = total.mul(step.batch_size);
+      count = total.new_full({}, outputs.front().size(0));
+    }
+    sums.push_back(at::stack({total.detach().to(at::kDouble), count.to(at::kDouble)}));
+    return total;
+  };
+  Tensors gradients(outputs.size());
+  {
+    const c10::AutoGradMode tracing(step.training);
+    Tensors leaves;
+    for (const at::Tensor& output : outputs) {
+      leaves.push_back(output.detach().requires_grad_(step.training && output.is_floating_point()));
+    }
+    const at::Tensor total = measure(own_.front(), leaves);
+    if (step.training && !total.requires_grad()) {
+      throw Error(Failure::user, "the loss does not depend on the model's outputs");
+    }
+    if (step.training) gradients = gradients_of(total.div(step.batch_size), leaves);
+  }
+  for (const OwnScore& own : std::span(own_).subspan(1)) measure(own, outputs);
+  return gradients;
+}
+
+at::Tensor Objective::correction(const at::Tensor& sums, int64_t batch_size) const {
+  return sums[1].reciprocal().mul_(batch_size).masked_fill_(sums[1].eq(0), 0).to(at::kFloat);
+}
+
 Objective::Score Objective::score(const Step& step, const Tensors& outputs,
                                   const Targets& targets) const {
   Score score{.gradients = Tensors(outputs.size())};
   Tensors sums;
+  if (has_own_loss()) score.gradients = score_own(step, outputs, targets.labels, sums);
   auto mask = outputs.begin() + std::ssize(heads_);
   for (size_t i = 0; i < heads_.size(); ++i) {
-    const HeadTargets own{targets.labels[i], targets.weights[i],
+    const HeadTargets own{targets.labels[i].to(at::kFloat), targets.weights[i],
                           heads_[i].output().mask ? *mask++ : at::Tensor()};
-    score.gradients[i] = heads_[i].score(step, outputs[i], own,
-                                         targets.divisors.empty() ? 1 : targets.divisors[i], sums);
+    const double divisor = targets.divisors.empty() ? 1 : targets.divisors[i];
+    const at::Tensor gradient = heads_[i].score(step, outputs[i], own, divisor, sums);
+    if (gradient.defined()) score.gradients[i] = gradient;
   }
   if (is_penalized_) {
     const at::Tensor total = sums.front().new_zeros({});

@@ -18,12 +18,35 @@ struct Gauge {
   std::function<double(std::span<const double> sums)> read;
 };
 
+// Some samples' part of a score, which is the sum of such totals over the sum of their counts.
+struct Measured {
+  at::Tensor total;
+  at::Tensor count;  // undefined if the score is the plain sum of a batch's totals
+};
+
+// A loss or a metric that is a function of all the outputs and all the labels.
+struct OwnScore {
+  std::string name;
+  std::function<Measured(const Tensors& outputs, const Tensors& labels)> measure;
+};
+
 // The losses and metrics of a graph's outputs, and its regularizers' penalties.
 class Objective {
  public:
   // The graph's outputs become the heads', then their masks, and then the penalties.
   Objective(Graph& graph, const std::vector<HeadSpec>& heads,
             const std::vector<ValueId>& penalties);
+
+  // The first score is the loss. The heads have only metrics, and go with the first outputs.
+  Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<OwnScore> own,
+            Tensors example_labels);
+
+  bool has_own_loss() const { return !own_.empty(); }
+  // A sample or more of each, on the host.
+  const Tensors& example_labels() const { return example_labels_; }
+  // What an own loss is divided by is known only once all its parts have gone backward. This is the
+  // factor that the gradients then need, from the whole batch's sums.
+  at::Tensor correction(const at::Tensor& sums, int64_t batch_size) const;
 
   const std::vector<Head>& heads() const { return heads_; }
   Head& head(size_t index) { return heads_[index]; }
@@ -48,11 +71,15 @@ class Objective {
 
  private:
   void add_gauges();
+  Tensors score_own(const Step& step, const Tensors& outputs, const Tensors& labels,
+                    Tensors& sums) const;
   void find_mask_makers(const Graph& graph);
 
   std::vector<Head> heads_;
-  size_t penalties_;
-  bool is_penalized_;  // then the last two sums are the penalties and the samples
+  std::vector<OwnScore> own_;
+  Tensors example_labels_;
+  size_t penalties_ = 0;
+  bool is_penalized_ = false;  // then the last two sums are the penalties and the samples
   std::vector<Gauge> gauges_;
   int64_t sum_count_ = 0;
   std::vector<ValueId> inputs_;

@@ -35,7 +35,7 @@ struct Call {
   Tensors saved;       // the operation's own, for its backward pass
 };
 
-// What a node computes. Tensors are float32, with the batch as their first axis. An operation must
+// What a node computes. Tensors have the batch as their first axis. An operation must
 // not change the tensors that it is given, apart from its gradients and its own statistics.
 class Operation {
  public:
@@ -53,6 +53,11 @@ class Operation {
   // same calls here, or its peers would wait for ever.
   virtual void forward_without_samples(Call& /*call*/) const {}
   virtual void backward_without_samples(Call& /*call*/) const {}
+
+  // Whether its outputs' shapes may follow its inputs' from step to step.
+  virtual bool has_open_shapes() const { return false; }
+  // A few samples of each input, if it might refuse made-up ones.
+  virtual Tensors example_inputs() const { return {}; }
 
   // Whether, given some columns of each parameter, it makes those columns of its output.
   virtual bool splits_by_columns() const { return false; }

@@ -79,6 +79,11 @@ Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
 void Optimizer::step() {
   const double rate = spec_.schedule ? spec_.schedule(iterations_) : spec_.learning_rate;
   ++iterations_;
+  if (spec_.own) {
+    spec_.own->step(rate);
+    store_.clear_gradients();
+    return;
+  }
   for (size_t i = 0; i < store_.buckets().size(); ++i) {
     const ParameterStore::Flat& bucket = store_.buckets()[i];
     if (!bucket.values.defined()) continue;

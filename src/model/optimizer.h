@@ -12,6 +12,17 @@
 
 namespace abreast {
 
+// An optimizer that a program brings. It works on the store's tensors, and keeps its own state.
+struct OwnOptimizer {
+  static constexpr ParameterId kNoParameter = -1;
+
+  int state_copies = 0;  // of the weights
+  std::function<void(double rate)> step;
+  // Its state as bytes: that of one parameter, or all that belongs to none.
+  std::function<std::string(ParameterId)> save;
+  std::function<void(ParameterId, const std::string&)> load;
+};
+
 struct OptimizerSpec {
   std::string class_name;    // as Keras spells it
   double learning_rate = 0;  // at first
@@ -19,6 +30,9 @@ struct OptimizerSpec {
   Clipping clipping;
   double weight_decay = 0;
   std::shared_ptr<const UpdateRule> rule;
+  std::shared_ptr<const OwnOptimizer> own;  // in place of the rule, which then has no slots
+
+  int state_copies() const { return own ? own->state_copies : rule->slot_count(); }
 };
 
 OptimizerSpec read_optimizer(Settings settings);

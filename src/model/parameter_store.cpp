@@ -51,6 +51,12 @@ int64_t ParameterStore::weight_bytes() const {
   return static_cast<int64_t>(bytes);
 }
 
+void ParameterStore::clear_gradients() const {
+  for (const Flat& bucket : buckets_) {
+    if (bucket.gradients.defined()) bucket.gradients.zero_();
+  }
+}
+
 StateRun ParameterStore::run(ParameterId id) const {
   const Entry& entry = entries_[id];
   return {.device = entry.first_holder,

@@ -49,6 +49,7 @@ class ParameterStore {
   }
   bool is_sharded() const { return options_.shard_optimizer; }
   int64_t weight_bytes() const;
+  void clear_gradients() const;
 
   // Views in the logical layout; undefined if this worker has none.
   const at::Tensor& value(ParameterId id) const { return entries_[id].value; }

@@ -8,7 +8,7 @@ namespace {
 
 // With a side below one vector, copying the operands into shape would cost more than the product.
 bool suits_our_kernel(const at::Tensor& rows, const at::Tensor& kernel) {
-  return rows.is_cpu() && kernel.numel() >= 128 * 128 &&
+  return rows.is_cpu() && kernel.numel() >= kLeastKernelElements &&
          std::min({rows.size(0), kernel.size(0), kernel.size(1)}) >= kernels::kColumnMultiple;
 }
 
@@ -67,12 +67,21 @@ void add_kernel_gradient(const at::Tensor& sum, const at::Tensor& x, const at::T
   }
 }
 
-at::Tensor input_gradient(const at::Tensor& dy, const at::Tensor& kernel) {
-  if (!suits_our_kernel(dy, kernel)) return dy.mm(kernel.t());
-  // Either the kernel or the gradients must be transposed; it is done to the smaller.
-  if (kernel.numel() <= dy.size(0) * (kernel.size(0) + kernel.size(1)))
-    return linear_forward(dy, transposed(kernel), {});
-  return transposed(linear_forward(kernel, transposed(dy), {}));
+at::Tensor product_with_transpose(const at::Tensor& x, const at::Tensor& kernel,
+                                  const at::Tensor& bias) {
+  if (!suits_our_kernel(x, kernel))
+    return bias.defined() ? bias.addmm(x, kernel.t()) : x.mm(kernel.t());
+  // Either the kernel or the other two must be transposed; it is done to the smaller.
+  if (kernel.numel() <= x.size(0) * (kernel.size(0) + kernel.size(1)))
+    return linear_forward(x, transposed(kernel), bias);
+  const at::Tensor y = transposed(linear_forward(kernel, transposed(x), {}));
+  return bias.defined() ? y.add_(bias) : y;
+}
+
+at::Tensor with_rows_of(const at::Tensor& model, const at::Tensor& matrix) {
+  Shape shape = model.sizes().vec();
+  shape.back() = matrix.size(1);
+  return matrix.view(shape);
 }
 
 }  // namespace abreast

@@ -8,13 +8,16 @@
 namespace abreast {
 
 Json rewrites_json(const Rewrites& rewrites) {
-  return {{"kept_apart", rewrites.kept_apart}, {"splits", rewrites.splits}};
+  Json json{{"kept_apart", rewrites.kept_apart}, {"splits", rewrites.splits}};
+  if (rewrites.traced) json["traced"] = true;
+  return json;
 }
 
 Rewrites read_rewrites(const Field& file) {
   Rewrites rewrites;
   if (!file.has("rewrites")) return rewrites;
-  const Field field = file["rewrites"].with_keys({"kept_apart", "splits"});
+  const Field field = file["rewrites"].with_keys({"kept_apart", "splits", "traced"});
+  rewrites.traced = field.has("traced") && field["traced"].flag();
   for (const Field& layer : field["kept_apart"].items())
     rewrites.kept_apart.push_back(layer.text());
   for (const auto& [layer, parts] : field["splits"].entries()) {

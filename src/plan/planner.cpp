@@ -104,7 +104,8 @@ class Planner {
       widest = std::max(widest, std::ssize(group));
     }
     const bool is_pinned = !request_.shares.empty() || !layout.cuts.empty();
-    const bool can_shard = widest > 1 && request_.training && request_.optimizer_slots > 0;
+    const bool can_shard =
+        widest > 1 && request_.training && request_.can_shard && request_.optimizer_slots > 0;
     const bool has_statistics = model_.statistics_count({0, model_.node_count()}) > 0;
     for (const int64_t size : micro_batch_sizes(layout)) {
       if (size < widest && !is_pinned) continue;  // a replica would have no samples

@@ -44,12 +44,14 @@ void Console::say(std::string_view text) {
 }
 
 void Console::show(const Progress& progress) {
+  const bool has_end = progress.steps >= progress.step;  // a program's own loop may not say
   const double left = progress.seconds * static_cast<double>(progress.steps - progress.step) /
                       static_cast<double>(progress.step);
   std::vector<std::string> parts{
       progress.title, fmt::format("{}/{}", progress.step, progress.steps),
       format_seconds(left) + " left",
       fmt::format("{} samples/s", format_count(std::llround(progress.samples_per_second)))};
+  if (!has_end) parts = {parts[0], fmt::format("step {}", progress.step), parts[3]};
   for (const auto& score : progress.scores) parts.push_back(format_scores({score}));
 
   if (!is_terminal_) {
@@ -59,8 +61,10 @@ void Console::show(const Progress& progress) {
     say(fmt::format("{}", fmt::join(parts, "  ")));
     return;
   }
-  const std::string done(kBarWidth * progress.step / progress.steps, '=');
-  parts[0] += fmt::format(" [{:<{}}]", done, kBarWidth);
+  if (has_end) {
+    const std::string done(kBarWidth * progress.step / std::max<int64_t>(1, progress.steps), '=');
+    parts[0] += fmt::format(" [{:<{}}]", done, kBarWidth);
+  }
   // A line that wraps cannot be redrawn.
   const size_t room = terminal_width(stream_) - 1;
   std::string line = parts[0].substr(0, room);

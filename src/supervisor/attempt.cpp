@@ -22,6 +22,7 @@ class Attempt {
   Attempt(Fleet& fleet, const Job& job, Client& client)
       : fleet_(fleet),
         client_(client),
+        has_own_code_(job.has_own_code),
         roster_(job.roster),
         names_(roster_.names()),
         watchdog_(names_, fleet.station().deadlines, now()),
@@ -137,6 +138,7 @@ class Attempt {
     std::string hint = signal == SIGBUS ? "an input file may have been cut short while in use" : "";
     if (died.for_memory) hint = "set --memory-limit, lower --batch-size, or free some memory";
     Failure failure = is_crash && signal != SIGBUS ? Failure::internal : Failure::device;
+    if (signal == 0 && has_own_code_) failure = Failure::user;
     if (died.for_memory) failure = Failure::memory;
     suspect(blame(failure, cause, hint), signal == SIGABRT ? kWaitForCause / 2 : Seconds(0));
   }
@@ -170,7 +172,7 @@ class Attempt {
         alarm.culprits.empty() ? latest_step() : watchdog_.vitals(alarm.culprits[0]).doing.step;
     if (alarm.kind == Alarm::Kind::mismatch) {
       cause.kind = Kind::mismatch;
-      return blame(Failure::internal, cause,
+      return blame(has_own_code_ ? Failure::user : Failure::internal, cause,
                    "every worker must make the same calls in the same order");
     }
     cause.kind = alarm.kind == Alarm::Kind::link ? Kind::link : Kind::stuck;
@@ -223,6 +225,7 @@ class Attempt {
 
   Fleet& fleet_;
   Client& client_;
+  bool has_own_code_;
   const Roster& roster_;
   std::vector<std::string> names_;
   Watchdog watchdog_;

@@ -15,7 +15,7 @@ constexpr int kMostTighterPlans = 5;
 bool Recovery::would_repeat(const Fault& fault, const Record& record,
                             const Situation& situation) const {
   const Cause& cause = fault.cause();
-  if (cause.kind == Kind::mismatch) return true;
+  if (cause.kind == Kind::mismatch || fault.failure() == Failure::user) return true;
   // A GPU can raise an error of its own, such as a fault in its memory. A CPU raises only ours.
   if (cause.kind == Kind::error &&
       (cause.workers.empty() || !situation.posts[cause.workers[0]].device.is_gpu())) {

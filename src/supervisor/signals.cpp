@@ -13,6 +13,8 @@ namespace {
 
 std::atomic<int> signal_pipe = -1;
 std::atomic<int> stop_signal = 0;
+std::atomic<bool> is_spared = false;
+std::atomic<bool> is_repeated = false;
 
 // Only Ctrl-C counts twice. Launchers send SIGTERM to the group and to each process too.
 void note_signal(int number) {
@@ -20,7 +22,8 @@ void note_signal(int number) {
   int earlier = 0;
   if (number != SIGCHLD && !stop_signal.compare_exchange_strong(earlier, number) &&
       number == SIGINT) {
-    _exit(128 + SIGINT);
+    if (!is_spared) _exit(128 + SIGINT);
+    is_repeated = true;
   }
   [[maybe_unused]] const ssize_t written = write(signal_pipe, "!", 1);  // a full pipe wakes too
   errno = saved_errno;
@@ -41,6 +44,7 @@ SignalWatch::SignalWatch() {
   never_block(writer_);
   signal_pipe = writer_.get();
   stop_signal = 0;
+  is_repeated = false;
   struct sigaction action = {};
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
@@ -61,6 +65,14 @@ void SignalWatch::drain() const {
 
 std::optional<int> SignalWatch::stop_request() const {
   return stop_signal == 0 ? std::nullopt : std::optional(stop_signal.load());
+}
+
+void SignalWatch::spare_process() {
+  is_spared = true;
+}
+
+bool SignalWatch::is_urgent() {
+  return is_repeated;
 }
 
 }  // namespace abreast

@@ -35,6 +35,11 @@ class SignalWatch {
   SignalWatch& operator=(const SignalWatch&) = delete;
   ~SignalWatch();
 
+  // For a process that has more to lose than the job, as a notebook has: from now on, the second
+  // Ctrl-C only makes the request urgent.
+  static void spare_process();
+  static bool is_urgent();
+
   int descriptor() const { return reader_.get(); }
   void drain() const;
   // The first signal that asked us to stop, if one has.

@@ -4,8 +4,9 @@
 
 #include <cmath>
 
-#include "checkpoint/safetensors.h"
+#include <ATen/ops/from_blob.h>
 #include "model/state_transfer.h"
+#include "worker/own_state.h"
 
 namespace abreast {
 namespace {
@@ -60,7 +61,9 @@ void for_each_piece(const Graph& graph, ParameterId id, int64_t first, std::span
 // The last update comes after the last loss, so the loss cannot vouch for it.
 void check_finite(const Graph& graph, const ParameterStore& store, int64_t step) {
   for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
-    if (!store.value(id).defined()) continue;
+    // A module's buffer, such as a mask, may be infinite on purpose.
+    const bool is_constant = graph.parameters[id].role == Parameter::Role::frozen;
+    if (!store.value(id).defined() || is_constant) continue;
     const auto [least, most] = store.value(id).aminmax();  // these take no memory, and pass NaN on
     if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) continue;
     throw Error(Failure::not_finite, "{} is not finite after step {}", graph.parameters[id].name,
@@ -104,13 +107,69 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
               : StateRun{.tensor = stored.is_best ? best->value(id) : model.store().value(id)};
       if (!run.tensor.defined()) continue;
       model.worker().journal.enter(Phase::setting_up, "reading a checkpoint");
-      fill_from_host(run.tensor, [&](std::span<float> values) {
-        for_each_piece(model.graph(), id, run.elements.begin, values,
-                       [&](int64_t first, std::span<float> piece) {
-                         tensors.read(stored.tensor, first, piece);
-                       });
-      });
+      read_parameter(tensors, stored.tensor.name, model.graph(), id, run);
     }
+  }
+  if (optimizer.spec().own) OwnState::load(tensors, model, *optimizer.spec().own);
+}
+
+void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
+                    ParameterId id, const StateRun& run) {
+  const std::optional<Parameter::Part>& part = graph.parameters[id].part;
+  const TensorFile::Tensor stored{name, graph.parameters[part ? part->whole : id].shape};
+  fill_from_host(run.tensor, [&](std::span<float> values) {
+    for_each_piece(graph, id, run.elements.begin, values,
+                   [&](int64_t first, std::span<float> piece) { file.read(stored, first, piece); });
+  });
+}
+
+void save_parameters(const ModelPart& model, int descriptor) {
+  const Graph& graph = model.graph();
+  std::vector<TensorFile::Tensor> tensors;
+  for (const Parameter& parameter : graph.parameters) {
+    if (!parameter.part) tensors.push_back({parameter.name, parameter.shape});
+  }
+  StateGatherer gatherer = model.gatherer();
+  std::optional<TensorFile> file;
+  if (gatherer.is_receiver()) file = TensorFile::create(descriptor, "the weights", tensors);
+  for (ParameterId whole = 0; whole < std::ssize(tensors);
+       ++whole) {  // parts come after all of these
+    const auto write = [&](int64_t first, std::span<const float> piece) {
+      file->write(tensors[whole], first, piece);
+    };
+    gatherer.gather(
+        whole, [&](ParameterId id) { return std::vector{model.store().run(id)}; },
+        [&](ParameterId id, Range elements, std::span<const float> values) {
+          for_each_piece(graph, id, elements.begin, values, write);
+        });
+  }
+}
+
+Descriptor hand_over(Worker& worker, const DraftWanted& wanted, const SaveWeights& save) {
+  worker.journal.enter(Phase::saving);
+  Descriptor file;
+  if (worker.id == worker.lead) file = open_draft(worker.ask_for_draft(wanted));
+  worker.announce(save(file.get()));
+  return file;
+}
+
+void spread_file(const Job& job, const Worker& worker, int descriptor) {
+  const bool is_lead = worker.id == worker.lead;
+  const auto size = static_cast<int64_t>(
+      worker.gather(worker.team, {is_lead ? static_cast<double>(file_size(descriptor)) : 0})[0][0]);
+  const auto task_of = [&](int id) { return job.roster.posts[id].task; };
+  const SharedFile& copy = job.files.weights_copy;
+  const bool writes = copy.descriptor >= 0 &&
+                      *std::ranges::find(worker.team, task_of(worker.id), task_of) == worker.id;
+  std::string bytes(1 << 18, '\0');
+  for (int64_t done = 0; done < size; done += std::ssize(bytes)) {
+    bytes.resize(std::min(std::ssize(bytes), size - done));
+    if (is_lead) read_at(descriptor, done, bytes, "the weights");
+    const at::Tensor host = at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
+    const at::Tensor chunk = host.to(worker.device);
+    worker.connect(worker.team).broadcast(chunk, 0).wait();
+    host.copy_(chunk);
+    if (writes) write_at(copy.descriptor, done, bytes, copy.name);
   }
 }
 
@@ -125,6 +184,7 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
   const std::vector<DeviceUsage> usage = gather_usage(model);
 
   const std::vector<Stored> all = stored_tensors(graph, optimizer, best);
+  const OwnState own(model, optimizer.spec().own.get());
   StateGatherer gatherer = model.gatherer();
   const Draft draft = gatherer.is_receiver() ? worker.ask_for_draft({position, usage}) : Draft();
   Saved saved;
@@ -141,6 +201,7 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
   try_to([&] {
     std::vector<TensorFile::Tensor> tensors(all.size());
     std::ranges::transform(all, tensors.begin(), &Stored::tensor);
+    tensors.insert(tensors.end(), own.tensors().begin(), own.tensors().end());
     descriptor = open_draft(draft);
     file = TensorFile::create(descriptor.get(), "its tensors", tensors);
   });
@@ -157,6 +218,9 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
                       for_each_piece(graph, id, elements.begin, values, write);
                     });
   }
+  own.gather([&](const TensorFile::Tensor& tensor, int64_t first, std::string_view bytes) {
+    try_to([&] { file->write_bytes(tensor, first, bytes); });
+  });
   descriptor = Descriptor();  // on a network's file system, closing is what sends the data
   if (!draft.path.empty()) worker.send(saved);
 }

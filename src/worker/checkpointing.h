@@ -3,7 +3,9 @@
 // A checkpoint's tensors. Each is stored whole, in its logical layout, so that nothing in the file
 // depends on the plan.
 
+#include "checkpoint/safetensors.h"
 #include "worker/best_weights.h"
+#include "worker/job.h"
 #include "worker/model_part.h"
 
 namespace abreast {
@@ -17,6 +19,20 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
 // full costs the checkpoint, but not the run.
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
                      Position position);
+
+// The parameters alone, under their own names. Every worker of the plan calls it, and the lead
+// writes.
+void save_parameters(const ModelPart& model, int descriptor);
+// Fills a run of the parameter `id`, which may be a part of the tensor `name`.
+void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
+                    ParameterId id, const StateRun& run);
+
+// Has the plan's workers save into a draft of the supervisor's, and returns that in the lead.
+using SaveWeights = std::function<Saved(int descriptor)>;
+Descriptor hand_over(Worker& worker, const DraftWanted& wanted, const SaveWeights& save);
+
+// Copies the lead's file into the weights' copy of each task that has a worker in the plan.
+void spread_file(const Job& job, const Worker& worker, int descriptor);
 
 // Opens the file that a supervisor has offered.
 Descriptor open_draft(const Draft& draft);

@@ -20,11 +20,13 @@ void release(void* address) {
 
 class ArenaAllocator final : public c10::Allocator {
  public:
-  c10::DataPtr allocate(size_t bytes) override {
+  c10::DataPtr allocate(size_t bytes) override try {
     void* address = bytes == 0 ? nullptr : arena().allocate(bytes);
     return {address, address, release, c10::kCPU};
+  } catch (const OutOfMemory&) {
+    remember_current_exception();
+    throw;
   }
-
   c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {

@@ -4,9 +4,13 @@
 
 #include "base/text.h"
 #include "graph/names.h"
+#include "model/elements.h"
 
 namespace abreast {
 namespace {
+
+// Arrays are read as float32.
+constexpr float kLargestExact = 0x1p24F - 1;
 
 template <typename Items, typename Name>
 std::vector<std::string> listed(const Items& items, const Name& name) {
@@ -85,6 +89,9 @@ void Feeder::check_input(size_t index, const Feed& feed, const Samples& samples)
               fmt::format("layer '{}' takes whole numbers from 0 to {}", node.layers.front(),
                           *limit - 1));
   }
+  if (feed.type == at::kLong)
+    check_all(-kLargestExact, kLargestExact,
+              "a number this large keeps its digits only in a Dataset");
   const auto& [name, type] = architecture_.inputs[index];
   const auto has_that_type = [&](const ArraySource& part) {
     return part.type.name() == architecture_.inputs[index].whole_type;
@@ -122,6 +129,31 @@ Feed Feeder::open_labels(const SeriesSource& source, const Head& head) {
   return feed;
 }
 
+void Feeder::open_own_labels(const DataSource& source, const Objective& objective,
+                             Dataset& data) const {
+  if (!source.weights.empty() || !classes_.empty())
+    throw bad_input("sample weights and class lists need a loss that is given by name");
+  for (const SeriesSource& labels : source.labels) {
+    if (!labels.first_text.empty() && !labels.has_ordered_texts) {
+      throw bad_input("{}", labels.first_text)
+          .with_hint("text labels need a loss such as 'sparse_categorical_crossentropy'");
+    }
+    const at::ScalarType type = objective.example_labels().at(data.labels.size()).scalar_type();
+    const Feed& feed = data.labels.emplace_back(
+        Feed{.series = Series(labels), .shape = labels.sample_shape(), .type = type});
+    data.weights.emplace_back();
+    if (type != at::kLong) continue;
+    check_samples(feed, data.samples, [&](const std::vector<float>& values, int64_t sample) {
+      if (std::ranges::all_of(
+              values, [](float y) { return y == std::floor(y) && std::abs(y) <= kLargestExact; }))
+        return;
+      throw bad_input("{} has a label at index {} that is not a small whole number", labels.name,
+                      sample)
+          .with_hint("give the labels as an array of floats, or as a Dataset");
+    });
+  }
+}
+
 Dataset Feeder::open(const DataSource& source, const Objective* objective,
                      const std::string& prefix) {
   const Graph& graph = architecture_.graph;
@@ -132,10 +164,16 @@ Dataset Feeder::open(const DataSource& source, const Objective* objective,
     const size_t index = data.inputs.size();
     const Shape shape =
         keras::fit_input(graph.values[graph.inputs[index]], as_input(source.inputs[match]));
-    data.inputs.push_back({Series(source.inputs[match]), shape});
+    data.inputs.push_back({.series = Series(source.inputs[match]),
+                           .shape = shape,
+                           .type = type_of(graph, graph.inputs[index])});
     check_input(index, data.inputs.back(), data.samples);
   }
   if (source.labels.empty() || objective == nullptr) return data;
+  if (objective->has_own_loss()) {
+    open_own_labels(source, *objective, data);
+    return data;
+  }
 
   const std::vector<std::string> names = names_of(listed(objective->heads(), &Head::name));
   const auto labels =

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/classes.h"
-#include "data/loader.h"
+#include "data/dataset.h"
 #include "health/journal.h"
 #include "keras/architecture.h"
 #include "worker/job.h"
@@ -35,6 +35,7 @@ class Feeder {
   std::vector<std::string> names_of(const std::vector<std::string>& heads) const;
   void check_input(size_t index, const Feed& feed, const Samples& samples) const;
   std::vector<double> balanced_weights(const Dataset& data, const Head& head) const;
+  void open_own_labels(const DataSource& source, const Objective& objective, Dataset& data) const;
   Feed open_labels(const SeriesSource& source, const Head& head);
   template <typename Check>
   void check_samples(const Feed& feed, const Samples& samples, const Check& check) const;

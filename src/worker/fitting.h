@@ -1,14 +1,24 @@
 #pragma once
 
+#include "worker/checkpointing.h"
+#include "worker/job.h"
 #include "worker/loops.h"
 
 namespace abreast {
 
-// Trains from the job's position to its last step, with its validation, checkpoints and monitoring.
-// Every worker of the plan calls it. Returns false if it was asked to stop, and has left a
+struct Lesson {
+  Loops& loops;
+  const Source& data;
+  const Source* validation;
+  const Objective& objective;
+  Optimizer& optimizer;
+  SaveWeights save;  // for reviews
+};
+
+// Trains from the job's position to its last step, with its validation, checkpoints, monitoring and
+// reviews. Every worker of the plan calls it. Returns false if it was asked to stop, and has left a
 // checkpoint to go on from.
-bool fit(const Job& job, Loops& loops, const Dataset& data, const Dataset* validation,
-         const Objective& objective, Optimizer& optimizer);
+bool fit(const Job& job, const Lesson& lesson);
 
 // The gauge that the job monitors, and its name in the history. Throws if there is none such.
 std::pair<Gauge, std::string> monitored(const Monitoring& monitoring, const Objective& objective,

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include <algorithm>
 #include "checkpoint/manifest.h"
 #include "cluster/endpoint.h"
 #include "cluster/roster.h"
@@ -54,6 +55,7 @@ struct Files {
   std::vector<std::string> notes;  // on how they were read
   SharedFile checkpoint;           // the state to go on from, if there is one
   SharedFile predictions;          // if every worker can write there
+  SharedFile weights_copy;         // for a script that goes on with the trained model
 };
 
 // A plan as the workers follow it, so that after a restart they need not measure again.
@@ -83,6 +85,9 @@ struct StoreErrand {
   std::string value;
 };
 
+// When the lead asks its supervisor how to go on.
+enum class Reviews { none, when_stopped, each_epoch, each_step };
+
 struct Job {
   Task task = Task::train;
   Roster roster;
@@ -90,7 +95,14 @@ struct Job {
   Planning planning;
   Files files;
   keras::Overrides overrides;
-  int64_t steps = 0;  // of training, in all
+  bool has_own_code = false;
+  std::vector<std::string> given;  // the names of the options that the user set
+  Reviews reviews = Reviews::none;
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> steps;
+  // These two are for data that only the workers have.
+  std::optional<double> validation_split;
+  std::optional<int64_t> micro_batches;
   uint64_t seed = 0;
   bool shuffle = false;
   std::vector<std::string> class_weights;
@@ -101,7 +113,16 @@ struct Job {
   int64_t steps_between_checkpoints = 0;  // 0 if the supervisor will ask for them
   Position position;                      // of the checkpoint
   StoreErrand errand;
+
+  int64_t last_step(int64_t steps_per_epoch) const {
+    const int64_t whole = epochs.value_or(1) * steps_per_epoch;
+    return epochs ? std::min(whole, steps.value_or(whole)) : steps.value_or(whole);
+  }
+  bool was_given(std::string_view option) const { return std::ranges::count(given, option) > 0; }
 };
+
+// Throws if the run in `folder` is past the last step already.
+void check_position(int64_t steps, int64_t last_step, const std::string& folder);
 
 std::string encode(const Job& job);
 Job decode_job(std::string_view bytes);

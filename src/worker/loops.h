@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "worker/model_part.h"
+#include "worker/pace.h"
 #include "worker/rebalancing.h"
 #include "worker/tally.h"
 
@@ -24,8 +25,7 @@ class Loops {
   // The steps of one epoch, of which the worker may have taken some already.
   struct Pass {
     std::string title;
-    const Dataset& data;
-    BatchOrder& order;
+    Batches& batches;
     Range steps;
     const Objective* trained;  // null unless it trains
     Tally tally;
@@ -37,31 +37,22 @@ class Loops {
 
   // Takes its steps up to `end`. These two return false or nothing if `attend` said to stop.
   bool run(Pass& pass, int64_t end, const Attend& attend);
-  std::optional<Scores> validate(const Dataset& data, const Objective& objective,
+  std::optional<Scores> validate(const Source& data, const Objective& objective,
                                  const std::string& title, const Attend& attend);
   // Waits for the scores of the steps so far, and checks them.
   void settle(Pass& pass);
 
-  void evaluate(const Dataset& data, const Objective& objective);
-  void predict(const Dataset& data, const SharedFile& output);
+  void evaluate(const Source& data, const Objective& objective);
+  void predict(const Source& data, int64_t samples, const SharedFile& output);
 
  private:
-  using Time = std::chrono::steady_clock::time_point;
-
-  void check_loss(const Tally& tally);
-  void time_step(int64_t size, double seconds);
-  bool progress_is_due();
-  double rate() const;
-
   ModelPart& model_;
   Worker& worker_;
   Rebalancing rebalancing_;
-  int64_t steps_taken_ = 0;
-  // The rate is taken over the steps after the first, which pays for all that is set up lazily.
-  int64_t timed_samples_ = 0;
-  double timed_seconds_ = 0;
-  std::array<double, 3> recent_seconds_{};
-  Time last_progress_;
+  Pace pace_;
 };
+
+// Throws, in the step's name, if the tally has seen a loss that is not finite.
+void check_loss(const Tally& tally, Worker& worker);
 
 }  // namespace abreast

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include "model/elements.h"
 
 namespace abreast {
 namespace {
@@ -30,6 +31,11 @@ void Mailbox::pass(const Action& action, const ValueMap& results) {
     const at::Tensor rows = result == results.end()
                                 ? at::zeros(shape(piece), store_.options())
                                 : rows_at(result->second, action.positions, piece.positions);
+    if (rows.sizes() != at::IntArrayRef(shape(piece))) {
+      throw bad_input("a value of shape {} would pass between stages that were planned for {}",
+                      format_shape(rows.sizes().vec()), format_shape(shape(piece)))
+          .with_hint("a split model needs samples of one shape: pad them to one length");
+    }
     if (piece.peer == store_.id()) {
       arrivals_[address(piece)].push_back({piece.value, piece.positions, rows});
     } else {
@@ -40,7 +46,8 @@ void Mailbox::pass(const Action& action, const ValueMap& results) {
   std::vector<Transfer> receives;
   for (const Piece& piece : action.receives) {
     if (piece.peer == store_.id()) continue;
-    const at::Tensor rows = at::empty(shape(piece), store_.options());
+    const at::Tensor rows =
+        at::empty(shape(piece), store_.options().dtype(type_of(graph_, piece.value)));
     receives.push_back({rank_in(devices_, piece.peer), rows});
     arrivals_[address(piece)].push_back({piece.value, piece.positions, rows, pending});
   }

@@ -1,5 +1,6 @@
-#include "worker/keras_job.h"
+#include "worker/model_job.h"
+#include "worker/worker_process.h"
 
 int main() {
-  return abreast::run_worker({*abreast::make_cuda(), abreast::run_keras_job});
+  return abreast::run_worker({*abreast::make_cuda(), abreast::run_job});
 }

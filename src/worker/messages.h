@@ -64,14 +64,26 @@ struct EpochEnded {
 
 // The lead has something to save, and waits for a Draft.
 struct DraftWanted {
-  std::optional<Position> checkpoint;  // nothing if it is the job's result
+  std::optional<Position> checkpoint;  // nothing if it is the job's result, or for a review
   std::vector<DeviceUsage> usage;      // by worker, at that position
+  bool is_for_review = false;
 };
 
 // The lead has closed the draft.
 struct Saved {
   std::string problem;  // empty if all went well
   std::string config;   // of a trained model
+};
+
+// The lead waits for a Reply. For the last three kinds it has just saved the weights.
+struct Review {
+  enum class Kind { begin, step, epoch, stopped, result };
+  Kind kind = Kind::begin;
+  int64_t step = 0;
+  int64_t steps_per_epoch = 0;
+  int64_t last_step = 0;
+  double learning_rate = 0;
+  Scores scores;
 };
 
 struct Failed {
@@ -88,8 +100,9 @@ struct Failed {
 // A worker that exits without this or Failed has failed, whatever its status.
 struct Finished {};
 
-using Message = std::variant<Ready, LinksPassed, Entry, EntryWanted, Planned, Advanced, EpochEnded,
-                             DeviceUsage, Event, DraftWanted, Saved, GpuSurvey, Failed, Finished>;
+using Message =
+    std::variant<Ready, LinksPassed, Entry, EntryWanted, Planned, Advanced, EpochEnded, DeviceUsage,
+                 Event, DraftWanted, Saved, Review, GpuSurvey, Failed, Finished>;
 
 struct TestLinks {};
 
@@ -105,7 +118,13 @@ struct Requests {
   bool operator==(const Requests&) const = default;
 };
 
-using Order = std::variant<TestLinks, Entry, Draft, Requests>;
+struct Reply {
+  bool stops = false;
+  std::optional<double> learning_rate;
+  std::string report;  // to a review of the result
+};
+
+using Order = std::variant<TestLinks, Entry, Draft, Requests, Reply>;
 
 std::string encode(const Message& message);
 std::string encode(const Order& order);

@@ -22,18 +22,28 @@ StateGatherer ModelPart::gatherer() const {
   return {graph_, store_, peers_, plan_.devices(), worker_.journal};
 }
 
-std::unique_ptr<Loader> ModelPart::load(const Dataset& data, BatchOrder& order, Range steps,
-                                        const Objective* trained) {
+void ModelPart::agree_on_weights() const {
+  for (const std::vector<Bucket>* buckets :
+       {&program_.buckets, &program_.statistics, &program_.frozen}) {
+    for (const auto& [parameters, devices] : *buckets) {
+      if (!std::ranges::binary_search(devices, worker_.id)) continue;
+      for (const ParameterId id : parameters)
+        worker_.connect(devices).broadcast(store_.value(id), 0).wait();
+    }
+  }
+}
+
+std::unique_ptr<Loader> ModelPart::load(Batches& batches, Range steps, const Objective* trained) {
   return std::make_unique<Loader>(
-      data, order, steps, [&](int64_t size) { return executor_.wants(size, trained != nullptr); },
+      batches, steps, [&](int64_t size) { return executor_.wants(size, trained != nullptr); },
       worker_.device, trained);
 }
 
 at::Tensor ModelPart::score(const Step& step, const Portions& portions,
                             const Objective& objective) {
   Portion portion;
-  executor_.begin(step, [&](const Want&) {
-    portion = portions();
+  executor_.begin(step, [&](const Want& want) {
+    portion = portions(want);
     return std::move(portion.inputs);
   });
   const at::Tensor penalty = regularize(graph_, store_, step.training);
@@ -67,8 +77,18 @@ at::Tensor ModelPart::train_on(int64_t size, const Portions& portions, RandomKey
   const at::Tensor tally =
       score({.training = true, .random = random, .batch_size = size}, portions, objective);
   executor_.reduce();
+  if (!objective.has_own_loss()) {
+    executor_.update(optimizer);
+    return sum_over_peers(tally);
+  }
+  at::Tensor sums = sum_over_peers(tally);
+  const at::Tensor factor = objective.correction(sums, size);
+  for (const ParameterStore::Flat& bucket : store_.buckets()) {
+    if (bucket.gradients.defined() && (!factor.is_cpu() || factor.item<float>() != 1))
+      bucket.gradients.mul_(factor);
+  }
   executor_.update(optimizer);
-  return sum_over_peers(tally);
+  return sums;
 }
 
 at::Tensor ModelPart::test_on(int64_t size, const Portions& portions, const Objective& objective) {
@@ -77,7 +97,7 @@ at::Tensor ModelPart::test_on(int64_t size, const Portions& portions, const Obje
 
 void ModelPart::predict_on(int64_t size, const Portions& portions,
                            const std::function<void(const Executor::Part&)>& take) {
-  executor_.begin({.batch_size = size}, [&](const Want&) { return portions().inputs; });
+  executor_.begin({.batch_size = size}, [&](const Want& want) { return portions(want).inputs; });
   while (const std::optional<Executor::Part> part = executor_.forward()) take(*part);
   // With no collective to keep them in step, the lead's progress would not be the job's.
   peers_.all_reduce(at::zeros({1}, store_.options())).wait();
@@ -101,7 +121,7 @@ DeviceUsage ModelPart::usage() const {
   return {.samples = samples_,
           .layers = layers_on(graph_, plan_, worker_.id),
           .weight_bytes = store_.weight_bytes(),
-          .peak_memory_bytes = worker_.memory.peak_bytes() + buffers,
+          .peak_memory_bytes = worker_.memory.peak_bytes() - worker_.idle_bytes + buffers,
           .peak_resident_bytes = usage.ru_maxrss * 1024,
           .compute_seconds = worker_.clock.seconds(Activity::compute),
           .wait_seconds = worker_.clock.seconds(Activity::wait),

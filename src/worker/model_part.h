@@ -25,13 +25,14 @@ class ModelPart {
   Communicator& peers() const { return peers_; }  // all the plan's devices
 
   StateGatherer gatherer() const;
+  // Gives all holders of each parameter the first one's values.
+  void agree_on_weights() const;
 
-  std::unique_ptr<Loader> load(const Dataset& data, BatchOrder& order, Range steps,
-                               const Objective* trained);
+  std::unique_ptr<Loader> load(Batches& batches, Range steps, const Objective* trained);
 
   // Each takes one step on the next batch, which has `size` samples. The first two return the sums
   // and counts of the whole batch, and then the workers' requests.
-  using Portions = std::function<Portion()>;
+  using Portions = std::function<Portion(const Want&)>;
   at::Tensor train_on(int64_t size, const Portions& portions, RandomKey random,
                       const Objective& objective, Optimizer& optimizer);
   at::Tensor test_on(int64_t size, const Portions& portions, const Objective& objective);

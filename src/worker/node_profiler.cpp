@@ -6,6 +6,7 @@
 #include <map>
 
 #include "data/prefetcher.h"
+#include "model/elements.h"
 #include "worker/arena.h"
 #include "worker/stopwatch.h"
 
@@ -116,10 +117,14 @@ class NodeProfiler {
     return at::full(shape, value, at::TensorOptions(at::kFloat).device(device_));
   }
 
-  Tensors made_up(const std::vector<ValueId>& values, int64_t samples) const {
+  // From the example, if there is one.
+  Tensors made_up(const std::vector<ValueId>& values, int64_t samples,
+                  const Tensors& example = {}) const {
+    if (!example.empty()) return repeated(example, samples, device_);
     Tensors tensors;
-    for (const ValueId value : values)
-      tensors.push_back(made_up(batched(samples, graph_.values[value])));
+    for (const ValueId value : values) {
+      tensors.push_back(made_up(batched(samples, graph_.values[value])).to(type_of(graph_, value)));
+    }
     return tensors;
   }
 
@@ -142,7 +147,7 @@ class NodeProfiler {
   Reading measure_node(size_t id, const Step& step) {
     const Node& node = graph_.nodes[id];
     Call fresh{.step = step,
-               .backward_follows = training_ && needs_gradient_[node.outputs.front()]};
+               .backward_follows = training_ && graph_.has_gradient(id, needs_gradient_)};
     for (const ParameterId parameter : node.parameters) {
       const Parameter& declared = graph_.parameters[parameter];
       const bool learns = training_ && declared.role == Parameter::Role::trainable;
@@ -157,7 +162,7 @@ class NodeProfiler {
     const int64_t samples = call.step.batch_size;
     const int64_t idle = memory_.used_bytes();
     memory_.reset_peak();
-    Tensors inputs = made_up(node.inputs, samples);
+    Tensors inputs = made_up(node.inputs, samples, node.operation->example_inputs());
     double start = work_seconds(device_);
     Tensors outputs = node.operation->forward(call, inputs);
     Reading reading{.forward_seconds = work_seconds(device_) - start};
@@ -198,17 +203,15 @@ class NodeProfiler {
 
   Reading measure_loss(const Step& step) {
     if (workload_.objective == nullptr) return {};
-    Targets targets;
-    for (const Head& head : workload_.objective->heads()) {
-      targets.labels.push_back(made_up(batched(step.batch_size, head.label_shape()), 0));
-      targets.weights.emplace_back();
-    }
+    const Objective& objective = *workload_.objective;
+    Targets targets{repeated(objective.example_labels(), step.batch_size, device_),
+                    Tensors(objective.heads().size())};
     return typical([&] {
       const int64_t idle = memory_.used_bytes();
       memory_.reset_peak();
       const Tensors outputs = made_up(graph_.outputs, step.batch_size);
       const double start = work_seconds(device_);
-      workload_.objective->score(step, outputs, targets);
+      objective.score(step, outputs, targets);
       return Reading{.forward_seconds = work_seconds(device_) - start,
                      .scratch_bytes = static_cast<double>(memory_.peak_bytes() - idle)};
     });
@@ -265,7 +268,9 @@ class NodeProfiler {
   double update_seconds(int64_t weights) const {
     const Graph graph{.parameters = {{.shape = {weights}}}};
     const ParameterStore store(graph, {.buckets = {{{0}, {0}}}}, {.device = device_});
-    Optimizer optimizer(*workload_.optimizer, store);
+    OptimizerSpec spec = *workload_.optimizer;
+    spec.own = nullptr;  // which knows only the model's own weights
+    Optimizer optimizer(spec, store);
     return typical([&] {
              const double start = work_seconds(device_);
              optimizer.step();

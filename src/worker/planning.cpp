@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <set>
 #include "base/text.h"
 #include "model/layers/gru_stack.h"
 #include "model/rewrite.h"
@@ -43,6 +44,11 @@ Hardware find_hardware(const Job& job, const Worker& worker) {
   return hardware;
 }
 
+// The worker that tells the supervisor: the plan's lead, unless its devices are not here.
+int teller_of(const Job& job, const Plan& plan) {
+  return job.planning.profile ? 0 : plan.devices().front();
+}
+
 class Decider {
  public:
   Decider(const Job& job, const Subject& subject, Worker& worker)
@@ -53,11 +59,42 @@ class Decider {
         hardware_(find_hardware(job, worker)),
         request_(planning_.request) {
     request_.training = subject.optimizer != nullptr;
-    if (request_.training) request_.optimizer_slots = subject.optimizer->rule->slot_count();
-    if (subject.objective != nullptr) {
-      for (const Head& head : subject.objective->heads())
-        request_.label_bytes += element_count(head.label_shape()) * int64_t{sizeof(float)};
+    if (request_.training) {
+      request_.optimizer_slots = subject.optimizer->state_copies();
+      request_.can_shard = !subject.optimizer->own;
     }
+    for (const at::Tensor& labels :
+         subject.objective != nullptr ? subject.objective->example_labels() : Tensors()) {
+      request_.label_bytes += static_cast<int64_t>(labels.nbytes()) / labels.size(0);
+    }
+    if (worker.device.is_cpu()) worker.idle_bytes = worker.memory.used_bytes();
+    worker.memory.reset_peak();
+  }
+
+  Decision replicate() && {
+    const auto least = static_cast<double>(tensor_budget(std::ranges::min(hardware_.memory_bytes)));
+    if (state_bytes() > least) {
+      throw Error(Failure::memory,
+                  "each device would hold all {} of weights, gradients and optimizer state, and "
+                  "one has room for {}",
+                  format_bytes(std::llround(state_bytes())), format_bytes(std::llround(least)));
+    }
+    enforce(hardware_.memory_bytes[worker_.id]);
+    // Once memory has run out, the shares stay as they begin.
+    const bool is_free = request_.shares.empty() && planning_.memory_caps.empty() &&
+                         request_.batch_size >= worker_.count && worker_.count > 1;
+    if (request_.shares.empty()) request_.shares.assign(worker_.count, 1);
+    Stage stage{.nodes = {0, std::ssize(subject_.graph.nodes)}};
+    for (const int64_t share : apportion(request_.batch_size, request_.shares)) {
+      stage.replicas.push_back(
+          {static_cast<int>(stage.replicas.size()), share, is_free ? request_.batch_size : 0});
+    }
+    const Plan plan{.batch_size = request_.batch_size,
+                    .micro_batch_size = request_.batch_size,
+                    .stages = {stage},
+                    .batch_norm = request_.batch_norm};
+    return conclude(subject_.graph, {}, plan, bare_profile(hardware_),
+                    std::vector<int64_t>(is_free ? worker_.count : 0), "");
   }
 
   Decision run() && {
@@ -65,26 +102,44 @@ class Decider {
     enforce(hardware_.memory_bytes[worker_.id]);
     if (planning_.settled) return from_settled(*planning_.settled);
     place(bare_profile(hardware_));
+    if (planning_.plan && !request_.placement.empty())
+      throw bad_input("--plan leaves nothing for a device scope to decide");
     if (planning_.plan) return from_plan_file(*planning_.plan);
 
     const std::vector<Rewrites> attempts = rewrites_to_try();
     if (std::optional<Decision> pinned = without_measuring(attempts.front()))
       return std::move(*pinned);
+    std::optional<Error> misfit;
     for (const Rewrites& rewrites : attempts) {
-      const Graph graph = rewritten(subject_.graph, rewrites);
+      const Graph graph = graph_for(rewrites, misfit);
       const bool is_hopeless = state_bytes() > total_budget();
       const Profile profile = is_hopeless ? bare_profile(hardware_) : measure(graph, rewrites);
       const CostModel model(graph, profile, request_);
       const Search search = is_hopeless ? Search() : find_plan(model);
       if (search.chosen) return from_search(model, search);
-      if (is_hopeless || &rewrites == &attempts.back()) throw refusal(model, search);
+      misfit = refusal(model, search);
+      if (is_hopeless) break;
     }
-    throw internal_error("there was no graph to plan");
+    throw Error(misfit.value());
   }
 
  private:
   void enforce(int64_t limit) const {
-    worker_.memory.set_limit(std::max<int64_t>(0, tensor_budget(limit) - kTransportBytes / 2));
+    worker_.limit_memory(std::max<int64_t>(0, tensor_budget(limit) - kTransportBytes / 2));
+  }
+
+  // `misfit` is why a traced graph is wanted, if that is for memory.
+  Graph graph_for(const Rewrites& rewrites, const std::optional<Error>& misfit = {}) const {
+    if (!rewrites.traced) return rewritten(subject_.graph, rewrites);
+    if (!subject_.trace) throw bad_input("the plan is for a traced module, and this model is none");
+    worker_.journal.enter(Phase::setting_up, "tracing the model");
+    try {
+      return rewritten(subject_.trace(), rewrites);
+    } catch (const Error& error) {
+      if (!misfit || error.failure() != Failure::input) throw;
+      throw Error(Failure::memory, "{}\n  {}", misfit->what(), error.what())
+          .with_hint(error.hint());
+    }
   }
 
   void place(const Profile& profile) {
@@ -93,7 +148,9 @@ class Decider {
       if (!device.is_all_cores) names.push_back(device.name);
     }
     check_one_for_each("--shares", request_.shares.size(), names.size());
-    request_.placement = resolve_placement(planning_.rules, subject_.layers, names);
+    std::vector<PlaceRule> rules = subject_.placement;
+    rules.insert(rules.end(), planning_.rules.begin(), planning_.rules.end());
+    request_.placement = resolve_placement(rules, subject_.layers, names);
   }
 
   int copies() const { return request_.training ? 2 + request_.optimizer_slots : 1; }
@@ -139,7 +196,16 @@ class Decider {
       }
       if (attempts.empty() || rewrites != attempts.back()) attempts.push_back(rewrites);
     }
-    return attempts;
+    if (!subject_.trace) return attempts;
+    return !is_placed_apart() ? std::vector<Rewrites>{{}, {.traced = true}}
+                         : std::vector<Rewrites>{{.traced = true}};
+  }
+
+  bool is_placed_apart() const {
+    std::set<int> devices;
+    for (const auto& [layer, device] : request_.placement) devices.insert(device);
+    return devices.size() > 1 ||
+           (!devices.empty() && request_.placement.size() < subject_.layers.size());
   }
 
   // Only memory is left open then. If there seems to be plenty, the run begins at once; should it
@@ -149,7 +215,7 @@ class Decider {
         planning_.memory_limits.empty() && planning_.memory_caps.empty() &&
         2 * state_bytes() < static_cast<double>(std::ranges::min(hardware_.memory_bytes));
     if (job_.task == Task::plan || !is_plenty) return std::nullopt;
-    const Graph graph = rewritten(subject_.graph, rewrites);
+    const Graph graph = graph_for(rewrites);
     const std::optional<Plan> plan = pinned_plan(graph, request_, worker_.count);
     if (!plan) return std::nullopt;
     check_plan(*plan, graph, worker_.count);
@@ -168,14 +234,16 @@ class Decider {
 
   Decision from_settled(const Settled& settled) const {
     adopt(settled);
-    return {rewritten(subject_.graph, settled.stored.rewrites), settled.stored};
+    return {graph_for(settled.stored.rewrites), settled.stored};
   }
 
   Decision from_plan_file(const TextFile& text) {
     const PlanFile file = read_plan(text.text, text.name);
     const auto& [rewrites, plan, names] = file.stored;
-    const Graph graph = rewritten(subject_.graph, rewrites);
+    const Graph graph = graph_for(rewrites);
     file.check(graph, text.name);
+    if (plan.shard_optimizer && !request_.can_shard)
+      throw bad_input("{} shards the optimizer, which must then be given by name", text.name);
     if (job_.task != Task::plan)
       return conclude(graph, rewrites, plan, bare_profile(hardware_), {}, "--plan leaves it out");
     const Profile profile = measure(graph, rewrites);
@@ -189,7 +257,7 @@ class Decider {
   }
 
   Decision from_profile_file(const TextFile& file) {
-    const Graph graph = rewritten(subject_.graph, read_profile_rewrites(file.text, file.name));
+    const Graph graph = graph_for(read_profile_rewrites(file.text, file.name));
     Profile profile = read_profile(file.text, file.name, graph);
     place(profile);
     if (const std::vector<int64_t>& limits = planning_.memory_limits; !limits.empty()) {
@@ -321,12 +389,20 @@ class Decider {
 
 }  // namespace
 
-int teller_of(const Job& job, const Plan& plan) {
-  return job.planning.profile ? 0 : plan.devices().front();
-}
-
 Decision decide(const Job& job, const Subject& subject, Worker& worker) {
   return Decider(job, subject, worker).run();
+}
+
+Decision replicate(const Job& job, const Subject& subject, Worker& worker) {
+  return Decider(job, subject, worker).replicate();
+}
+
+bool tell_plan(const Job& job, const Decision& decision, Worker& worker) {
+  worker.lead = teller_of(job, decision.stored.plan);
+  if (!job.planning.settled) worker.announce(decision.message);
+  worker.gather(worker.everyone(), {0});  // so that the plan is told before anything can fail
+  worker.team = decision.stored.plan.devices();
+  return job.task != Task::plan && std::ranges::binary_search(worker.team, worker.id);
 }
 
 }  // namespace abreast

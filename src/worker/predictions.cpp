@@ -12,7 +12,9 @@ std::vector<Range> prediction_places(const Graph& graph, int64_t samples) {
   for (const ValueId output : graph.outputs) {
     const int64_t begin = places.empty() ? 0 : places.back().end;
     const int64_t header = std::ssize(npy_header(batched(samples, graph.values[output])));
-    places.push_back({begin, begin + header + samples * graph.sample_bytes(output)});
+    places.push_back(
+        {begin,
+         begin + header + samples * element_count(graph.values[output]) * int64_t{sizeof(float)}});
   }
   return places;
 }
@@ -29,7 +31,6 @@ Predictions::Predictions(ModelPart& model, SharedFile file, int64_t samples)
     const Shape& shape = graph.values[graph.outputs[outputs_.size()]];
     const std::string header = npy_header(batched(samples, shape));
     outputs_.push_back({place.begin + std::ssize(header), element_count(shape)});
-    if (is_collected_) outputs_.back().batch.resize(model.plan().batch_size * element_count(shape));
     if (worker.id == worker.lead) write_at(file_.descriptor, place.begin, header, file_.name);
   }
 }
@@ -43,9 +44,12 @@ void Predictions::write(const Output& output, int64_t first_value, const at::Ten
 
 void Predictions::add(const Executor::Part& part) {
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    const at::Tensor rows = part.outputs[i].contiguous().cpu();
+    const at::Tensor rows = part.outputs[i].to(at::kFloat).contiguous().cpu();
+    if (rows.numel() != part.positions.size() * outputs_[i].row_values)
+      throw bad_input("the samples' predictions differ in shape, so they make no array");
     const int64_t first = part.positions.begin * outputs_[i].row_values;
     if (is_collected_) {
+      outputs_[i].batch.resize(std::max<size_t>(outputs_[i].batch.size(), first + rows.numel()));
       std::copy_n(rows.const_data_ptr<float>(), rows.numel(), outputs_[i].batch.begin() + first);
     } else {
       write(outputs_[i], first, rows);
@@ -57,6 +61,7 @@ void Predictions::end_batch(int64_t size) {
   constexpr int64_t kChunkValues = 1 << 16;
   for (Output& output : outputs_) {
     const int64_t count = is_collected_ ? size * output.row_values : 0;
+    output.batch.resize(count);
     for (int64_t done = 0; done < count; done += kChunkValues) {
       const at::Tensor chunk =
           at::from_blob(&output.batch[done], {std::min(kChunkValues, count - done)})

@@ -95,9 +95,9 @@ void add_all_cores(const Workload& workload, const Hardware& hardware, const Wor
   DeviceKind kind = profile.kinds.front();
   if (worker.id == 0) {
     use_cores(hardware.all_cores->cores);
-    worker.memory.set_limit(tensor_budget(hardware.all_cores_memory_bytes));
+    worker.limit_memory(tensor_budget(hardware.all_cores_memory_bytes));
     kind = profile_nodes(workload, worker.device, worker.memory, hardware.all_cores_memory_bytes);
-    worker.memory.set_limit(tensor_budget(hardware.memory_bytes.front()));
+    worker.limit_memory(tensor_budget(hardware.memory_bytes.front()));
     use_cores(hardware.devices.front().cores);
   }
   kind = with_numbers(kind, worker.gather(worker.everyone(), numbers_of(kind)).front());

@@ -29,7 +29,7 @@ StageRun::StageRun(const StageContext& context, const Step& step) : context_(con
 }
 
 bool StageRun::learns(NodeId id) const {
-  return step_.training && context_.needs_gradient[context_.graph.nodes[id].outputs.front()];
+  return step_.training && context_.graph.has_gradient(id, context_.needs_gradient);
 }
 
 ValueMap StageRun::forward(ValueMap values) {
@@ -81,8 +81,9 @@ void StageRun::run_backward(NodeId id, ValueMap& gradients) {
     arriving.push_back(entry ? std::move(entry.mapped()) : at::Tensor());
   }
   // An opaque node further on may have left this one's result unused, on this replica alone. The
-  // others may still need its zeros in a collective, and it may need their sums.
-  if (std::ranges::none_of(arriving, &at::Tensor::defined)) {
+  // others may still need its zeros in a collective, and it may need their sums. Only a node itself
+  // knows an open shape.
+  if (!node.operation->has_open_shapes() && std::ranges::none_of(arriving, &at::Tensor::defined)) {
     arriving.front() = at::zeros(batched_shape(node.outputs.front()), context_.store.options());
   }
   const Tensors leaving = node.operation->backward(call, arriving);
@@ -100,7 +101,7 @@ void StageRun::check_outputs(const Node& node, const Tensors& outputs) const {
     throw internal_error("'{}' returned {} tensors, but declared {}", node.name, outputs.size(),
                          node.outputs.size());
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  for (size_t i = 0; i < outputs.size() && !node.operation->has_open_shapes(); ++i) {
     const Shape declared = batched_shape(node.outputs[i]);
     if (outputs[i].sizes() == at::IntArrayRef(declared)) continue;
     throw internal_error("'{}' returned the shape {}, but declared {}", node.name,

@@ -18,7 +18,7 @@ ABREAST_SERIALIZE(DeviceRecord, id, name, host, memory_limit_bytes, predicted_me
 ABREAST_SERIALIZE(DeviceUsage, samples, layers, weight_bytes, peak_memory_bytes,
                   peak_resident_bytes, compute_seconds, wait_seconds, input_seconds)
 ABREAST_SERIALIZE(Draft, path)
-ABREAST_SERIALIZE(DraftWanted, checkpoint, usage)
+ABREAST_SERIALIZE(DraftWanted, checkpoint, usage, is_for_review)
 ABREAST_SERIALIZE(ElementType, kind, size, big_endian)
 ABREAST_SERIALIZE(Endpoint, host, port)
 ABREAST_SERIALIZE(Entry, key, value)
@@ -28,11 +28,13 @@ ABREAST_SERIALIZE(EpochRecord, epoch, scores)
 ABREAST_SERIALIZE(Event, kind, device, step, message)
 ABREAST_SERIALIZE(Failed, failure, message, hint, step, caused_by_peer, is_common, other_end,
                   planned_bytes)
-ABREAST_SERIALIZE(Files, model, donor, data, validation, classes, notes, checkpoint, predictions)
+ABREAST_SERIALIZE(Files, model, donor, data, validation, classes, notes, checkpoint, predictions,
+                  weights_copy)
 ABREAST_SERIALIZE(Gpu, pci_address, uuid)
 ABREAST_SERIALIZE(GpuSurvey, gpus, problem)
 ABREAST_SERIALIZE(HostAddress, name, address)
-ABREAST_SERIALIZE(Job, task, roster, transport, planning, files, overrides, steps, seed, shuffle,
+ABREAST_SERIALIZE(Job, task, roster, transport, planning, files, overrides, has_own_code, given,
+                  reviews, epochs, steps, validation_split, micro_batches, seed, shuffle,
                   class_weights, monitoring, save_format, packs_predictions,
                   steps_between_validations, steps_between_checkpoints, position, errand)
 ABREAST_SERIALIZE(LinksPassed, all_reduce_bytes_per_second)
@@ -48,15 +50,17 @@ ABREAST_SERIALIZE(Planned, settled, summary, devices, events, plan_json, profile
                   predicted_samples_per_second, profile_seconds)
 ABREAST_SERIALIZE(Planning, request, rules, memory_limits, memory_caps, all_cores, plan, profile,
                   settled)
-ABREAST_SERIALIZE(PlanRequest, batch_size, training, optimizer_slots, label_bytes, batch_norm,
-                  overlap, micro_batch_size, shares, placement)
+ABREAST_SERIALIZE(PlanRequest, batch_size, training, optimizer_slots, can_shard, label_bytes,
+                  batch_norm, overlap, micro_batch_size, shares, placement)
 ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor)
 ABREAST_SERIALIZE(Post, task, host, device, memory_limit, key)
 ABREAST_SERIALIZE(Progress, title, step, steps, samples_per_second, seconds, scores)
 ABREAST_SERIALIZE(Range, begin, end)
 ABREAST_SERIALIZE(Replica, device, share, most)
+ABREAST_SERIALIZE(Reply, stops, learning_rate, report)
 ABREAST_SERIALIZE(Requests, checkpoint, stop)
-ABREAST_SERIALIZE(Rewrites, kept_apart, splits)
+ABREAST_SERIALIZE(Review, kind, step, steps_per_epoch, last_step, learning_rate, scores)
+ABREAST_SERIALIZE(Rewrites, kept_apart, splits, traced)
 ABREAST_SERIALIZE(Roster, hosts, posts, events)
 ABREAST_SERIALIZE(Saved, problem, config)
 ABREAST_SERIALIZE(SeriesSource, key, name, parts, is_flat, may_name_classes, texts,

@@ -28,10 +28,12 @@ struct Worker {
   Connect connect;
   std::function<int64_t()> buffer_bytes;  // of all its communicators
   std::function<void(const Message&)> send;
-  std::function<Draft(const DraftWanted&)> ask_for_draft;
+  std::function<Order(const Message&)> ask;
   std::function<Requests()> take_requests = [] { return Requests(); };
 
-  int lead = 0;  // the first device of the plan
+  int lead = 0;            // the first device of the plan
+  Group team;              // the plan's devices, or all until there is a plan
+  int64_t idle_bytes = 0;  // of a program's own tensors, which no limit counts
   // For a failure's report: the step in progress, and, if another plan might do better, the memory
   // that this one expected of the device (0 if it had no estimate).
   int64_t step = 0;
@@ -40,7 +42,12 @@ struct Worker {
   Group everyone() const;
   // Every member's numbers, by rank. This waits for the device.
   std::vector<std::vector<double>> gather(const Group& group,
-                                          const std::vector<double>& mine) const;
+                                          const std::vector<double>& mine) const {
+    return gather_numbers(connect(group), device, mine);
+  }
+
+  Draft ask_for_draft(const DraftWanted& wanted) const { return std::get<Draft>(ask(wanted)); }
+  void limit_memory(int64_t bytes) const { memory.set_limit(idle_bytes + bytes); }
   // What all workers know alike, only the lead tells.
   void announce(const Message& message) const {
     if (id == lead) send(message);
@@ -49,16 +56,5 @@ struct Worker {
 
 // Gives the calling thread these cores, and LibTorch a thread for each.
 void use_cores(const std::vector<int>& cores);
-
-// What a worker process is made of.
-struct WorkerParts {
-  const Accelerator& accelerator;
-  std::function<void(const Job&, Worker&)> work;
-  std::function<std::unique_ptr<Communicator>(Transport, const Rendezvous&, const Membership&)>
-      connector = connect;
-};
-
-// Its whole life.
-int run_worker(const WorkerParts& parts);
 
 }  // namespace abreast

@@ -265,7 +265,7 @@ void take_steps(c10::Device device, const char* optimizer_name, int steps,
   Optimizer optimizer(read_optimizer(Settings::parse(optimizer_name, "optimizer")), model.store());
   Portion batch{{noise("x", {kBatch, 4, 3}).to(device)}};
   batch.targets = {{noise("y", {kBatch}).gt(0).to(at::kFloat).to(device)}, Tensors(1)};
-  const auto next = [&] {
+  const auto next = [&](const Want&) {
     return worker.clock.during(Activity::input, [&] { return Portion(batch); });
   };
   Tally tally(objective);

@@ -7,9 +7,10 @@ import pytest
 
 # Keras is the judge, and must not depend on the cards that it judges.
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
-pytest.register_assert_rewrite("harness", "jobs", "judge")
+pytest.register_assert_rewrite("harness", "jobs", "judge", "modules")
 
 from harness import BUILD, Abreast  # noqa: E402
+from scripts import Scripts  # noqa: E402
 
 
 def has_gpu():
@@ -51,6 +52,11 @@ def own_mounts():
 def abreast(tmp_path):
     with closing(Abreast(tmp_path, "cpu")) as made:
         yield made
+
+
+@pytest.fixture
+def scripts(abreast):
+    return Scripts(abreast)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@
 #include <thread>
 
 #include "base/text.h"
-#include "worker/keras_job.h"
+#include "worker/model_job.h"
 #include "worker/ticket.h"
 
 namespace abreast::testing {
@@ -164,7 +164,7 @@ void arm_faults() {
 
 void work_with_faults(const Job& job, Worker& worker) {
   this_worker = &worker;
-  run_keras_job(job, worker);
+  run_job(job, worker);
 }
 
 std::unique_ptr<Communicator> connect_with_faults(Transport transport, const Rendezvous& rendezvous,

@@ -3,6 +3,7 @@
 
 #include "support/faults.h"
 #include "support/stand_in.h"
+#include "worker/worker_process.h"
 
 int main() {
   abreast::testing::arm_faults();

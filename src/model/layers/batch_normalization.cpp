@@ -4,7 +4,9 @@
 #include <ATen/ops/stack.h>
 
 #include "comm/communicator.h"
+#include "model/layers/batch_normalization.h"
 #include "model/layers/layers.h"
+#include "model/channels.h"
 
 namespace abreast {
 namespace {
@@ -30,18 +32,10 @@ Moments merge_moments(Communicator& group, const at::Tensor& mine) {
 
 // Parameters: gamma if `scale`, beta if `center`, the moving mean and the moving variance.
 // A second input is a mask, which keeps padding out of the statistics.
-// Tensors are viewed as (outer, channels, inner), and vectors as (channels, 1).
+// Tensors are viewed as (outer, channels, inner).
 class BatchNormalization final : public Operation {
  public:
-  struct Options {
-    int64_t channels;
-    int64_t inner;
-    double momentum;
-    double epsilon;
-    bool scale;
-    bool center;
-    bool frozen;  // uses the moving statistics even in training
-  };
+  using Options = BatchNormOptions;
 
   explicit BatchNormalization(const Options& options) : options_(options) {}
 
@@ -51,39 +45,34 @@ class BatchNormalization final : public Operation {
     const Moments moments = uses_batch(call) ? batch_moments(call, x, mask) : moving_moments(call);
     const at::Tensor inverse = moments.variance.add(options_.epsilon).rsqrt_();
     const at::Tensor factor = options_.scale ? inverse.mul(call.parameters[0]) : inverse;
-    const at::Tensor centered = x.sub(column(moments.mean));
-    if (call.backward_follows) call.saved = {centered, inverse, factor, moments.count, mask};
-    const at::Tensor y = options_.center ? at::addcmul(column(call.parameters[beta_index()]),
-                                                       centered, column(factor))
-                                         : centered.mul(column(factor));
-    return {y.reshape(inputs[0].sizes())};
+    if (call.backward_follows) call.saved = {x, moments.mean, inverse, factor, moments.count, mask};
+const at::Tensor y = map_channels({x, moments.mean}, factor, options_.center ? call.parameters[beta_index()] : at::Tensor());
+return {y.reshape(inputs[0].sizes())};
   }
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
-    const at::Tensor& centered = call.saved[0];
-    const at::Tensor& inverse = call.saved[1];
-    const at::Tensor& factor = call.saved[2];
-    const at::Tensor& mask = call.saved[4];
-    const at::Tensor dy = folded(output_gradients[0]);
+    const Shifted centered{call.saved[0], call.saved[1]};
+const at::Tensor& inverse = call.saved[2];
+const at::Tensor& factor = call.saved[3];
+const at::Tensor& mask = call.saved[5];
+const at::Tensor dy = folded(output_gradients[0]);
     const at::IntArrayRef shape = output_gradients[0].sizes();
     const bool learns = call.gradients[0].defined();
     at::Tensor sums;
     if (learns || !options_.frozen)
-      sums = at::stack({channel_sum(dy), channel_sum(dy.mul(centered))});
+      sums = channel_sums({dy}, centered);
     // This replica's part only: reducing the buckets adds up the parts, once.
     if (learns && options_.scale) call.gradients[0].addcmul_(sums[1], inverse);
     if (learns && options_.center) call.gradients[beta_index()].add_(sums[0]);
     if (!call.wants_gradient[0]) return Tensors(1);
-    if (options_.frozen) return {dy.mul(column(factor)).reshape(shape)};
+    if (options_.frozen) return {map_channels({dy}, factor, {}).reshape(shape)};
 
     if (call.batch_group != nullptr) call.batch_group->all_reduce(sums).wait();
-    sums.div_(call.saved[3]);
-    const at::Tensor shift = column(sums[0]);
-    const at::Tensor slope = column(sums[1].mul(inverse.square()));
-    const at::Tensor dx = mask.defined() ? dy.addcmul(mask, shift.addcmul(centered, slope), -1)
-                                         : dy.sub(shift).addcmul_(centered, slope, -1);
-    return {dx.mul_(column(factor)).reshape(shape)};
-  }
+    sums.div_(call.saved[4]).mul_(factor).neg_();
+const at::Tensor slope = sums[1].mul(inverse.square());
+if (!mask.defined()) return {map_channels(centered, slope, sums[0], dy, factor).reshape(shape)};
+return {map_channels({dy}, factor, {}).addcmul_(mask, map_channels(centered, slope, sums[0])).reshape(shape)};
+}
 
   void forward_without_samples(Call& call) const override {
     if (!uses_batch(call) || call.batch_group == nullptr) return;
@@ -96,8 +85,6 @@ class BatchNormalization final : public Operation {
   }
 
  private:
-  static at::Tensor column(const at::Tensor& vector) { return vector.unsqueeze(1); }
-  static at::Tensor channel_sum(const at::Tensor& x) { return x.sum(at::IntArrayRef{0, 2}); }
   static Moments moving_moments(const Call& call) {
     return {call.parameters[call.parameters.size() - 2], call.parameters.back()};
   }
@@ -121,9 +108,10 @@ class BatchNormalization final : public Operation {
                                  ? mask.sum().expand({options_.channels})
                                  : x.new_full({options_.channels}, x.size(0) * x.size(2));
     const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
-    const at::Tensor mean = channel_sum(counted(x)).div_(divisor);
-    const at::Tensor squares = channel_sum(counted(x.sub(column(mean)).square_()));
-    Moments moments = call.batch_group == nullptr
+    const at::Tensor mean = channel_sums({counted(x)}, {x})[0].div_(divisor);
+const Shifted deviations = mask.defined() ? Shifted{counted(x.sub(mean.unsqueeze(1)))} : Shifted{x, mean};
+const at::Tensor squares = channel_sums(deviations, deviations)[1];
+Moments moments = call.batch_group == nullptr
                           ? Moments{mean, squares.div(divisor), divisor}
                           : merge_moments(*call.batch_group, at::stack({count, mean, squares}));
     move_averages(call, moments);
@@ -134,7 +122,11 @@ class BatchNormalization final : public Operation {
   void move_averages(Call& call, const Moments& batch) const {
     const Moments moving = moving_moments(call);
     moving.mean.lerp_(batch.mean, 1 - options_.momentum);
-    moving.variance.lerp_(batch.variance, 1 - options_.momentum);
+    const at::Tensor variance =
+        options_.averages_unbiased
+            ? batch.variance.mul(batch.count).div_(batch.count.sub(1).clamp_min_(1))
+            : batch.variance;
+    moving.variance.lerp_(variance, 1 - options_.momentum);
   }
 
   Options options_;
@@ -175,6 +167,10 @@ ValueId build(LayerBuilder& layer) {
 }
 
 }  // namespace
+
+std::shared_ptr<Operation> make_batch_normalization(const BatchNormOptions& options) {
+  return std::make_shared<BatchNormalization>(options);
+}
 
 layers::Kinds layers::batch_normalization() {
   return {{"BatchNormalization", build, Masks::keep,

@@ -27,15 +27,7 @@ class Dense final : public Operation {
       if (call.gradients.size() > 1) call.gradients[1].add_(dy.sum(0));
     }
     if (!call.wants_gradient[0]) return Tensors(1);
-    return {with_rows_of(output_gradients[0], input_gradient(dy, kernel))};
-  }
-
- private:
-  // Gives a matrix the leading axes of `model`.
-  static at::Tensor with_rows_of(const at::Tensor& model, const at::Tensor& matrix) {
-    Shape shape = model.sizes().vec();
-    shape.back() = matrix.size(1);
-    return matrix.view(shape);
+    return {with_rows_of(output_gradients[0], product_with_transpose(dy, kernel))};
   }
 };
 

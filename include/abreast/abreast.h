@@ -1,0 +1,6 @@
+#pragma once
+
+// Trains a model on all of a machine's devices, or a cluster's. See docs/cpp.md.
+
+#include <abreast/model.h>
+#include <abreast/trainer.h>

@@ -1,0 +1,31 @@
+# The package is put together in the build folder, so that it can be imported from there: links to
+# its sources and to the programs, and the extension.
+find_package(Python3 REQUIRED COMPONENTS Interpreter Development.Module)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/abreast)
+file(MAKE_DIRECTORY ${package})
+
+Python3_add_library(_engine MODULE WITH_SOABI
+  binding/models.cpp binding/module.cpp binding/supervisor.cpp binding/tensors.cpp binding/worker.cpp)
+target_link_libraries(_engine PRIVATE abreast_programs ${torch_root}/lib/libtorch_python.so)
+# Nothing here is hot, and bindings are slow to optimise.
+target_compile_options(_engine PRIVATE -O0)
+set_target_properties(_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+# PyTorch is loaded by then, and the programs are told where it is.
+set_target_properties(_engine PROPERTIES INSTALL_RPATH_USE_LINK_PATH OFF)
+add_dependencies(_engine abreast abreast-worker)
+
+file(GLOB sources CONFIGURE_DEPENDS abreast/*.py abreast/*.pyi abreast/py.typed)
+foreach(file IN LISTS sources)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
+
+file(STRINGS ${torch_root}/version.py torch_build REGEX "^__version__ = ")
+string(REGEX REPLACE "^[^'\"]*['\"]([^'\"]*).*" "\\1" torch_build "${torch_build}")
+file(CONFIGURE OUTPUT ${package}/built-for.txt CONTENT "${torch_build}\n")
+
+set(for_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _engine DESTINATION abreast ${for_wheel})
+install(TARGETS abreast abreast-worker DESTINATION abreast/bin ${for_wheel})
+install(FILES ${package}/built-for.txt DESTINATION abreast ${for_wheel})

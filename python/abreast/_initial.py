@@ -1,0 +1,56 @@
+"""First values for the tensors of a model that was built on the meta device."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from abreast import _random
+from abreast._weights import Weight
+from abreast.errors import InputError
+
+Init = Callable[[nn.Module], object]
+
+
+def usual_init(lineage: list[nn.Module]) -> Init:
+    """PyTorch's, and then that of `transformers`."""
+    owners = [module for module in lineage if hasattr(module, "_init_weights")]
+
+    def init(module: nn.Module) -> None:
+        for name in ("reset_parameters", "_reset_parameters"):
+            getattr(module, name, lambda: None)()
+        if owners:
+            owners[-1]._init_weights(module)  # type: ignore[operator]
+
+    return init
+
+
+def first_value(model: nn.Module, weight: Weight, seed: int, init: Init | None) -> torch.Tensor:
+    """Only this tensor is real while its module, and those around it, set themselves up.
+
+    So the result follows from the seed and its name, whichever worker draws it.
+    """
+    path = weight.name.split(".")[:-1]
+    lineage = [model.get_submodule(".".join(path[:length])) for length in range(len(path) + 1)]
+    is_real = weight.dtype.is_floating_point
+    unset = (
+        torch.nan if is_real else torch.iinfo(weight.dtype).max if weight.dtype != torch.bool else 0
+    )
+    value = torch.full(weight.shape, unset, dtype=weight.dtype)
+    holder, key = weight.slots[0]
+    holder[key] = value if weight.is_buffer else nn.Parameter(value)
+    try:
+        with _random.set_aside(), torch.no_grad():
+            _random.seed_all(_random.mixed(seed, weight.name))
+            for module in reversed(lineage):
+                (init or usual_init(lineage))(module)
+        value = holder[key].detach()
+    finally:
+        holder[key] = weight.tensor
+    if value.is_meta or (value.isnan().any() if is_real else (value == unset).all()):
+        raise InputError(
+            f"{weight.name} is on the meta device, and nothing gives it first values",
+            f"give {type(lineage[-1]).__name__} a reset_parameters(), or pass init=, a function "
+            "that sets up one module in place",
+        )
+    return value

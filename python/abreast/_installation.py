@@ -1,0 +1,48 @@
+"""The compiled parts of the package, and the PyTorch that they need."""
+
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+HOME = Path(__file__).parent
+
+
+def torch_folder() -> Path | None:
+    spec = importlib.util.find_spec("torch")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def check_torch() -> None:
+    """Without loading it. LibTorch's C++ interface changes with every build."""
+    wanted = (HOME / "built-for.txt").read_text().strip()
+    folder = torch_folder()
+    text = (folder / "version.py").read_text() if folder else ""
+    found = re.search(r"^__version__ = ['\"](.*)['\"]", text, re.MULTILINE)
+    if found and found[1] == wanted:
+        return
+    raise ImportError(
+        f"this Abreast was built for PyTorch {wanted}, and this Python has "
+        f"{found[1] if found else 'none'}\n"
+        f"hint: install torch=={wanted}, or build Abreast again beside this PyTorch: "
+        "pip install --force-reinstall --no-deps --no-cache-dir PATH_OR_URL"
+    )
+
+
+def library_path() -> str:
+    """A wheel may be far from the PyTorch that it was built beside."""
+    return os.pathsep.join(
+        filter(None, [f"{torch_folder()}/lib", os.environ.get("LD_LIBRARY_PATH")])
+    )
+
+
+def native_worker() -> list[str]:
+    return ["/usr/bin/env", f"LD_LIBRARY_PATH={library_path()}", str(HOME / "bin/abreast-worker")]
+
+
+def command() -> None:
+    """The `abreast` command."""
+    program = HOME / "bin" / "abreast"
+    variables = os.environ | {"LD_LIBRARY_PATH": library_path()}
+    os.execve(program, [program, *sys.argv[1:]], variables)

@@ -1,0 +1,79 @@
+"""Which parts of a Keras model are code that the engine lacks."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from abreast._native import engine
+from abreast.errors import InputError
+
+PORTING = "write it with keras.ops instead; docs/python.md ports a layer and a GradientTape loop"
+
+
+def records_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and "class_name" in value:
+        yield value
+    for item in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from records_in(item)
+
+
+def is_code(record: Any, own: Collection[str]) -> bool:
+    """`own` are the names of the user's classes and functions."""
+    if not isinstance(record, dict):
+        return False
+    for part in records_in({key: record.get(key) for key in ("module", "class_name", "config")}):
+        kind, module = part["class_name"], part.get("module") or ""
+        if kind == "function" and isinstance(part["config"], str):
+            if part["config"] in own:
+                return True
+        elif kind in own and module.partition(".")[0] != "keras":
+            return True
+        elif module.startswith(("keras.layers", "keras.src.layers", "keras.src.ops")):
+            name = f"ops.{kind}" if module.startswith("keras.src.ops") else kind
+            if kind != "InputLayer" and not engine.is_built_in(name):
+                return True
+    return False
+
+
+def home_of(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return (name or "").partition(".")[0]
+
+
+def names_in(code: CodeType) -> set[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def calls_tensorflow(function: Any, seen: set[int]) -> bool:
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType) or id(function) in seen:
+        return False
+    seen.add(id(function))
+    names = names_in(function.__code__)
+    used = [function.__globals__.get(name) for name in names]
+    used += inspect.getclosurevars(function).nonlocals.values()
+    neighbours = [
+        value for value in used if callable(value) and home_of(value) == home_of(function)
+    ]
+    return (
+        "tensorflow" in names
+        or any(home_of(value) == "tensorflow" for value in used)
+        or any(calls_tensorflow(value, seen) for value in neighbours)
+    )
+
+
+def refuse_tensorflow(code: Any, title: str) -> None:
+    """Making a layer may go through tf.keras; running it may not."""
+    functions = [code]
+    if isinstance(code, type):
+        kinds = [
+            kind for kind in code.__mro__ if home_of(kind) not in ("keras", "torch", "builtins")
+        ]
+        making = ("__init__", "build", "get_config", "from_config")
+        functions = [f for kind in kinds for name, f in vars(kind).items() if name not in making]
+    if any(calls_tensorflow(function, set()) for function in functions if callable(function)):
+        raise InputError(f"{title} calls TensorFlow itself, and Abreast runs on PyTorch", PORTING)

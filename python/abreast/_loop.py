@@ -1,0 +1,322 @@
+"""Custom training loops."""
+
+import atexit
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast import _losses, _placement, _program, _random, _shares, _trees
+from abreast._bookmark import Bookmark
+from abreast._initial import Init
+from abreast._keras_records import PORTING
+from abreast._module import ModuleModel
+from abreast._native import engine
+from abreast._optimizers import Optimizers
+from abreast._sources import Nesting
+from abreast.errors import InputError, UserCodeError
+
+Batch = TypeVar("Batch")
+
+USE_THE_STEP_CALL = """a loop that runs the model itself needs all of it on each device. The step call can split it:
+  - for x, y in loop.shares(loader):
+  -     optimizer.zero_grad()
+  -     loop.backward(loss_function(model(x), y))
+  -     optimizer.step()
+  + for x, y in loop.batches(loader):
+  +     loss = loop.step(loss_function, x, y)"""
+
+
+def any_loss(output: Any, *_: Any) -> Tensor:
+    """To plan by, in a run that goes on from a checkpoint and has yet to show its own."""
+    return torch.stack([x.float().mean() for x in _trees.leaves(output)]).mean()
+
+
+class Loop:
+    """Runs your own training loop on all devices, with checkpoints and the watchdog.
+
+        loop = abreast.Loop(model, optimizer, out="run")
+        for epoch in loop.epochs(10):
+            for x, y in loop.batches(loader):
+                loss = loop.step(loss_function, x, y)
+        loop.finish()
+
+    Unless abreast.start() has been called, making one does that, with these options. `keep` are
+    dictionaries, or objects with a state_dict(), that checkpoints are to hold as well.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        *,
+        keep: Sequence[Any] = (),
+        init: Init | None = None,
+        **options: Any,
+    ) -> None:
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not isinstance(model, torch.nn.Module) or not all(
+            isinstance(x, torch.optim.Optimizer) for x in optimizers
+        ):
+            raise InputError(
+                "a custom loop needs a torch.nn.Module, or a Keras model on the torch back end, "
+                "and a torch.optim optimizer. A GradientTape loop is TensorFlow's own",
+                PORTING,
+            )
+        _program.start(**options)
+        self._model = ModuleModel(model, Nesting(), init)
+        self._optimizers = Optimizers(optimizers, self._model.weights)
+        self._model.after_adopting = self._optimizers.follow_weights
+        self._bookmark = Bookmark(self._optimizers, keep)
+        self._place = self._bookmark.place
+        self._engine: engine.Loop | None = None
+        self._free_form: engine.FreeForm | None = None
+        self._share: _shares.Share | None = None  # of a free-form step that has not ended
+        self._length = 0  # of this pass, if it is known
+        self._is_in_pass = self._is_in_backward = self._may_save = False
+        self._learning: list[bool] = []
+        self._report: dict[str, Any] | None = None
+        self._hooks: list[Any] = []
+        atexit.register(self._finish_at_exit)
+
+    @property
+    def device(self) -> torch.device:
+        """This worker's."""
+        return self._model.device
+
+    @property
+    def steps(self) -> int:
+        """Those taken so far, counting any before a restart."""
+        return engine.steps()
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """range(count), less the epochs that a checkpoint has behind it."""
+        target = self._bookmark.target
+        if target.epoch > count:
+            raise InputError(
+                f"the run has had {target.epoch} epochs already, and this loop asks for {count}"
+            )
+        self._plan_again()
+        self._place.epoch, self._place.passes = target.epoch, target.first_pass
+        while self._place.epoch < count:
+            self._place.first_pass = self._place.passes
+            yield self._place.epoch
+            self._end_pass()
+            self._place.epoch += 1
+        self._place.first_pass = self._place.passes
+
+    def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """One pass for the step call: the whole batches, less those that a checkpoint has behind it."""
+        for batch in self._go_through(batches, lambda skipped: islice(batches, skipped, None)):
+            self._may_save = True
+            yield batch
+
+    def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
+        """Takes one step of the optimizer on loss(model(x), y), under any plan, and returns that loss."""
+        if not self._is_in_pass or self._free_form:
+            raise UserCodeError("loop.step() belongs inside `for ... in loop.batches(...)`")
+        inputs, labels = self._take(x, y)
+        with _random.torch_set_aside():
+            if self._engine is None:
+                self._place.example = _trees.map_leaves(
+                    lambda t: _trees.as_tensor(t)[:2].cpu().clone(), [x, y]
+                )
+                self._place.batch_size = len(inputs[0])
+            loop = self._engine or self._plan(loss)
+            if self._learning != [w.tensor.requires_grad for w in self._model.weights.stored]:
+                raise InputError(
+                    "a parameter was frozen or unfrozen after the first step, which the plan cannot follow",
+                    "set its group's learning rate to 0 instead, or use loop.shares()",
+                )
+            may_save, self._may_save = self._may_save, False
+            return loop.step(_losses.measuring(self._model, loss), inputs, labels, may_save)
+
+    def predict(self, x: Any) -> Any:
+        """model(x) in evaluation mode, under any plan. Every worker gives and gets the whole batch."""
+        if self._engine is None or self._free_form:
+            raise UserCodeError(
+                "loop.predict() is for a loop that has called loop.step()", "call the model itself"
+            )
+        with _random.torch_set_aside():
+            return self._model.outputs.nest(self._engine.predict(_trees.tensors(x)))
+
+    def shares(self, batches: Iterable[Batch], *, training: bool = True) -> Iterator[Batch]:
+        """One pass for a loop that runs the model itself: this worker's share of each batch.
+
+        With training=False it only divides them, and gives nothing to a worker with no samples.
+        """
+        return self._train_on(batches) if training else self._divide(batches)
+
+    def backward(self, loss: Any, *, retain_graph: bool = False) -> float:
+        """In place of loss.backward(): .grad gets the whole batch's gradient. Returns its loss."""
+        if not (self._free_form and self._share and self._is_in_pass):
+            raise UserCodeError("loop.backward() belongs inside `for ... in loop.shares(...)`")
+        samples = max(1, self._share.end - self._share.begin)
+        self._is_in_backward = True
+        try:
+            return self._free_form.backward(*_losses.read_loss(loss), samples, retain_graph)
+        finally:
+            self._is_in_backward = False
+
+    def finish(self) -> dict[str, Any]:
+        """Saves the model and returns the report, in one worker alone: the rest runs once.
+
+        The model then has all its trained weights. A script that simply ends is finished too.
+        """
+        if self._report is None:
+            self._plan_again()
+            self._end_pass()
+            if self._engine is None:
+                raise UserCodeError("the loop has taken no step")
+            self._bookmark.restore()
+            self._place.generators = [_random.get_state(), None]
+            text, weights = self._engine.finish()
+            for hook in self._hooks:
+                hook.remove()
+            self._model.weights.load(weights)
+            if any(weight.tensor.device != self.device for weight in self._model.weights.stored):
+                self._model.model.cpu()
+            self._report = json.loads(text)
+            _placement.note_devices(self._model.layers, self._report)
+        return self._report
+
+    def _finish_at_exit(self) -> None:
+        try:
+            if self._engine is not None:
+                self.finish()
+        except Exception as error:
+            _program.fail(error)
+
+    def _take(self, x: Any, y: Any) -> tuple[list[Tensor], list[Tensor]]:
+        nesting = self._model.nesting
+        nesting.inputs, nesting.labels = _trees.outline(x), _trees.outline(y)
+        return _trees.tensors(x), _trees.tensors(y)
+
+    def _plan(self, loss: Callable[..., Any] | None) -> engine.Loop:
+        model, optimizers = self._model, self._optimizers
+        inputs, labels = self._take(*self._place.example) if loss else (None, [])
+        if loss is None:
+            engine.set_memory_hint(USE_THE_STEP_CALL)
+            if placed := _placement.rules_for(model.layers):
+                raise InputError(f"'{placed[0][0]}' is placed on {placed[0][1]}", USE_THE_STEP_CALL)
+        with _random.set_aside():
+            self._engine = loop = engine.Loop(
+                model.describe(inputs, optimizers.ids),
+                optimizers.for_engine(lambda: model.gradients, self._bookmark.save),
+                optimizers.rate,
+                self._place.batch_size,
+                _losses.measuring(model, loss) if loss else None,
+                labels,
+            )
+        tensors = [weight.tensor for weight in model.weights.stored]
+        self._learning = [tensor.requires_grad for tensor in tensors]
+        if loss is None:
+            self._free_form = engine.FreeForm(loop, tensors)
+            self._hooks = [
+                t.register_post_accumulate_grad_hook(self._check_backward)
+                for t in tensors
+                if t.requires_grad
+            ]
+        loop.begin_epoch(self._place.passes + 1, self._place.batches, self._length)
+        return loop
+
+    def _plan_again(self) -> None:
+        """After a restart, so that the model has its weights before the program next uses it."""
+        if self._engine is None and self._bookmark.stored is not None:
+            target = self._bookmark.target
+            self._place.example, self._place.batch_size = target.example, target.batch_size
+            self._plan(None if target.example is None else any_loss)
+            self._bookmark.restore()
+
+    def _check_backward(self, _: Tensor) -> None:
+        if not self._is_in_backward:
+            raise UserCodeError(
+                "loss.backward() would leave each device with gradients of its own",
+                "call loop.backward(loss)",
+            )
+
+    def _end_step(self) -> None:
+        if self._free_form and self._share:
+            self._share = None
+            self._free_form.end()
+
+    def _end_pass(self) -> None:
+        """That of a loop which was left early comes late, since it may wait for the other workers."""
+        self._end_step()
+        if self._is_in_pass:
+            self._is_in_pass = False
+            self._place.passes, self._place.batches = self._place.passes + 1, 0
+            if self._engine:
+                self._engine.end_epoch()
+
+    def _go_through(self, batches: Any, begin: Callable[[int], Iterator[Any]]) -> Iterator[Any]:
+        if self._report is not None:
+            raise UserCodeError("the loop has finished")
+        self._end_pass()
+        self._plan_again()
+        bookmark, place = self._bookmark, self._place
+        if place.passes < bookmark.target.passes:
+            place.passes += 1
+            return
+        generator = getattr(batches, "generator", None)
+        stored = bookmark.stored
+        if stored is not None:
+            bookmark.restore()
+            bookmark.stored, place.batches = None, bookmark.target.batches
+            _random.set_state(bookmark.target.generators[0])
+            if generator is not None and bookmark.target.generators[1] is not None:
+                generator.set_state(bookmark.target.generators[1])
+        place.generators = [_random.get_state(), generator and generator.get_state()]
+        self._length = length_of(batches)
+        self._is_in_pass = True
+        if self._engine:
+            self._engine.begin_epoch(place.passes + 1, place.batches, self._length)
+        for item in begin(place.batches):
+            if stored is not None and place.batches > 0:
+                _random.set_state(stored["generators"])
+            stored = None
+            yield item
+            self._end_step()
+            place.batches += 1
+        self._end_pass()
+
+    def _train_on(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        def divide(size: int) -> tuple[int, int]:
+            if self._engine is None:
+                self._place.batch_size = size
+                self._plan(None)
+            if self._free_form is None:
+                raise UserCodeError("a loop uses either loop.step() or loop.shares() to train")
+            return self._free_form.share_of(size)
+
+        for share in self._go_through(
+            batches, lambda skipped: _shares.shares_of(batches, skipped, divide)
+        ):
+            form: engine.FreeForm = self._free_form  # type: ignore[assignment]
+            seed = form.begin(share.size, share.begin, share.end, share.mark)
+            self._share = share
+            try:
+                with _random.torch_set_aside():
+                    self._model.seed(seed)
+                    yield _shares.on_device(share.batch, self.device)
+            finally:
+                form.pause()
+
+    def _divide(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        rank, count = engine.rank(), engine.size()
+        for share in _shares.shares_of(
+            batches, 0, lambda n: (n * rank // count, n * (rank + 1) // count)
+        ):
+            if share.end > share.begin:
+                yield _shares.on_device(share.batch, self.device)
+
+
+def length_of(batches: Any) -> int:
+    """Or 0. A DataLoader claims one even if its data set has none."""
+    try:
+        return len(batches)
+    except TypeError:
+        return 0

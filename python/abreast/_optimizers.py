@@ -1,0 +1,138 @@
+"""The user's own torch.optim optimizers, on the parameters that a worker holds."""
+
+import copy
+import io
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
+
+from abreast._native import engine
+from abreast._weights import Weights
+from abreast.errors import InputError
+
+NO_PARAMETER = -1
+
+
+def to_bytes(state: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(pytree.tree_map_only(np.generic, lambda number: number.item(), state), file)
+    return file.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    """It runs no code."""
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def state_copies(optimizer: Optimizer) -> int:
+    """How many times its weights it keeps, as a step on a small one shows."""
+    trial = copy.copy(optimizer)
+    weight = torch.nn.Parameter(torch.ones(32, 32))
+    weight.grad = torch.ones(32, 32)
+    group = optimizer.param_groups[0] | {"params": [weight]}
+    trial.param_groups = [group | {key: False for key in ("fused", "capturable") if key in group}]
+    trial.state = defaultdict(dict)
+    try:
+        trial.step()
+    except Exception:  # it sets its state up elsewhere; a wrong guess costs a second plan at most
+        return 2
+    kept = [value for value in trial.state[weight].values() if isinstance(value, torch.Tensor)]
+    return round(sum(value.numel() for value in kept) / weight.numel())
+
+
+def check_optimizers(optimizers: Sequence[Any], weights: Weights) -> None:
+    known = {id(weight.tensor) for weight in weights.stored}
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"{name} is not a torch.optim optimizer")
+        if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise InputError(f"{name} is not supported: it needs a closure, or sparse gradients")
+        if any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
+            raise InputError(
+                f"{name} has a parameter that is not the model's",
+                "make the optimizer after the model, and put all that learns in one module",
+            )
+
+
+class Optimizers:
+    def __init__(self, optimizers: Sequence[Optimizer], weights: Weights) -> None:
+        check_optimizers(optimizers, weights)
+        self.optimizers = optimizers
+        self.weights = weights.stored
+        self.known = [weight.tensor for weight in self.weights]
+        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self.ids = {id(tensor) for group in self.groups for tensor in group["params"]}
+        self.first_rate = self.rate = float(self.groups[0].get("lr") or 0)
+        self.first_rates = [group.get("lr") for group in self.groups]
+
+    def follow_weights(self) -> None:
+        """After they have moved: it takes the new objects, and keeps only the state that is here."""
+        moved = {id(old): weight for old, weight in zip(self.known, self.weights, strict=True)}
+        for optimizer in self.optimizers:
+            states = {moved[id(old)].name: state for old, state in optimizer.state.items()}
+            optimizer.state.clear()
+            for group in optimizer.param_groups:
+                weights = [moved[id(old)] for old in group["params"]]
+                group["params"] = [weight.tensor for weight in weights]
+                for weight in weights:
+                    if weight.name in states and weight.tensor.shape == weight.shape:
+                        optimizer.state[weight.tensor] = beside(
+                            states[weight.name], weight.tensor, group
+                        )
+        self.known = [weight.tensor for weight in self.weights]
+
+    def step(
+        self, gradients: Sequence[torch.Tensor | None], rate: float, unused: Sequence[int]
+    ) -> None:
+        if rate != self.rate:
+            self.rate = rate
+            for group, first in zip(self.groups, self.first_rates, strict=True):
+                group["lr"] = first * rate / self.first_rate if self.first_rate else rate
+        for tensor, gradient in zip(self.known, gradients, strict=True):
+            if gradient is not None:
+                tensor.grad = gradient
+        for index in unused:
+            self.known[index].grad = None
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()  # so that a step of the user's own finds nothing to do
+
+    def save(self, index: int) -> bytes:
+        states = [optimizer.state.get(self.known[index]) for optimizer in self.optimizers]
+        return to_bytes(states) if any(states) else b""
+
+    def load(self, index: int, data: bytes) -> None:
+        tensor = self.known[index]
+        for optimizer, state in zip(self.optimizers, from_bytes(data), strict=True):
+            for group in optimizer.param_groups if state else []:
+                if any(other is tensor for other in group["params"]):
+                    optimizer.state[tensor] = beside(state, tensor, group)
+
+    def for_engine(
+        self,
+        gradients: Callable[[], Sequence[torch.Tensor | None]],
+        rest: Callable[[], bytes] = bytes,
+    ) -> engine.Optimizer:
+        return engine.Optimizer(
+            max(map(state_copies, self.optimizers)),
+            lambda rate, unused: self.step(gradients(), rate, unused),
+            lambda index: rest() if index == NO_PARAMETER else self.save(index),
+            lambda index, data: None if index == NO_PARAMETER else self.load(index, data),
+        )
+
+
+def beside(state: dict[str, Any], weight: torch.Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    """As PyTorch has it: the count of steps stays on the host, unless a kernel reads it."""
+    stays = () if group.get("fused") or group.get("capturable") else ("step",)
+    return {
+        key: value.to(weight.device, copy=True)
+        if torch.is_tensor(value) and key not in stays
+        else value
+        for key, value in state.items()
+    }

@@ -1,0 +1,69 @@
+"""A script as its own worker."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+from abreast import _random
+from abreast._native import engine
+from abreast._options import spell
+from abreast.errors import InputError
+
+is_worker = False
+has_started = False
+
+
+def start(**options: Any) -> None:
+    """Runs this script again on each device. Call it at the top, before a custom loop.
+
+    The process that was started becomes the supervisor, and exits when the workers have. The
+    options are those of `abreast train`.
+    """
+    global has_started
+    if has_started and options:
+        raise InputError("the workers have started already", "give all options to abreast.start()")
+    has_started = True
+    if is_worker:
+        return
+    main = sys.modules["__main__"]
+    can_run_again = Path(getattr(main, "__file__", "")).is_file() or sys.argv[0] == "-c"
+    if not can_run_again or "ipykernel" in sys.modules or hasattr(sys, "ps1"):
+        raise InputError(
+            "a custom loop runs its script once on each device, and this is no script",
+            "put the loop in a file, or use abreast.fit(), which works in a notebook",
+        )
+    sys.stdout.flush()
+    engine.supervise([sys.executable, *sys.orig_argv[1:]], spell(options))
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Has the supervisor tell of it, once, without our own frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent) + os.sep, "<frozen runpy>")
+    theirs = [frame for frame in summary.stack if not frame.filename.startswith(ours)]
+    summary.stack = traceback.StackSummary.from_list(theirs or summary.stack)
+    sys.stdout.flush()
+    engine.fail(error, "".join(summary.format()).rstrip())
+
+
+def join() -> None:
+    """In a worker this comes with the import, so that all the rest runs on its device."""
+    global is_worker
+    is_worker = engine.join()
+    del os.environ["ABREAST_WORKER"]
+    os.environ.setdefault("KERAS_TORCH_DEVICE", engine.device())
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # tf.data needs none of it
+    _random.seed_all(engine.seed())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # A share may be a single sample of a batch that has many.
+    torch.nn.functional._verify_batch_size = lambda size: None  # type: ignore[attr-defined]
+
+    def report(_: object, error: BaseException, __: TracebackType | None) -> None:
+        fail(error)
+
+    sys.excepthook = report

@@ -1,0 +1,117 @@
+"""A worker's share of each batch that a user's loader gives."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from abreast import _random, _trees
+from abreast._native import engine
+from abreast._sources import Seeded
+from abreast.errors import InputError
+
+Divide = Callable[[int], tuple[int, int]]
+
+
+@dataclass
+class Share:
+    size: int  # of the whole batch
+    begin: int
+    end: int
+    mark: float  # the same in every worker
+    batch: Any = None
+
+    @property
+    def rows(self) -> slice:
+        """With no samples of its own, a worker still runs its code: on the first, for nothing."""
+        return slice(self.begin, self.end) if self.end > self.begin else slice(0, 1)
+
+
+def first_array(batch: Any) -> Any:
+    for leaf in _trees.leaves(batch):
+        if getattr(leaf, "ndim", 0) > 0:
+            return leaf
+    raise InputError(f"a batch must hold tensors, and this is {batch!r:.60}")
+
+
+def rows_of(batch: Any, rows: slice, size: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: rows_of(item, rows, size) for key, item in batch.items()}
+    if isinstance(batch, list | tuple) and not all(
+        isinstance(item, str | int | float) for item in batch
+    ):
+        items = [rows_of(item, rows, size) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if getattr(batch, "ndim", 0) == 0 and not isinstance(batch, list | tuple):
+        return batch
+    if len(batch) != size:
+        raise InputError(
+            f"a batch of {size} has a part of length {len(batch)}",
+            "each tensor must have the samples as its first axis",
+        )
+    return batch[rows]
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return batch
+    return _trees.map_leaves(
+        lambda x: x.to(device, non_blocking=True) if torch.is_tensor(x) else x, batch
+    )
+
+
+def cut_from_whole(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    for batch in islice(batches, skipped, None):
+        first = first_array(batch)
+        share = Share(len(first), *divide(len(first)), engine.fingerprint(_trees.as_tensor(first)))
+        share.batch = rows_of(batch, share.rows, share.size)
+        yield share
+
+
+def loaded_apart(loader: DataLoader[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    """It draws from the generators just what iterating over the loader would."""
+    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    batches: list[Any] = list(loader.batch_sampler or ())
+    waiting: deque[Share] = deque()
+
+    def keys() -> Iterator[list[tuple[Any, int]]]:
+        for number, indices in islice(enumerate(batches), skipped, None):
+            mark = _random.mixed(indices) % 2**50
+            waiting.append(Share(len(indices), *divide(len(indices)), mark))
+            seeds = range(seed + (number << 24), seed + (number << 24) + len(indices))
+            yield list(zip(indices, seeds, strict=True))[waiting[-1].rows]
+
+    own = iter(
+        DataLoader(
+            Seeded(loader.dataset),
+            batch_sampler=keys(),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            generator=torch.Generator(),
+        )
+    )
+    for _ in batches[skipped:]:
+        with _random.set_aside():
+            batch = next(own)
+        share = waiting.popleft()
+        share.batch = batch
+        yield share
+
+
+def shares_of(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    if (
+        isinstance(batches, DataLoader)
+        and batches.batch_sampler is not None
+        and not isinstance(batches.dataset, IterableDataset)
+    ):
+        return loaded_apart(batches, skipped, divide)
+    return cut_from_whole(batches, skipped, divide)

@@ -1,0 +1,139 @@
+"""A model's tensors by name, and the places where its modules keep them."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from abreast.errors import InputError
+
+Slot = tuple[dict[str, Any], str]
+
+
+def is_keras(model: Any) -> bool:
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(model, keras.Operation)
+
+
+def layers_of(model: Any) -> dict[str, Any]:
+    """The modules that have no others inside, or have tensors of their own."""
+    if is_keras(model):
+        return {model.name: model}
+    return {
+        name or type(model).__name__: module
+        for name, module in model.named_modules()
+        if not module._modules or module._parameters or module._buffers
+    }
+
+
+@dataclass
+class Weight:
+    name: str
+    tensor: Tensor
+    slots: list[Slot]
+    is_buffer: bool
+    is_statistic: bool = False  # known to be moved by the forward pass
+    shape: torch.Size = field(init=False)
+    dtype: torch.dtype = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.tensor.shape, self.tensor.dtype
+
+    def put(self, tensor: Tensor) -> None:
+        for holder, key in self.slots:
+            holder[key] = tensor
+
+    def move(self, data: Tensor) -> None:
+        """A parameter stays the same object if it can, because optimizers know it by that."""
+        if not isinstance(self.tensor, nn.Parameter):
+            self.tensor = data
+        elif self.tensor.is_meta:
+            self.tensor = nn.Parameter(data, self.tensor.requires_grad)
+        else:
+            self.tensor.grad = None
+            self.tensor.data = data
+        self.put(self.tensor)
+
+
+class Weights:
+    """`stored` are those that the engine keeps, in the order of its parameters."""
+
+    def __init__(self, model: Any) -> None:
+        self.stored: list[Weight] = []
+        self.constants: list[Weight] = []
+        self.recurrent: list[nn.RNNBase] = []
+        if is_keras(model):
+            self.add_variables(model)
+        else:
+            self.add_tensors(model)
+
+    def add_variables(self, layer: Any) -> None:
+        for index, variable in enumerate(getattr(layer, "weights", [])):
+            name = f"{variable.name}_{index}"
+            if variable.dtype != "float32" or variable.constraint is not None:
+                raise InputError(f"{variable.path} must be float32, with no constraint")
+            slots = [(vars(variable), "_value")]
+            is_state = not variable.trainable
+            self.stored.append(Weight(name, variable._value, slots, is_state, is_state))
+
+    def add_tensors(self, model: nn.Module) -> None:
+        known: dict[int, Weight] = {}
+        for prefix, module in model.named_modules():
+            if isinstance(module, nn.RNNBase):
+                self.recurrent.append(module)
+            holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+            for holder, key in ((holder, key) for holder in holders for key in holder):
+                if (tensor := holder[key]) is None:
+                    continue
+                if id(tensor) not in known:
+                    known[id(tensor)] = self.add(f"{prefix}.{key}".lstrip("."), module, key)
+                known[id(tensor)].slots.append((holder, key))
+
+    def add(self, name: str, module: nn.Module, key: str) -> Weight:
+        is_buffer = key in module._buffers
+        tensor: Any = (module._buffers if is_buffer else module._parameters)[key]
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(f"{name} has no shape yet", "call the model once first")
+        if not is_buffer and tensor.dtype != torch.float32:
+            raise InputError(f"{name} is {tensor.dtype}, and only float32 is supported")
+        is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+        weight = Weight(name, tensor, [], is_buffer, is_buffer and is_norm)
+        is_kept = is_norm or tensor.dtype == torch.float32
+        is_kept = is_kept and tensor.numel() > 0 and key not in module._non_persistent_buffers_set
+        (self.stored if is_kept else self.constants).append(weight)
+        return weight
+
+    def prepare_for_binding(self) -> None:
+        """cuDNN's own buffer would take a recurrent layer's weights out of the engine's."""
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+        for module in self.recurrent:
+            vars(module)["flatten_parameters"] = lambda: None
+
+    def bind(self, tensors: Sequence[Tensor]) -> None:
+        """With none, the modules get their own back."""
+        for index, weight in enumerate(self.stored):
+            weight.put(tensors[index] if tensors else weight.tensor)
+        for module in self.recurrent:
+            module._init_flat_weights()
+
+    def load(self, file: Path | str) -> None:
+        """A tensor that has no values here becomes a view of the file, read only as it is used."""
+        with safe_open(file, "pt") as stored, torch.no_grad():
+            for weight in self.stored:
+                value = stored.get_tensor(weight.name).to(weight.dtype)
+                own = weight.tensor
+                if own.is_meta or own.shape != weight.shape:
+                    weight.move(value)
+                elif own.dtype != weight.dtype:
+                    weight.move(value.to(own.device))
+                else:
+                    own.copy_(value)
+        for module in self.recurrent:
+            vars(module).pop("flatten_parameters", None)
+        self.bind([])

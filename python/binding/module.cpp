@@ -1,0 +1,66 @@
+// abreast._engine, and the errors that cross it. python/abreast/_engine.pyi lists what it has.
+
+#include "api/outer_options.h"
+#include "binding.h"
+#include "program/program_worker.h"
+#include "supervisor/signals.h"
+#include "worker/arena.h"
+
+namespace abreast::python {
+namespace {
+
+py::object errors(const char* function) { return py::module_::import("abreast.errors").attr(function); }
+
+void raise(Failure failure, const std::string& message, const std::string& hint) {
+  remember_current_exception();
+  const py::object error = errors("from_engine")(static_cast<int>(failure), py::bytes(message), py::bytes(hint));
+  PyErr_SetObject(py::type::of(error).ptr(), error.ptr());
+}
+
+void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    raise(error.failure(), error.what(), error.hint());
+  } catch (const c10::OutOfMemoryError& error) {
+    raise(Failure::memory, error.what(), "");
+  } catch (const c10::AcceleratorError& error) {
+    raise(Failure::internal, error.what(), "");
+  } catch (const c10::Error& error) {
+    py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+  } catch (const Interrupted& interrupted) {
+    errors("interrupt")(interrupted.signal(), interrupted.what());
+  }
+}
+
+}  // namespace
+
+void throw_if_engines(py::handle exception) {
+  rethrow_if_remembered(py::str(exception).cast<std::string>());
+  const py::object known = errors("for_engine")(exception);
+  if (known.is_none()) return;
+  const auto [status, message, hint] = known.cast<std::tuple<int, std::string, std::string>>();
+  if (static_cast<Failure>(status) == Failure::memory) throw OutOfMemory(message);
+  throw Error(static_cast<Failure>(status), "{}", message).with_hint(hint);
+}
+
+void bind_errors(py::module_& module) {
+  py::register_local_exception_translator(translate);
+  module.def("fail", [](py::handle exception, const std::string& traceback) {
+    try {
+      throw_if_engines(exception);
+      throw Error(Failure::user, "{}", traceback);
+    } catch (const std::exception&) {
+      ProgramWorker::join()->fail();
+    }
+  });
+}
+
+}  // namespace abreast::python
+
+PYBIND11_MODULE(_engine, module) {
+  abreast::python::bind_errors(module);
+  abreast::python::bind_supervisor(module);
+  abreast::python::bind_models(module);
+  abreast::python::bind_worker(module);
+}

@@ -1,0 +1,51 @@
+#include "data/dataset.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+namespace abreast {
+namespace {
+
+Portion read_portion(const Dataset& data, const Source::Request& request) {
+  const auto read = [&](const Feed& feed) {
+    const at::Tensor rows = at::empty(batched(std::ssize(request.samples), feed.shape),
+                                      at::TensorOptions(at::kFloat).pinned_memory(request.pins));
+    auto* row = rows.data_ptr<float>();
+    const int64_t width = element_count(feed.shape);
+    for (const int64_t sample : request.samples) feed.read(sample, std::exchange(row, row + width));
+    return rows.to(feed.type);
+  };
+  Portion portion;
+  if (request.want.inputs)
+    std::ranges::transform(data.inputs, std::back_inserter(portion.inputs), read);
+  for (size_t head = 0; request.want.labels && head < data.labels.size(); ++head) {
+    portion.targets.labels.push_back(read(data.labels[head]));
+    portion.targets.weights.push_back(data.weights[head] ? read(*data.weights[head])
+                                                         : at::Tensor());
+  }
+  return portion;
+}
+
+}  // namespace
+
+void Feed::read(int64_t sample, float* out) const {
+  series.read(sample, out);
+  if (classes.empty()) return;
+  const int64_t width = is_one_hot ? shape.back() : 1;
+  // From the end, because one-hot rows take more room than the labels that they replace.
+  for (int64_t i = series.sample_size(); i-- > 0;) {
+    const int64_t number = classes.at(out[i]);
+    std::fill_n(out + i * width, width, 0);
+    is_one_hot ? out[i * width + number] = 1 : out[i] = static_cast<float>(number);
+  }
+}
+
+Source source_of(Dataset data) {
+  Source source{.samples = data.samples, .allows_threads = true};
+  source.fetch = [shared = std::make_shared<Dataset>(std::move(data))](
+                     const Source::Request& request) { return read_portion(*shared, request); };
+  return source;
+}
+
+}  // namespace abreast

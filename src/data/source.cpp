@@ -1,0 +1,57 @@
+#include "data/source.h"
+#include "base/error.h"
+#include "base/text.h"
+
+namespace abreast {
+
+void for_each_tensor(Portion& portion, const std::function<void(at::Tensor&)>& change) {
+  for (Tensors* tensors : {&portion.inputs, &portion.targets.labels, &portion.targets.weights}) {
+    for (at::Tensor& tensor : *tensors) {
+      if (tensor.defined()) change(tensor);
+    }
+  }
+}
+
+Portion rows_of(Portion portion, Range rows) {
+  for_each_tensor(portion,
+                  [&](at::Tensor& tensor) { tensor = tensor.narrow(0, rows.begin, rows.size()); });
+  return portion;
+}
+
+int64_t size_of(Portion batch) {
+  const int64_t size = batch.inputs.at(0).dim() == 0 ? 0 : batch.inputs[0].size(0);
+  for_each_tensor(batch, [&](const at::Tensor& tensor) {
+    if (size > 0 && tensor.dim() > 0 && tensor.size(0) == size) return;
+    throw bad_input("a batch of {} has a tensor of shape {}", format_count(size, "sample"),
+                    format_shape(tensor.sizes().vec()))
+        .with_hint("each tensor must have the samples as its first axis");
+  });
+  return size;
+}
+
+Portion Source::example() const {
+  if (batch) return batch(0, 0);
+  const Range first{0, std::min<int64_t>(2, count_of(samples))};
+  return Batches(*this, first.size(), 0, /*shuffles=*/false)
+      .gather(0, {first, true, true}, /*pins=*/false);
+}
+
+Batches::Batches(const Source& source, int64_t batch_size, uint64_t seed, bool shuffles)
+    : source_(source), random_(RandomKey(seed).with("data")) {
+  if (!source.batch)
+    order_.emplace(source.samples, batch_size, shuffles ? std::optional(seed) : std::nullopt);
+}
+
+const Portion& Batches::whole(int64_t step) {
+  if (last_.first != step)
+    last_ = {step, source_.batch(step / source_.batches, step % source_.batches)};
+  return last_.second;
+}
+
+Portion Batches::gather(int64_t step, const Want& want, bool pins) {
+  if (!order_) return rows_of(whole(step), want.positions);
+  return source_.fetch({order_->samples_of(step, want.positions), want,
+                        random_.with(step / steps_per_epoch()), pins});
+}
+
+}  // namespace abreast

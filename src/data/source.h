@@ -1,0 +1,76 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "base/random.h"
+#include "data/order.h"
+#include "model/objective.h"
+
+namespace abreast {
+
+// Some positions of a batch that a worker needs, for one stage and one micro-batch.
+struct Want {
+  Range positions;
+  bool inputs = false;
+  bool labels = false;
+};
+
+// Each may be empty unless wanted.
+struct Portion {
+  Tensors inputs;
+  Targets targets;
+};
+
+// Calls change(tensor) on each that is defined.
+void for_each_tensor(Portion& portion, const std::function<void(at::Tensor&)>& change);
+Portion rows_of(Portion portion, Range rows);
+// Throws unless all its tensors have that many rows.
+int64_t size_of(Portion batch);
+
+// A data set, wherever it comes from. It gives either any samples, or whole batches in turn.
+struct Source {
+  struct Request {
+    std::vector<int64_t> samples;
+    Want want;
+    RandomKey random;   // depends on the seed and the epoch alone
+    bool pins = false;  // whether pinned memory would save a copy
+  };
+
+  Samples samples;
+  std::function<Portion(const Request&)> fetch;
+  bool allows_threads = false;  // whether `fetch` may run ahead on a thread of its own
+
+  // Every worker asks for every batch. Those of an epoch come in order, but maybe not from its
+  // start.
+  std::function<Portion(int64_t epoch, int64_t index)> batch;
+  int64_t batches = 0;
+
+  // The first two samples, or the first batch.
+  Portion example() const;
+};
+
+// The global batches of a source, in the order that a job takes them.
+class Batches {
+ public:
+  Batches(const Source& source, int64_t batch_size, uint64_t seed, bool shuffles);
+
+  bool allows_threads() const { return source_.allows_threads; }
+  int64_t steps_per_epoch() const { return order_ ? order_->steps_per_epoch() : source_.batches; }
+  // Steps count from 0 and run on through the epochs.
+  int64_t size_of(int64_t step) {
+    return order_ ? order_->size_of(step) : abreast::size_of(whole(step));
+  }
+  // On the host.
+  Portion gather(int64_t step, const Want& want, bool pins);
+
+ private:
+  const Portion& whole(int64_t step);
+
+  const Source& source_;
+  RandomKey random_;
+  std::optional<BatchOrder> order_;
+  std::pair<int64_t, Portion> last_{-1, {}};
+};
+
+}  // namespace abreast

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "model/operation.h"
+
+// at::linear and at::gru on a CPU, by way of our kernels wherever those apply.
+namespace abreast {
+
+at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
+                       const std::optional<at::Tensor>& bias);
+
+std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tensor& state,
+                                            at::TensorList weights, bool has_biases, int64_t layers,
+                                            double dropout, bool training, bool is_bidirectional,
+                                            bool is_batch_first);
+
+}  // namespace abreast

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+
+#include "base/error.h"
+#include "graph/graph.h"
+#include "model/operation.h"
+#include "model/parameter_store.h"
+
+namespace abreast {
+
+// Which of a store's parameters have had a gradient on this worker.
+struct UsedParameters {
+const ParameterStore* store = nullptr;
+size_t count = 0;  // of them all
+std::set<ParameterId> ids;
+};
+
+// A user's own code as a node: a whole module, a part of a traced one, or a custom layer.
+struct OwnNode {
+  std::vector<std::string> layers;
+  std::string recipe;
+  // Gives the code its parameters for one pass, forward or backward; and then none.
+  std::function<void(const Tensors& parameters)> bind;
+  std::function<Tensors(const Tensors& inputs, bool training)> run;
+  bool needs_two_samples = false;
+
+  std::vector<ValueId> inputs;
+  std::vector<ParameterId> parameters;
+  Tensors example_inputs;   // if empty, they are made up
+  Tensors example_outputs;  // only their shapes and types matter
+  std::shared_ptr<UsedParameters> used;
+};
+
+std::vector<ValueId> add_own_node(Graph& graph, OwnNode node);
+
+// Two samples that most layers would take.
+at::Tensor made_up_samples(const Graph& graph, ValueId value);
+
+// Whether autograd last saw it come out of a sigmoid or a softmax.
+bool are_probabilities(const at::Tensor& output);
+
+// For a normalisation that not every replica has reached.
+Error normalization_in_branch(const std::string& name);
+
+}  // namespace abreast

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "modules/sharing.h"
+#include "program/custom_loop.h"
+
+namespace abreast {
+
+// The steps of a loop in which the program runs the whole model itself, on its share of each batch.
+class FreeForm {
+ public:
+  // `tensors` are the model's own, by parameter. They are kept in the loop's store from now on.
+  FreeForm(CustomLoop& loop, Tensors tensors);
+
+  // This worker's positions in a batch of this size. It may ask ahead, if all do so alike.
+  Range share_of(int64_t size) const;
+
+  // With no positions, the program must run on a stand-in. Returns a seed for what it draws.
+  uint64_t begin(int64_t size, Range positions, double mark);
+  // Leaves the gradients of the whole batch's loss in .grad, added to any that are there, and
+  // returns that loss.
+  double backward(const Measured& loss, bool retains_graph);
+  // The first makes no collective, and so may come as an exception passes.
+  void pause();
+  void end();
+
+ private:
+  std::vector<bool> attach_gradients(bool keeps_sums);
+  void average_statistics();
+
+  CustomLoop& loop_;
+  Worker& worker_;
+  const ParameterStore& store_;
+  Tensors tensors_;
+  int64_t size_ = 0;
+  Range positions_;
+  std::optional<SharingScope> scope_;
+};
+
+}  // namespace abreast

@@ -1,0 +1,172 @@
+#include "program/program_worker.h"
+
+#include <ATen/Context.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "modules/sharing.h"
+
+namespace abreast {
+namespace {
+
+using Errand = ProgramWorker::Errand;
+
+std::string describe(const std::vector<double>& row) {
+  constexpr std::array kDoings{"is beginning the step after", "is in a batch normalisation of",
+                               "is at the backward pass of",  "is predicting after",
+                               "is in a collective after",    "has left the loop after"};
+  return fmt::format("{} step {}", kDoings.at(static_cast<size_t>(row[0])), row[1]);
+}
+
+Error disagreement(Errand errand, const std::string& first, const std::string& second) {
+  if (errand == Errand::gather)
+    return {Failure::user, "{} and {} gave a collective tensors of different types or shapes",
+            first, second};
+  return Error(Failure::user, "{} and {} have different batches", first, second)
+      .with_hint(
+          "every worker must go through the same batches in the same order: do not seed the "
+          "shuffle by rank or by time, and leave the loop in all workers or in none");
+}
+
+}  // namespace
+
+ProgramWorker::ProgramWorker(const Ticket& ticket)
+    : process_(ticket, *make_cuda()), standard_output_(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)) {}
+
+ProgramWorker* ProgramWorker::join() {
+  static ProgramWorker* const instance = []() -> ProgramWorker* {
+    const std::optional<Ticket> ticket = Ticket::from_environment();
+    if (!ticket) return nullptr;
+    // What the program starts is no worker.
+    unsetenv(Ticket::kVariable);
+    for (const int descriptor : {ticket->job, ticket->line, ticket->journal})
+      fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    auto* program = new ProgramWorker(*ticket);
+    take_over_operators();
+    at::manual_seed(program->job().seed);  // so that all build the same model
+    program->follow_lead();
+    program->return_to_program();
+    static const pid_t process = getpid();
+    const auto at_exit = [](int status, void* self) {
+      if (getpid() == process) exit_with(status, *static_cast<ProgramWorker*>(self));
+    };
+    on_exit(at_exit, program);
+    std::set_terminate([] {
+      if (std::current_exception() && getpid() == process) join()->fail();
+      std::abort();
+    });
+    return program;
+  }();
+  return instance;
+}
+
+void ProgramWorker::exit_with(int status, ProgramWorker& program) {
+  try {
+    if (status != 0) throw Error(Failure::user, "the program exited with status {}", status);
+    program.roll_call(Errand::finish);
+  } catch (const std::exception&) {
+    program.fail();
+  }
+  program.leave();
+}
+
+// What is not the engine's, nor a device's, is the user's.
+void ProgramWorker::fail() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+    if (dynamic_cast<const Error*>(&error) != nullptr ||
+        dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+        dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+        dynamic_cast<const c10::AcceleratorError*>(&error) != nullptr) {
+      process_.fail(memory_hint_);
+    }
+    try {
+      throw Error(Failure::user, "{}",
+                  torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+    } catch (const Error&) {
+      process_.fail();
+    }
+  }
+}
+
+std::vector<ProgramWorker::Numbers> ProgramWorker::roll_call(Errand errand, const Numbers& own,
+                                                             double agreed) {
+  const Worker& self = worker();
+  const auto rows =
+      self.gather(self.team, {static_cast<double>(errand), static_cast<double>(self.step), agreed,
+                              own[0], own[1], own[2]});
+  const auto name = [&](size_t rank) { return job().roster.names()[self.team[rank]]; };
+  std::vector<Numbers> all;
+  for (const std::vector<double>& row : rows) {
+    const std::vector<double>& first = rows.front();
+    const auto is_norm = [](double kind) { return kind == static_cast<double>(Errand::normalize); };
+    const bool is_apart = row[0] != first[0] || row[1] != first[1];
+    // The caller can name the normalisation.
+    if (is_apart && !is_norm(row[0]) && !is_norm(first[0])) {
+      throw Error(Failure::user, "{} {}, while {} {}", name(0), describe(first), name(all.size()),
+                  describe(row))
+          .with_hint(
+              "every worker must take the same steps and call the same collectives; to stop early, "
+              "agree on it with all_reduce");
+    }
+    if (!is_apart && row[2] != first[2]) throw disagreement(errand, name(0), name(all.size()));
+    all.push_back({row[3], row[4], row[5]});
+  }
+  return all;
+}
+
+Tensors ProgramWorker::gather(const at::Tensor& tensor) {
+  Worker& self = worker();
+  const at::Tensor mine =
+      tensor.detach().reshape(tensor.dim() == 0 ? at::IntArrayRef{1}.vec() : tensor.sizes().vec());
+  const std::string kind = fmt::format("{} {} {}", c10::toString(mine.scalar_type()), tensor.dim(),
+                                       format_shape(mine.sizes().slice(1).vec()));
+  const std::vector<Numbers> rows = roll_call(Errand::gather, {static_cast<double>(mine.size(0))},
+                                              RandomKey(0).with(kind).uniform(0));
+  Shape shape = mine.sizes().vec();
+  shape[0] = std::llround(std::ranges::max(rows)[0]);
+  const at::Tensor padded = mine.new_zeros(shape, mine.options().device(self.device));
+  padded.narrow(0, 0, mine.size(0)).copy_(mine);
+  const at::Tensor all = padded.new_empty(batched(std::ssize(rows), shape));
+  if (padded.numel() > 0)
+    self.connect(self.team)
+        .all_gather(padded.view(-1).view(at::kByte), all.view(-1).view(at::kByte))
+        .wait();
+  Tensors parts;
+  for (const Numbers& row : rows) {
+    const at::Tensor part =
+        all[std::ssize(parts)].narrow(0, 0, std::llround(row[0])).to(tensor.device());
+    parts.push_back(tensor.dim() == 0 ? part[0] : part);
+  }
+  return parts;
+}
+
+void ProgramWorker::begin_training() {
+  if (std::exchange(has_trained_, true))
+    throw bad_input("a program that is its own worker can train only once");
+}
+
+void ProgramWorker::follow_lead() {
+  std::fflush(stdout);
+  const bool is_lead = worker().id == worker().lead;
+  const Descriptor nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
+  dup2(is_lead ? standard_output_.get() : nowhere.get(), STDOUT_FILENO);
+}
+
+ProgramWorker::Result ProgramWorker::conclude(Descriptor file) {
+  Worker& self = worker();
+  if (self.id != self.lead) leave();
+  follow_lead();
+  weights_ = std::move(file);
+  const Reply reply = std::get<Reply>(self.ask(Review{.kind = Review::Kind::result}));
+  self.team = {self.id};
+  self.memory.set_limit(self.idle_bytes + self.memory.used_bytes() + self.memory.available_bytes());
+  return_to_program();
+  return {reply.report, descriptor_path(weights_.get())};
+}
+
+}  // namespace abreast

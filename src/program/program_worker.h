@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+
+#include "model/operation.h"
+#include "worker/worker_process.h"
+
+namespace abreast {
+
+// A worker that is a user's own program. There is one in a process, and it lasts until the exit,
+// which it reports.
+class ProgramWorker {
+ public:
+  // Null unless a supervisor has started this process. The first call joins the job.
+  static ProgramWorker* join();
+
+  const Job& job() const { return process_.job(); }
+  Worker& worker() { return process_.worker(); }
+
+  // The user's code makes the workers' calls, and might make them differ. So before each they
+  // compare what they are about to do, and `agreed`. Returns each one's `own` numbers.
+  enum class Errand { step, normalize, backward, predict, gather, finish };
+  using Numbers = std::array<double, 3>;
+  std::vector<Numbers> roll_call(Errand errand, const Numbers& own = {}, double agreed = 0);
+
+  // Every worker's tensor, on the device of this one's. They may differ in their first size.
+  Tensors gather(const at::Tensor& tensor);
+
+  // A job has one model, so this throws the second time.
+  void begin_training();
+  // Only the lead's standard output shows.
+  void follow_lead();
+  void return_to_program() { worker().journal.enter(Phase::own_code); }
+
+  struct Result {
+    std::string report;
+    std::string weights;  // a path to them
+  };
+  // Once the lead has saved the trained weights into `file`, it returns there, and in no other
+  // worker.
+  Result conclude(Descriptor file);
+
+  [[noreturn]] void leave() { process_.finish(); }
+  // With the exception that is being handled.
+  [[noreturn]] void fail();
+  void set_memory_hint(std::string hint) { memory_hint_ = std::move(hint); }
+
+ private:
+  explicit ProgramWorker(const Ticket& ticket);
+  [[noreturn]] static void exit_with(int status, ProgramWorker& program);
+
+  WorkerProcess process_;
+  Descriptor standard_output_;
+  Descriptor weights_;
+  std::string memory_hint_;
+  bool has_trained_ = false;
+};
+
+}  // namespace abreast

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "data/source.h"
+#include "keras/architecture.h"
+#include "model/optimizer.h"
+#include "plan/placement.h"
+#include "worker/job.h"
+
+namespace abreast {
+
+// A model that a program has built, and not read from a Keras file.
+struct OwnModel {
+  std::string name;
+  keras::Architecture architecture;
+  std::vector<bool> gives_logits;  // by output
+  std::vector<PlaceRule> placement;
+
+  // The same model as a node for each layer, with the same parameters and outputs. It throws if
+  // there is no such graph, and is empty if there is nothing finer to be had.
+  std::function<Graph()> trace;
+  
+
+  // Fills a tensor with a parameter's first values. False leaves it to the parameter's initializer.
+  std::function<bool(ParameterId, const at::Tensor&)> initialize;
+  // Hears where the parameters that this worker holds are kept from now on.
+  std::function<void(const ParameterStore&)> adopt;
+};
+
+// What a program brings to a job. Whatever it leaves empty comes from the job's files and options.
+struct OwnCode {
+  std::function<OwnModel(const Portion& example)> model;
+  std::optional<keras::CustomCode> custom;
+  std::optional<Source> data;
+  std::optional<Source> validation;
+  std::vector<OwnScore> scores;  // the loss first
+  std::shared_ptr<const OwnOptimizer> optimizer;
+  double learning_rate = 0;  // of that, at first
+};
+
+bool gives_logits(const OwnModel& model, ValueId output);
+
+// An own optimizer stands where plain SGD would, which has no state of its own.
+keras::Overrides overrides_for(const Job& job, const OwnCode& own);
+
+}  // namespace abreast

@@ -1,0 +1,161 @@
+#include "worker/own_feeding.h"
+
+#include <cmath>
+
+#include "base/text.h"
+#include "data/dataset.h"
+#include "model/elements.h"
+
+namespace abreast {
+namespace {
+
+Shape sample_shape(const at::Tensor& samples) {
+  return samples.sizes().slice(1).vec();
+}
+
+at::ScalarType type_for(const SeriesSource& series, bool is_label) {
+  const char kind = series.parts.front().type.kind;
+  if (is_label)
+    return series.may_name_classes || kind == 'i' || kind == 'u' ? at::kLong : at::kFloat;
+  if (kind == 'b') return at::kBool;
+  const bool is_pixel = kind == 'u' && series.parts.front().type.size == 1;
+  return kind == 'f' || is_pixel ? at::kFloat : at::kLong;
+}
+
+void check_count(const Tensors& given, size_t wanted, std::string_view noun) {
+  if (given.size() == wanted) return;
+  throw bad_input("the data has {}, but the model takes {}", format_count(std::ssize(given), noun),
+                  wanted);
+}
+
+void conform_targets(Targets& targets, const Objective& objective) {
+  const std::vector<Head>& heads = objective.heads();
+  if (objective.has_own_loss()) {
+    if (!targets.weights.empty())
+      throw bad_input("sample weights need a loss that is given by name");
+    targets.weights.resize(heads.size());
+    return;
+  }
+  check_count(targets.labels, heads.size(), "label");
+  // As in Keras, one array of weights serves every output.
+  if (targets.weights.size() < 2)
+    targets.weights.resize(heads.size(),
+                           targets.weights.empty() ? at::Tensor() : targets.weights[0]);
+  check_count(targets.weights, heads.size(), "sample weight");
+  for (size_t i = 0; i < heads.size(); ++i) {
+    at::Tensor& labels = targets.labels[i] = targets.labels[i].to(at::kFloat).contiguous();
+    heads[i].check_label_shape(sample_shape(labels), "the data");
+    const int64_t width = labels.numel() / labels.size(0);
+    for (int64_t row = 0; row < labels.size(0); ++row) {
+      heads[i].check_labels(
+          {labels.const_data_ptr<float>() + row * width, static_cast<size_t>(width)}, row,
+          "a part of a batch");
+    }
+    at::Tensor& weights = targets.weights[i];
+    if (weights.defined())
+      weights = weights.to(at::kFloat)
+                    .reshape(batched(-1, heads[i].fit_weights(sample_shape(weights), "the data")));
+  }
+}
+
+}  // namespace
+
+Portion example_of(const DataSource& files) {
+  Dataset data{.weights = std::vector<std::optional<Feed>>(files.labels.size()),
+               .samples = files.samples};
+  for (const SeriesSource& x : files.inputs)
+    data.inputs.push_back(
+        {.series = Series(x), .shape = x.sample_shape(), .type = type_for(x, false)});
+  for (const SeriesSource& y : files.labels)
+    data.labels.push_back(
+        {.series = Series(y), .shape = y.sample_shape(), .type = type_for(y, true)});
+  return source_of(std::move(data)).example();
+}
+
+void name_inputs(const std::optional<DataSource>& files, keras::Architecture& architecture) {
+  for (size_t i = 0; i < architecture.graph.inputs.size(); ++i) {
+    const bool has_key = files && !files->inputs.at(i).key.empty();
+    architecture.inputs.push_back({has_key ? files->inputs[i].key : fmt::format("input_{}", i)});
+  }
+}
+
+std::vector<keras::InputData> describe_inputs(const Portion& example) {
+  std::vector<keras::InputData> inputs;
+  inputs.reserve(example.inputs.size());
+  for (const at::Tensor& input : example.inputs) {
+    inputs.push_back({.name = "the data", .shape = sample_shape(input)});
+  }
+  return inputs;
+}
+
+void describe_labels(const Portion& example, std::vector<HeadSpec>& heads) {
+  const Tensors& labels = example.targets.labels;
+  if (labels.size() < heads.size()) check_count(labels, heads.size(), "label");
+  for (size_t i = 0; i < heads.size(); ++i) heads[i].label_shape = sample_shape(labels[i]);
+}
+
+Source split_off(Source& source, double fraction) {
+  if (source.batch)
+    throw bad_input("--validation-split cannot divide data that comes in batches")
+        .with_hint("give validation data of its own");
+  const int64_t count = count_of(source.samples);
+  const auto kept = static_cast<int64_t>(std::floor(static_cast<double>(count) * (1 - fraction)));
+  if (kept == 0 || kept == count)
+    throw bad_input("--validation-split {} leaves one side of {} empty", fraction,
+                    format_count(count, "sample"));
+  Source held_out = source;
+  source.samples = {{0, kept}};
+  held_out.samples = {{kept, count}};
+  return held_out;
+}
+
+void conform_inputs(Tensors& inputs, const Graph& graph) {
+  check_count(inputs, graph.inputs.size(), "input");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const ValueId input = graph.inputs[i];
+    const bool is_open = std::ranges::all_of(graph.nodes, [&](const Node& node) {
+      return node.operation->has_open_shapes() || std::ranges::count(node.inputs, input) == 0;
+    });
+    inputs[i] = inputs[i].to(type_of(graph, input));
+    if (is_open) continue;
+    const keras::InputData data{.name = "the data", .shape = sample_shape(inputs[i])};
+    inputs[i] = inputs[i].reshape(batched(-1, keras::fit_input(graph.values[input], data)));
+  }
+}
+
+void conform(Source& source, const Graph& graph, const Objective* objective) {
+  const auto conformed = [&graph, objective](Portion portion) {
+    conform_inputs(portion.inputs, graph);
+    if (objective != nullptr) conform_targets(portion.targets, *objective);
+    return portion;
+  };
+  if (source.batch) {
+    source.batch = [=, batch = source.batch](int64_t epoch, int64_t index) {
+      return conformed(batch(epoch, index));
+    };
+  } else {
+    source.fetch = [=, fetch = source.fetch](const Source::Request& request) {
+      return conformed(fetch(request));
+    };
+  }
+}
+
+void take_batch_size(Job& job, int64_t size) {
+  PlanRequest& request = job.planning.request;
+  if (job.was_given("batch-size") && request.batch_size != size) {
+    throw bad_input("--batch-size is {}, but the data comes in batches of {}", request.batch_size,
+                    size);
+  }
+  request.batch_size = size;
+  if (job.micro_batches && request.micro_batch_size == 0)
+    request.micro_batch_size = divide_up(size, *job.micro_batches);
+}
+
+int64_t count_samples(const Source& source, Journal& journal) {
+  int64_t count = 0;
+  for (int64_t index = 0; index < source.batches; ++index, journal.tick())
+    count += source.batch(0, index).inputs.front().size(0);
+  return count;
+}
+
+}  // namespace abreast

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "health/journal.h"
+#include "worker/job.h"
+#include "worker/own_code.h"
+
+// Matches data with a model, where either is a program's own.
+namespace abreast {
+
+// The first samples, in the types that a module expects: whole numbers stay whole.
+Portion example_of(const DataSource& files);
+
+// A module's inputs have no names, so they take those that its files were given.
+void name_inputs(const std::optional<DataSource>& files, keras::Architecture& architecture);
+
+std::vector<keras::InputData> describe_inputs(const Portion& example);
+void describe_labels(const Portion& example, std::vector<HeadSpec>& heads);
+
+// Takes the last fraction of the samples away, and returns them.
+Source split_off(Source& source, double fraction);
+
+// Gives them the types and shapes that the graph takes, or says why it cannot.
+void conform_inputs(Tensors& inputs, const Graph& graph);
+// From now on the source gives what this graph and objective take, or says why it cannot.
+void conform(Source& source, const Graph& graph, const Objective* objective);
+
+// For data whose batches the supervisor could not know.
+void take_batch_size(Job& job, int64_t size);
+// For data that comes in batches.
+int64_t count_samples(const Source& source, Journal& journal);
+
+}  // namespace abreast

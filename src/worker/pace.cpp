@@ -1,0 +1,30 @@
+#include "worker/pace.h"
+
+#include <algorithm>
+
+namespace abreast {
+
+void Pace::count_step(int64_t size, double seconds) {
+  if (++steps_ == 2) std::tie(timed_samples_, timed_seconds_) = std::pair(0, 0);
+  timed_samples_ += size;
+  timed_seconds_ += seconds;
+  // The watchdog gets the median of three, which neither a pause nor a short batch can move.
+  if (steps_ == 1) recent_seconds_.fill(seconds);
+  recent_seconds_[steps_ % 3] = seconds;
+  const auto [low, high] = std::minmax(recent_seconds_[0], recent_seconds_[1]);
+  worker_.journal.set_step_seconds(std::clamp(recent_seconds_[2], low, high));
+}
+
+bool Pace::is_news_due() {
+  if (seconds_since(last_news_) < 0.1) return false;
+  last_news_ = now();
+  return true;
+}
+
+void Pace::tell(Progress progress) const {
+  Advanced advanced{worker_.step, rate()};
+  advanced.progress = std::move(progress);
+  worker_.announce(advanced);
+}
+
+}  // namespace abreast

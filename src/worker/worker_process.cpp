@@ -1,0 +1,174 @@
+#include "worker/worker_process.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <c10/core/AutogradState.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "base/text.h"
+#include "worker/arena.h"
+
+#include "worker/link_test.h"
+#include "worker/watched_communicator.h"
+
+namespace abreast {
+namespace {
+
+Failed describe_current_exception() {
+  const auto out_of_memory = [](std::string message) {
+    return Failed{.failure = Failure::memory,
+                  .message = std::move(message),
+                  .hint = "lower --batch-size, raise --memory-limit, or add devices"};
+  };
+  try {
+    throw;
+  } catch (const LinkError& error) {
+    return {.failure = error.failure(), .message = error.what(), .caused_by_peer = true};
+  } catch (const CorruptLink& error) {
+    return {.failure = error.failure(), .message = error.what(), .other_end = error.other_end()};
+  } catch (const OutOfMemory& error) {
+    return out_of_memory(error.what());
+  } catch (const Error& error) {
+    return {.failure = error.failure(),
+            .message = error.what(),
+            .hint = error.hint(),
+            .is_common = error.failure() != Failure::internal && error.failure() != Failure::user};
+  } catch (const c10::OutOfMemoryError& error) {
+    return out_of_memory(split(error.what_without_backtrace(), '\n').front());
+  } catch (const std::bad_alloc&) {
+    return out_of_memory("out of memory");
+  } catch (const c10::Error& error) {
+    return {.message = error.what_without_backtrace()};
+  } catch (const std::exception& error) {
+    return {.message = error.what()};
+  }
+}
+
+// Large enough that a sender seldom waits, and small beside the least of the memory limits.
+int64_t pipe_bytes(const Job& job) {
+  int64_t bytes = Membership().pipe_bytes;
+  for (const int64_t limit : job.planning.memory_limits) {
+    if (limit > 0) bytes = std::min(bytes, limit / 128);
+  }
+  return round_up(std::max<int64_t>(bytes, 1 << 14), 64);
+}
+
+Membership membership(const Job& job, const Worker& worker, const Group& group) {
+  const Roster& roster = job.roster;
+  Membership member{rank_in(group, worker.id), static_cast<int>(group.size()), worker.device,
+                    pipe_bytes(job)};
+  if (!roster.spans_hosts()) return member;
+  member.address = roster.hosts[roster.posts[worker.id].host].address;
+  for (const int id : group) member.hosts.push_back(roster.posts[id].host);
+  return member;
+}
+
+}  // namespace
+
+WorkerProcess::WorkerProcess(const Ticket& ticket, const Accelerator& accelerator,
+                             Connector connector)
+    : journal_(ticket.journal), line_(ticket.line, journal_), connector_(std::move(connector)) {
+  try {
+    job_ = decode_job(Mapping(ticket.job).bytes());
+    if (job_.task == Task::survey_gpus) leave(accelerator.survey());
+    if (job_.task == Task::use_torchrun_store) {
+      const auto& [store, key, value] = job_.errand;
+      leave(Entry{key, use_torchrun_store(store, key, value)});
+    }
+    open_device(ticket.id, accelerator);
+    if (worker_->count > 1) pass_link_test();
+  } catch (const std::exception&) {
+    fail();
+  }
+}
+
+void WorkerProcess::open_device(int id, const Accelerator& accelerator) {
+  const Device& mine = job_.roster.posts[id].device;
+  journal_.enter(Phase::setting_up, "opening its device");
+  install_cpu_allocator();
+  // Gradients that fade through time reach the denormals, which some processors crawl through.
+  at::Context::setFlushDenormal(true);
+  at::set_num_threads(mine.is_gpu() ? 1 : static_cast<int>(mine.cores.size()));
+  // Autograd sees one node at a time; handing each to another thread would cost more than it runs.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  const c10::Device device = mine.is_gpu() ? accelerator.bind(mine.gpu) : c10::Device(c10::kCPU);
+  memory_ = mine.is_gpu() ? accelerator.memory(device) : make_cpu_memory();
+
+  // NOLINTNEXTLINE(modernize-make-unique): a clock cannot be moved
+  worker_.reset(new Worker{.id = id,
+                           .count = static_cast<int>(job_.roster.posts.size()),
+                           .device = device,
+                           .memory = *memory_,
+                           .journal = journal_,
+                           .clock = ActivityClock(device)});
+  worker_->team = worker_->everyone();
+  worker_->connect = [this](const Group& group) -> Communicator& { return communicator(group); };
+  worker_->buffer_bytes = [this] {
+    int64_t bytes = 0;
+    for (const auto& [group, communicator] : groups_) bytes += communicator->buffer_bytes();
+    return bytes;
+  };
+  worker_->send = [this](const Message& message) { line_.send(message); };
+  worker_->ask = [this](const Message& message) { return line_.ask(message); };
+  worker_->take_requests = [this] { return line_.take_requests(); };
+  if (mine.is_gpu()) line_.watch_backlog([this] { return worker_->clock.backlog(); });
+}
+
+Communicator& WorkerProcess::communicator(const Group& group) {
+  const auto open = [&] {
+    return connector_(job_.transport, {line_.table(), fmt::format("{}", group)},
+                      membership(job_, *worker_, group));
+  };
+  std::unique_ptr<Communicator>& known = groups_[group];
+  if (!known) known = watched(open, group, journal_, worker_->clock);
+  return *known;
+}
+
+// The supervisor answers once all workers are ready, and it has noted the attempt on disk.
+void WorkerProcess::pass_link_test() {
+  const CommCall meeting{.kind = CommCall::Kind::connect};
+  journal_.enter({.phase = Phase::communication, .call = meeting});
+  line_.ask(Ready{});
+  journal_.enter(Phase::setting_up, "testing its links");
+  const bool has_gpus =
+      std::ranges::any_of(job_.roster.posts, [](const Post& post) { return post.device.is_gpu(); });
+  const LinksPassed passed = test_links(*worker_, has_gpus ? 1 << 20 : 1 << 16);
+  if (worker_->id == 0) line_.send(passed);
+  memory_->release_cache();
+  memory_->reset_peak();
+}
+
+void WorkerProcess::fail(const std::string& memory_hint) {
+  Failed failed = describe_current_exception();
+  if (failed.failure == Failure::memory && !memory_hint.empty()) failed.hint = memory_hint;
+  if (worker_)
+    std::tie(failed.step, failed.planned_bytes) = std::pair(worker_->step, worker_->planned_bytes);
+  leave(failed);
+}
+
+// Says the worker's last word, and waits for the supervisor to end it. Closing a transport in good
+// order could hang on peers that are in a collective, or cut off one that is about to leave it.
+void WorkerProcess::leave(const Message& last_word) {
+  std::fflush(nullptr);
+  line_.send(last_word);
+  while (true) pause();
+}
+
+int run_worker(const WorkerParts& parts) {
+  const std::optional<Ticket> ticket = Ticket::from_environment();
+  if (!ticket) {
+    std::fputs("error: this is the worker that `abreast` starts for each device\n", stderr);
+    return static_cast<int>(Failure::input);
+  }
+  WorkerProcess process(*ticket, parts.accelerator, parts.connector);
+  try {
+    parts.work(process.job(), process.worker());
+  } catch (const std::exception&) {
+    process.fail();
+  }
+  process.finish();
+}
+
+}  // namespace abreast

@@ -1,0 +1,31 @@
+"""Runs a user's script, as a process of its own."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+from harness import BUILD
+
+HEAD = """
+import os, sys, torch, abreast
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+from modules import *
+"""
+
+
+class Scripts:
+    def __init__(self, runner):
+        self.runner = runner
+        self.folder = runner.folder
+        paths = [BUILD / "python", Path(__file__).parent, Path(__file__).parents[2]]
+        runner.variables["PYTHONPATH"] = ":".join(map(str, paths))
+
+    def start(self, text, *arguments, prefix=(), variables=None):
+        (path := self.runner.path(".py")).write_text(HEAD + textwrap.dedent(text))
+        return self.start_file(path, *arguments, prefix=prefix, variables=variables)
+
+    def start_file(self, path, *arguments, prefix=(), variables=None):
+        words = ["env", "-C", self.folder, *prefix, sys.executable, path, *arguments]
+        return self.runner.spawn([str(word) for word in words], variables)
