@@ -86,6 +86,8 @@ function(add_pytest name)
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "ABREAST_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_BINARY_DIR}/python"
+    # Without its bytecode, every process would spend seconds compiling PyTorch.
+    ENVIRONMENT_MODIFICATION PYTHONDONTWRITEBYTECODE=unset:
     SKIP_RETURN_CODE 77 TIMEOUT 1800)
 endfunction()
 

@@ -128,7 +128,7 @@ class KerasTrainee(Trainee):
                     refuse_tensorflow(code, title or code.__name__)
                     found |= {code.__name__: code, keras.saving.get_registered_name(code): code}
             if isinstance(holder, keras.layers.Lambda):
-                found[f"Lambda {holder.name}"] = holder._function
+                found[f"Lambda {holder.name}"] = holder.function
         return found
 
     def send(self, request: engine.Request, cargo: Cargo, folder: Path) -> None:

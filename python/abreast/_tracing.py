@@ -37,7 +37,7 @@ def naming_layers(layers: dict[str, nn.Module]) -> Iterator[None]:
     def leave(*_: object) -> None:
         entered.pop().__exit__(None, None, None)
 
-    with ExitStack() as hooks:
+    with traceback.preserve_node_meta(), ExitStack() as hooks:
         for name, module in layers.items():
             hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, name)))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))

@@ -65,8 +65,8 @@ def for_engine(error: BaseException) -> tuple[int, str, str] | None:
     return None
 
 
-def interrupt(number: int, message: str) -> None:
+def interruption(number: int, message: str) -> BaseException:
     if number == signal.SIGINT:
-        raise KeyboardInterrupt(message)
+        return KeyboardInterrupt(message)
     print(message, file=sys.stderr)
-    raise SystemExit(128 + number)
+    return SystemExit(128 + number)

@@ -11,10 +11,11 @@ namespace {
 
 py::object errors(const char* function) { return py::module_::import("abreast.errors").attr(function); }
 
+void set_error(const py::object& error) { PyErr_SetObject(py::type::of(error).ptr(), error.ptr()); }
+
 void raise(Failure failure, const std::string& message, const std::string& hint) {
   remember_current_exception();
-  const py::object error = errors("from_engine")(static_cast<int>(failure), py::bytes(message), py::bytes(hint));
-  PyErr_SetObject(py::type::of(error).ptr(), error.ptr());
+  set_error(errors("from_engine")(static_cast<int>(failure), py::bytes(message), py::bytes(hint)));
 }
 
 void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
@@ -29,7 +30,7 @@ void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessar
   } catch (const c10::Error& error) {
     py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
   } catch (const Interrupted& interrupted) {
-    errors("interrupt")(interrupted.signal(), interrupted.what());
+    set_error(errors("interruption")(interrupted.signal(), interrupted.what()));
   }
 }
 

@@ -75,7 +75,7 @@ class Reader {
  private:
   // It is all one custom layer.
   Architecture read_subclassed(const Json& model, LayerUse use) && {
-    use.name = use.scope = name_of(model);
+    use.name = use.scope = reading_.name;
     use.place = {0};
     for (const InputData& data : reading_.data) {
       result_.inputs.push_back(

@@ -24,9 +24,9 @@ bool is_plain(const at::Tensor& tensor) {
                                          Key::FuncTorchDynamicLayerFrontMode, Key::Tracer});
   return SharingScope::current() != nullptr && tensor.is_cpu() &&
          tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && tensor.numel() > 0 &&
+         !tensor.is_nested() && 
          !(tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_).has_any(kOthers) &&
-         !tensor._fw_grad(0).defined();
+         tensor.numel() > 0 && !tensor._fw_grad(0).defined();
 }
 
 // Dense, with its kernel as PyTorch has it: (outputs, inputs).

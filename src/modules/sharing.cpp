@@ -13,6 +13,7 @@
 #include "model/layers/batch_normalization.h"
 #include "modules/differentiable.h"
 #include "modules/fast_layers.h"
+#include <c10/util/ScopeExit.h>
 
 namespace abreast {
 namespace {
@@ -33,7 +34,7 @@ at::Tensor batch_norm(const at::Tensor& x, Optional weight, Optional bias, Optio
                       Optional variance, bool training, double momentum, double epsilon,
                       bool uses_cudnn) {
   const Sharing* sharing = current_sharing;
-  // LibTorch's is as good for one device, unless a channel has a single value.
+  // On one GPU cuDNN's is faster, unless a channel has a single value, which it cannot take.
   const bool is_ours = training && sharing != nullptr && x.dim() > 1 &&
                        (sharing->group != nullptr || x.numel() == x.size(1) || x.is_cpu());
   if (!is_ours)
@@ -48,7 +49,8 @@ at::Tensor batch_norm(const at::Tensor& x, Optional weight, Optional bias, Optio
 at::Tensor instance_norm(const at::Tensor& x, Optional weight, Optional bias, Optional mean,
                          Optional variance, bool uses_input, double momentum, double epsilon,
                          bool uses_cudnn) {
-  const SharingScope alone({});
+  Sharing* const outer = std::exchange(current_sharing, nullptr);
+const auto restore = c10::make_scope_exit([&] { current_sharing = outer; });
   return library::instance_norm(x, weight, bias, mean, variance, uses_input, momentum, epsilon,
                                 uses_cudnn);
 }

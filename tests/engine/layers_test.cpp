@@ -68,7 +68,7 @@ void expect_right_products() {
     add_kernel_gradient(sum, x, dy);
     EXPECT_TRUE(close(sum, kernel.addmm(x.t(), dy))) << rows;
     EXPECT_TRUE(close(linear_forward(x, kernel, kernel[0]), kernel[0].addmm(x, kernel))) << rows;
-    EXPECT_TRUE(close(input_gradient(dy, kernel), dy.mm(kernel.t()))) << rows;
+    EXPECT_TRUE(close(product_with_transpose(dy, kernel), dy.mm(kernel.t()))) << rows;
   }
 }
 

@@ -52,7 +52,7 @@ def test_built_in_layers_twice_and_then_in_keras(tmp_path):
     expected = theirs.evaluate(x, y, verbose=0, return_dict=True)
     assert abreast.evaluate(ours, x, y, **on(2)) == pytest.approx(expected, 1e-4)
     assert_close(abreast.predict(ours, x, **on(2)), to_numpy(theirs(x)))
-    assert abreast.plan(ours, x, y, **on(2, None))["plan"]["batch_size"] == 32
+    assert abreast.plan(ours, x, y, **on(2, None))["batch_size"] == 32
 
 
 def test_running_a_script_again_goes_on(tmp_path):
