@@ -10,6 +10,7 @@ set(ABREAST_SANITIZERS "" CACHE STRING "A list for -fsanitize, such as address,u
 set(ABREAST_PREBUILT "" CACHE PATH "A finished build folder, to make a wheel of without compiling")
 
 if(ABREAST_PREBUILT)
+  add_custom_target(_engine)
   install(SCRIPT ${ABREAST_PREBUILT}/python/cmake_install.cmake COMPONENT python)
   return()
 endif()

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from scikit_build_core import build
-from scikit_build_core.build import build_sdist, get_requires_for_build_sdist
+from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, prepare_metadata_for_build_wheel
 
 from torch_builds import cuda_headers
 
@@ -19,7 +19,7 @@ __all__ = [
     "build_sdist",
     "build_wheel",
     "get_requires_for_build_sdist",
-    "get_requires_for_build_wheel",
+    "get_requires_for_build_wheel", "prepare_metadata_for_build_wheel",
 ]
 
 ASK = "import json, torch; print(json.dumps([torch.__path__[0], torch.version.cuda or '']))"

@@ -10,6 +10,7 @@
 #include "model/products.h"
 #include "modules/differentiable.h"
 #include "modules/sharing.h"
+#include <ATen/Context.h>
 
 namespace abreast {
 namespace {
@@ -29,6 +30,15 @@ bool is_plain(const at::Tensor& tensor) {
          tensor.numel() > 0 && !tensor._fw_grad(0).defined();
 }
 
+// MKL keeps its fastest code for Intel's processors, and there it beats ours.
+bool is_library_faster() {
+#ifdef __x86_64__
+  return at::hasMKL() && __builtin_cpu_is("intel") != 0;
+#else
+  return false;
+#endif
+}
+
 // Dense, with its kernel as PyTorch has it: (outputs, inputs).
 class Linear final : public Operation {
  public:
@@ -36,18 +46,21 @@ class Linear final : public Operation {
     const at::Tensor& weight = call.parameters[0];
     const at::Tensor x = inputs[0].reshape({-1, weight.size(1)});
     call.saved = {x};
-    const at::Tensor y = product_with_transpose(
-        x, weight, call.parameters.size() > 1 ? call.parameters[1] : at::Tensor());
-    return {with_rows_of(inputs[0], y)};
-  }
+    const at::Tensor bias = call.parameters.size() > 1 ? call.parameters[1] : at::Tensor();
+return {with_rows_of(inputs[0], is_library_faster() ? library::linear(x, weight, bias) : product_with_transpose(x, weight, bias))};
+}
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
     const at::Tensor& weight = call.parameters[0];
     const at::Tensor dy = output_gradients[0].reshape({-1, weight.size(0)});
-    if (call.gradients[0].defined()) add_kernel_gradient(call.gradients[0], dy, call.saved[0]);
+    if (call.gradients[0].defined() && is_library_faster()) {
+call.gradients[0].addmm_(dy.t(), call.saved[0]);
+} else if (call.gradients[0].defined()) {
+add_kernel_gradient(call.gradients[0], dy, call.saved[0]);
+}
     if (call.gradients.size() > 1 && call.gradients[1].defined()) call.gradients[1].add_(dy.sum(0));
     if (!call.wants_gradient[0]) return Tensors(1);
-    return {with_rows_of(output_gradients[0], linear_forward(dy, weight, {}))};
+    return {with_rows_of(output_gradients[0], is_library_faster() ? dy.mm(weight) : linear_forward(dy, weight, {}))};
   }
 };
 

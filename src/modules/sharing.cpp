@@ -30,6 +30,26 @@ struct NotedLoss {
 };
 thread_local NotedLoss noted;
 
+// Shows an operation the tensor as it lies in memory. Were autograd to see these views, a ReLU in
+// place after it would cost several copies.
+class ChannelsLast final : public Operation {
+ public:
+  explicit ChannelsLast(std::shared_ptr<const Operation> inner) : inner_(std::move(inner)) {}
+
+  Tensors forward(Call& call, const Tensors& inputs) const override { return moved(inner_->forward(call, moved(inputs, 1, -1)), -1, 1); }
+  Tensors backward(Call& call, const Tensors& gradients) const override { return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1); }
+  void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
+  void backward_without_samples(Call& call) const override { inner_->backward_without_samples(call); }
+
+ private:
+  static Tensors moved(Tensors tensors, int64_t from, int64_t to) {
+    if (tensors.front().defined()) tensors.front() = tensors.front().movedim(from, to);
+    return tensors;
+  }
+
+  std::shared_ptr<const Operation> inner_;
+};
+
 at::Tensor batch_norm(const at::Tensor& x, Optional weight, Optional bias, Optional mean,
                       Optional variance, bool training, double momentum, double epsilon,
                       bool uses_cudnn) {
@@ -128,7 +148,7 @@ at::Tensor normalize_batch(const at::Tensor& x, const Normalization& given) try 
   Sharing& sharing = current_sharing != nullptr ? *current_sharing : alone;
   const int64_t channels = x.size(1);
   const bool is_channels_last = !x.is_contiguous() && x.movedim(1, -1).is_contiguous();
-  const at::Tensor values = (is_channels_last ? x.movedim(1, -1) : x).to(at::kFloat);
+  const at::Tensor values = x.to(at::kFloat);
   const int64_t inner = is_channels_last ? 1 : element_count(x.sizes().slice(2).vec());
   const auto or_else = [&](const at::Tensor& vector, float value) {
     return vector.defined() ? vector : values.new_full({channels}, value);
@@ -139,7 +159,8 @@ at::Tensor normalize_batch(const at::Tensor& x, const Normalization& given) try 
                                              .momentum = given.momentum,
                                              .epsilon = given.epsilon,
                                              .averages_unbiased = given.averages_unbiased})};
-  use.call.step.training = true;
+  if (is_channels_last) use.operation = std::make_shared<ChannelsLast>(use.operation);
+use.call.step.training = true;
   use.call.batch_group = sharing.group;
   use.has_samples = sharing.has_samples;
   use.state = {or_else(given.mean, 0), or_else(given.variance, 1)};
@@ -154,12 +175,11 @@ at::Tensor normalize_batch(const at::Tensor& x, const Normalization& given) try 
   if (!is_repeat && sharing.group != nullptr && sharing.witness)
     sharing.witness(given.mean.defined() ? given.mean : or_else(given.weight, 1));
 
-  const at::Tensor y =
-      apply_differentiably(use, values, {or_else(given.weight, 1), or_else(given.bias, 0)})
+  at::Tensor y = apply_differentiably(use, values, {or_else(given.weight, 1), or_else(given.bias, 0)})
           .to(x.scalar_type());
   if (known != nullptr && !is_repeat)
     known->insert(known->end(), use.call.statistics.begin(), use.call.statistics.end());
-  return is_channels_last ? y.movedim(-1, 1) : y;
+  return y;
 } catch (const Error&) {
   remember_current_exception();
   throw;

@@ -98,7 +98,7 @@ def test_step_call_goes_on_from_replicas_to_a_split_under_abreast_run(scripts):
     scripts.start(STEP_CALL, 1, prefix=[*run, "--shares", "3,1", "--"]).finish()
     split = ["--place", f"features={first}", "--place", f"head={second}", "--"]
     (job := scripts.start(STEP_CALL, 3, prefix=[*run, *split])).finish()
-    assert "stage 2" in job.stderr
+    assert "through 2 stages" in job.stderr
     expected = plain_loop(3)
     outputs = expected.eval()(images(35)[0]).detach()
     assert_same_state(

@@ -101,16 +101,17 @@ return {map_channels({dy}, factor, {}).addcmul_(mask, map_channels(centered, slo
   Moments batch_moments(Call& call, const at::Tensor& x, const at::Tensor& mask) const {
     if (!call.statistics.empty())
       return {call.statistics[0], call.statistics[1], call.statistics[2]};
-    const auto counted = [&](const at::Tensor& all) {
-      return mask.defined() ? all.mul(mask) : all;
-    };
-    const at::Tensor count = mask.defined()
-                                 ? mask.sum().expand({options_.channels})
-                                 : x.new_full({options_.channels}, x.size(0) * x.size(2));
-    const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
-    const at::Tensor mean = channel_sums({counted(x)}, {x})[0].div_(divisor);
-const Shifted deviations = mask.defined() ? Shifted{counted(x.sub(mean.unsqueeze(1)))} : Shifted{x, mean};
-const at::Tensor squares = channel_sums(deviations, deviations)[1];
+    const at::Tensor count = mask.defined() ? mask.sum().expand({options_.channels}) : x.new_full({options_.channels}, x.size(0) * x.size(2));
+const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
+// Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
+const at::Tensor some = mask.defined() ? x.mul(mask) : x.narrow(0, 0, divide_up(x.size(0), 8));
+const at::Tensor guess = channel_sums({some}, {some})[0];
+mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
+const Shifted deviations = mask.defined() ? Shifted{x.sub(guess.unsqueeze(1)).mul_(mask)} : Shifted{x, guess};
+const at::Tensor sums = channel_sums(deviations, deviations);
+const at::Tensor error = sums[0].div(divisor);
+const at::Tensor mean = guess.add(error);
+const at::Tensor squares = sums[1].addcmul(sums[0], error, -1).clamp_min_(0);
 Moments moments = call.batch_group == nullptr
                           ? Moments{mean, squares.div(divisor), divisor}
                           : merge_moments(*call.batch_group, at::stack({count, mean, squares}));
