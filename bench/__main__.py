@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cluster, modules, planning, reading, reliability, replicas, soak
+from bench import cluster, doctor, modules, planning, reading, reliability, replicas, soak
 from bench.runner import ROOT, Bench
 
 SUITES = {
@@ -24,6 +24,7 @@ SUITES = {
     "overload": reliability.overload,
     "soak": soak.soak,
     "reading": reading.reading,
+    "doctor": doctor.long_logs,
     "hosts": cluster.hosts,
     "full-size": cluster.full_size,
     "many-workers": cluster.many_workers,

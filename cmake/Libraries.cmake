@@ -7,6 +7,7 @@ find_package(HDF5 REQUIRED COMPONENTS C)
 find_package(hwy 1.0 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
+find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
 
 # Debian's CMake package for libzip insists on tools that come in other packages.
@@ -16,5 +17,7 @@ pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(libsodium REQUIRED IMPORTED_TARGET libsodium)
 pkg_check_modules(libxxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_writer.hpp REQUIRED)
 # Headers only: src/comm/gloo.cpp says why.
 find_path(GLOO_INCLUDE_DIR gloo/algorithm.h REQUIRED)

@@ -8,8 +8,10 @@ ARG TORCH_BUILD=cu130
 
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates make
 WORKDIR /opt/abreast
-COPY CMakeLists.txt CMakePresets.json Makefile ./
+COPY CMakeLists.txt CMakePresets.json Makefile pyproject.toml ./
 COPY cmake cmake
+COPY include include
+COPY python python
 COPY src src
 COPY tools tools
 RUN PIP_NO_CACHE_DIR=1 make build TORCH_BUILD=$TORCH_BUILD \

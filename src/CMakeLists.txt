@@ -21,6 +21,7 @@ target_compile_definitions(abreast_kernels PUBLIC
 # fault in a GPU's driver can reach it.
 add_library(abreast_core STATIC
   api/assignment.cpp
+  api/bulletin.cpp
   api/chronicle.cpp
   api/commands.cpp
   api/identity.cpp
@@ -98,9 +99,14 @@ add_library(abreast_core STATIC
   plan/schedule.cpp
   plan/sketch.cpp
   plan/team.cpp
+  report/charts.cpp
   report/console.cpp
   report/files.cpp
+  report/page.cpp
+  report/reading.cpp
   report/table.cpp
+  report/tools.cpp
+  report/verdict.cpp
   supervisor/attempt.cpp
   supervisor/crew.cpp
   supervisor/fleet.cpp
@@ -123,6 +129,7 @@ add_library(abreast_core STATIC
   worker/ticket.cpp
   worker/wire.cpp)
 target_include_directories(abreast_core PUBLIC .)
+target_include_directories(abreast_core SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 target_link_libraries(abreast_core
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE cereal::cereal PkgConfig::libsodium PkgConfig::libxxhash PkgConfig::libzip ZLIB::ZLIB)
@@ -220,6 +227,7 @@ add_library(abreast_engine STATIC
   worker/stage_run.cpp
   worker/stopwatch.cpp
   worker/tally.cpp
+  worker/timeline.cpp
   worker/watched_communicator.cpp
   worker/worker.cpp
   worker/worker_process.cpp)
@@ -239,8 +247,33 @@ endif()
 add_library(abreast_cli STATIC cli/arguments.cpp cli/perform.cpp cli/run.cpp)
 target_link_libraries(abreast_cli PUBLIC abreast_core PRIVATE CLI11::CLI11)
 
-add_executable(abreast cli/main.cpp)
-target_link_libraries(abreast PRIVATE abreast_cli)
+# Only the command has the doctor, and so its libraries.
+add_library(abreast_doctor STATIC
+  api/diagnosis.cpp
+  doctor/fields.cpp
+  doctor/files.cpp
+  doctor/findings.cpp
+  doctor/logs.cpp
+  doctor/manifests.cpp
+  doctor/nvml.cpp
+  doctor/output.cpp
+  doctor/pasted_text.cpp
+  doctor/pci.cpp
+  doctor/rules.cpp
+  doctor/scanner.cpp
+  doctor/tables.cpp
+  doctor/this_host.cpp
+  doctor/yaml.cpp)
+file(READ doctor/schema.txt schema)
+file(CONFIGURE OUTPUT doctor/schema.inc CONTENT "R\"(${schema})\"\n" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS doctor/schema.txt)
+target_include_directories(abreast_doctor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(abreast_doctor
+  PUBLIC abreast_core PRIVATE PkgConfig::re2 ${YAML_CPP_LIBRARIES} ${CMAKE_DL_LIBS})
+set_source_files_properties(doctor/pasted_text.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+add_executable(abreast cli/examine.cpp cli/main.cpp)
+target_link_libraries(abreast PRIVATE abreast_cli abreast_doctor)
 
 add_executable(abreast-worker worker/main.cpp)
 target_link_libraries(abreast-worker PRIVATE abreast_engine)

@@ -31,8 +31,8 @@ gtest_discover_tests(core-tests PROPERTIES TIMEOUT 60)
 
 if(ABREAST_SANITIZERS MATCHES fuzzer)
   add_executable(fuzz-parsers fuzz/parsers.cpp)
-  target_link_libraries(fuzz-parsers PRIVATE abreast_engine abreast_cli OpenMP::OpenMP_CXX
-                                             -fsanitize=fuzzer)
+  target_link_libraries(fuzz-parsers PRIVATE
+    abreast_engine abreast_cli abreast_doctor OpenMP::OpenMP_CXX -fsanitize=fuzzer)
 endif()
 
 add_executable(time-planner support/time_planner.cpp)
@@ -78,6 +78,9 @@ set_target_properties(stand-in-worker PROPERTIES
 add_custom_target(stand-in-abreast ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:abreast> stand-in/abreast)
 add_library(unkillable MODULE support/unkillable.cpp)
+add_library(made_up_nvml MODULE support/made_up_nvml.cpp)
+set_target_properties(made_up_nvml PROPERTIES
+  OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY nvml CXX_VISIBILITY_PRESET default)
 add_dependencies(stand-in-abreast abreast abreast-worker stand-in-worker unkillable)
 
 # conftest.py makes pytest exit with 77 when every test was skipped.

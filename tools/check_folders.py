@@ -11,6 +11,7 @@ FOLDERS = {
     "kernels": False,
     "report": False,
     "cluster": False,
+    "doctor": False,
     "graph": False,
     "plan": False,
     "health": False,

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 seconds=$1
 jobs=$2
 shift 2
-all=(array table keras graph config launchers manifest plan profile safetensors)
+all=(array table keras graph config launchers manifest plan profile safetensors doctor report)
 targets=("$@")
 [ $# -gt 0 ] || targets=("${all[@]}")
 
@@ -31,6 +31,8 @@ printf '%s\n' SLURM_{PROCID,LOCALID,STEP_ID,JOB_ID}=1 SLURM_STEP_NUM_{TASKS,NODE
   > $build/corpus/launchers/slurm
 printf '%s\n' RANK=1 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=9 > $build/corpus/launchers/torch
 cp $fixtures/profile-1.json $build/corpus/profile
+cp deploy/*.yaml $build/corpus/doctor
+cp $fixtures/report-1.json $build/corpus/report
 cp $fixtures/plan-1.json $build/corpus/plan
 cp $fixtures/checkpoint-1/checkpoints/*/state.safetensors $build/corpus/safetensors
 

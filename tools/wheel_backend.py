@@ -11,7 +11,11 @@ import sys
 from typing import Any
 
 from scikit_build_core import build
-from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, prepare_metadata_for_build_wheel
+from scikit_build_core.build import (
+    build_sdist,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_wheel,
+)
 
 from torch_builds import cuda_headers
 
@@ -19,7 +23,8 @@ __all__ = [
     "build_sdist",
     "build_wheel",
     "get_requires_for_build_sdist",
-    "get_requires_for_build_wheel", "prepare_metadata_for_build_wheel",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_wheel",
 ]
 
 ASK = "import json, torch; print(json.dumps([torch.__path__[0], torch.version.cuda or '']))"
@@ -42,12 +47,15 @@ def users_torch() -> tuple[str, str]:
     return folder, cuda
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+Settings = dict[str, Any] | None
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     return [*build.get_requires_for_build_wheel(config_settings), *cuda_headers(users_torch()[1])]
 
 
 def build_wheel(
-    wheel_directory: str, config_settings: Any = None, metadata_directory: str | None = None
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     ours = {
         "cmake.define.TORCH_ROOT": users_torch()[0],

@@ -36,7 +36,7 @@ def cnn() -> nn.Module:
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
     model.register_forward_pre_hook(lambda _, x: x[0].contiguous(memory_format=torch.channels_last))
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 class Transformer(nn.Module):

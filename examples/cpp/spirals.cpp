@@ -8,8 +8,13 @@
 #include <iostream>
 
 int main(int argc, char** argv) {
-  abreast::Trainer trainer(argc, argv, {{"epochs", 20}, {"batch-size", 128}, {"optimizer", "adam"}, {"learning-rate", 0.01},
-                            {"loss", "sparse_categorical_crossentropy"}, {"metrics", "accuracy"}});
+  abreast::Trainer trainer(argc, argv,
+                           {{"epochs", 20},
+                            {"batch-size", 128},
+                            {"optimizer", "adam"},
+                            {"learning-rate", 0.01},
+                            {"loss", "sparse_categorical_crossentropy"},
+                            {"metrics", "accuracy"}});
 
   const at::Tensor radius = at::rand({4096});
   const at::Tensor arm = at::rand({4096}).round();

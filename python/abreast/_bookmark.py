@@ -93,7 +93,8 @@ class Bookmark:
         holders = self.holders()
         if holders.keys() != self.stored["holders"].keys():
             raise InputError(
-                f"the checkpoint has the state of {list(self.stored['holders'])}, and this loop has {list(holders)}"
+                f"the checkpoint has the state of {list(self.stored['holders'])}, and this loop "
+                f"has {list(holders)}"
             )
         for name, state in self.stored["holders"].items():
             holder = holders[name]

@@ -27,7 +27,7 @@ class Callbacks:
         self.callbacks = callbacks
         self.trainee = trainee
         self.draft = draft
-        self.model = trainee.for_callbacks() if callbacks else None
+        self.model: Any = trainee.for_callbacks() if callbacks else None
         self.error: BaseException | None = None
         self.logs: dict[str, float] = {}
         self.has_begun = False

@@ -44,13 +44,13 @@ def first_value(model: nn.Module, weight: Weight, seed: int, init: Init | None) 
             _random.seed_all(_random.mixed(seed, weight.name))
             for module in reversed(lineage):
                 (init or usual_init(lineage))(module)
-        value = holder[key].detach()
+        first: torch.Tensor = holder[key].detach()
     finally:
         holder[key] = weight.tensor
-    if value.is_meta or (value.isnan().any() if is_real else (value == unset).all()):
+    if first.is_meta or (first.isnan().any() if is_real else (first == unset).all()):
         raise InputError(
             f"{weight.name} is on the meta device, and nothing gives it first values",
             f"give {type(lineage[-1]).__name__} a reset_parameters(), or pass init=, a function "
             "that sets up one module in place",
         )
-    return value
+    return first

@@ -43,6 +43,6 @@ def native_worker() -> list[str]:
 
 def command() -> None:
     """The `abreast` command."""
-    program = HOME / "bin" / "abreast"
+    program = str(HOME / "bin" / "abreast")
     variables = os.environ | {"LD_LIBRARY_PATH": library_path()}
     os.execve(program, [program, *sys.argv[1:]], variables)

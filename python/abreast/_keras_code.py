@@ -128,12 +128,8 @@ class Use:
             m for m in map(mask_of, outputs) if m is not None and all(m is not k for k in known)
         ]
         # Each sample carries the mean, so the batch's is the mean of its parts' by their sizes.
-        losses = getattr(self.layer, "losses", [])
-        penalty = (
-            [sum(torch.as_tensor(loss).sum() for loss in losses).expand(len(given[0]))]
-            if losses
-            else []
-        )  # type: ignore[union-attr]
+        sums = [torch.as_tensor(loss).sum() for loss in getattr(self.layer, "losses", [])]
+        penalty = [sum(sums[1:], sums[0]).expand(len(given[0]))] if sums else []
         return [tensor.float() for tensor in outputs + masks + penalty]
 
 
@@ -216,7 +212,8 @@ class KerasCode:
         made = self.make(json.loads(text))
         if isinstance(made, keras.metrics.Metric):
             raise InputError(
-                f"the metric '{made.name}' keeps a state of its own, which cannot be summed over devices",
+                f"the metric '{made.name}' keeps a state of its own, which cannot be "
+                "summed over devices",
                 "give a function of y_true and y_pred, whose mean is reported",
             )
         is_class = isinstance(made, keras.losses.Loss)

@@ -29,7 +29,7 @@ def layers_in(model: Any, prefix: str = "") -> dict[str, Any]:
     """Under the names that the engine gives them."""
     if not is_graph(model):
         return {model.name: model}
-    found = {}
+    found: dict[str, Any] = {}
     for layer in getattr(model, "operations", model.layers):
         if is_graph(layer):
             found |= layers_in(layer, f"{prefix}{layer.name}/")

@@ -21,7 +21,8 @@ from abreast.errors import InputError, UserCodeError
 
 Batch = TypeVar("Batch")
 
-USE_THE_STEP_CALL = """a loop that runs the model itself needs all of it on each device. The step call can split it:
+USE_THE_STEP_CALL = """a loop that runs the model itself needs all of it on each device. \
+The step call can split it:
   - for x, y in loop.shares(loader):
   -     optimizer.zero_grad()
   -     loop.backward(loss_function(model(x), y))
@@ -109,13 +110,13 @@ class Loop:
         self._place.first_pass = self._place.passes
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """One pass for the step call: the whole batches, less those that a checkpoint has behind it."""
+        """One pass for the step call: the whole batches, less those behind a checkpoint."""
         for batch in self._go_through(batches, lambda skipped: islice(batches, skipped, None)):
             self._may_save = True
             yield batch
 
     def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
-        """Takes one step of the optimizer on loss(model(x), y), under any plan, and returns that loss."""
+        """Steps the optimizer on loss(model(x), y), under any plan, and returns that loss."""
         if not self._is_in_pass or self._free_form:
             raise UserCodeError("loop.step() belongs inside `for ... in loop.batches(...)`")
         inputs, labels = self._take(x, y)
@@ -128,14 +129,15 @@ class Loop:
             loop = self._engine or self._plan(loss)
             if self._learning != [w.tensor.requires_grad for w in self._model.weights.stored]:
                 raise InputError(
-                    "a parameter was frozen or unfrozen after the first step, which the plan cannot follow",
+                    "a parameter was frozen or unfrozen after the first step, which the "
+                    "plan cannot follow",
                     "set its group's learning rate to 0 instead, or use loop.shares()",
                 )
             may_save, self._may_save = self._may_save, False
             return loop.step(_losses.measuring(self._model, loss), inputs, labels, may_save)
 
     def predict(self, x: Any) -> Any:
-        """model(x) in evaluation mode, under any plan. Every worker gives and gets the whole batch."""
+        """model(x) in evaluation mode, under any plan. Each worker gives and gets it all."""
         if self._engine is None or self._free_form:
             raise UserCodeError(
                 "loop.predict() is for a loop that has called loop.step()", "call the model itself"
@@ -216,7 +218,7 @@ class Loop:
         if loss is None:
             self._free_form = engine.FreeForm(loop, tensors)
             self._hooks = [
-                t.register_post_accumulate_grad_hook(self._check_backward)
+                t.register_post_accumulate_grad_hook(self._check_backward)  # type: ignore[no-untyped-call]
                 for t in tensors
                 if t.requires_grad
             ]
@@ -244,7 +246,7 @@ class Loop:
             self._free_form.end()
 
     def _end_pass(self) -> None:
-        """That of a loop which was left early comes late, since it may wait for the other workers."""
+        """That of a loop which was left early comes late, since it may wait for the others."""
         self._end_step()
         if self._is_in_pass:
             self._is_in_pass = False

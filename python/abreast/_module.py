@@ -27,7 +27,8 @@ def check_module(model: nn.Module) -> None:
             isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules()
         ):
             raise InputError(
-                f"'{name or kind}' is compiled, which hides its batch normalisation from the other devices",
+                f"'{name or kind}' is compiled, which hides its batch normalisation from "
+                "the other devices",
                 "leave torch.compile out, or compile only the parts between the normalisations",
             )
 

@@ -69,10 +69,10 @@ class Optimizers:
         self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self.ids = {id(tensor) for group in self.groups for tensor in group["params"]}
         self.first_rate = self.rate = float(self.groups[0].get("lr") or 0)
-        self.first_rates = [group.get("lr") for group in self.groups]
+        self.first_rates = [group.get("lr", 0) for group in self.groups]
 
     def follow_weights(self) -> None:
-        """After they have moved: it takes the new objects, and keeps only the state that is here."""
+        """After they have moved: it takes the new objects, and keeps only their state."""
         moved = {id(old): weight for old, weight in zip(self.known, self.weights, strict=True)}
         for optimizer in self.optimizers:
             states = {moved[id(old)].name: state for old, state in optimizer.state.items()}

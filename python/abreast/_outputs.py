@@ -58,7 +58,8 @@ class Outputs:
         found = [output] if isinstance(output, Tensor) else tensors_in(output)
         if len(found) != len(self.layouts):
             raise InputError(
-                f"the model returned {len(found)} tensors, where it had returned {len(self.layouts)}",
+                f"the model returned {len(found)} tensors, where it had returned "
+                f"{len(self.layouts)}",
                 "it must return the same in training and in evaluation",
             )
         return [layout.to_engine(t, samples) for layout, t in zip(self.layouts, found, strict=True)]

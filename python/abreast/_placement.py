@@ -45,7 +45,7 @@ def device(name: str) -> Iterator[None]:
 
 
 def device_of(layer: Any) -> str | None:
-    """Where a scope has placed it, or else where it last ran, such as "gpu:0,gpu:1" for replicas."""
+    """Where a scope has placed it, or else where it last ran: "gpu:0,gpu:1" for replicas."""
     found: str | None = vars(layer).get(PLACED) or vars(layer).get(RAN_ON)
     return found
 

@@ -36,7 +36,8 @@ class Crossing:
     def enter(self, tensor: Tensor) -> Tensor:
         if tensor.shape[1:] != self.shape:
             raise InputError(
-                f"the model was split for values of shape {self.shape}, and has met {tuple(tensor.shape[1:])}",
+                f"the model was split for values of shape {self.shape}, and has met "
+                f"{tuple(tensor.shape[1:])}",
                 "a split model needs samples of one shape: pad them to one length",
             )
         tensor = tensor.movedim(0, self.axis) if self.axis else tensor
@@ -108,7 +109,7 @@ class Cutter:
         self.weights = {node: index for index, node in enumerate(given[:weight_count])}
         self.values = {node: index for index, node in enumerate(given[weight_count:])}
         self.batch = {node.meta["val"].shape[0].node.expr for node in self.values}
-        self.results: list[fx.Node] = list(program.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.results: list[fx.Node] = list(program.graph.output_node().args[0])
         body = [
             n
             for n in nodes
@@ -193,10 +194,12 @@ class Cutter:
 
     def segment(self, run: list[fx.Node], is_last: bool) -> Segment:
         inside = set(run)
-        later = lambda node: (
-            node in self.results
-            or any(u not in inside and u not in self.free and u in self.steps for u in node.users)
-        )
+
+        def later(node: fx.Node) -> bool:
+            return node in self.results or any(
+                u not in inside and u not in self.free and u in self.steps for u in node.users
+            )
+
         outputs = self.results if is_last else [node for node in run if later(node)]
         read = dict.fromkeys(
             source for node in run for source in node.all_input_nodes

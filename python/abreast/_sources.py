@@ -52,7 +52,7 @@ def by_sample(dataset: Any, nesting: Nesting) -> engine.Source:
 
     def fetch(indices: list[int], seeds: list[int]) -> Batch:
         if type(dataset) is torch.utils.data.TensorDataset:
-            return nesting.flatten(dataset[torch.tensor(indices)])  # type: ignore[index]
+            return nesting.flatten(dataset[torch.tensor(indices)])
         samples = [seeded[key] for key in zip(indices, seeds, strict=True)]
         return nesting.flatten(torch.utils.data.default_collate(samples))
 

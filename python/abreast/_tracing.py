@@ -85,7 +85,7 @@ def export(model: ModuleModel, training: bool) -> torch.export.ExportedProgram:
 
 
 class Traced:
-    """Evaluation has a trace of its own, made when it is first needed, and cut in the same places."""
+    """Evaluation has a trace of its own, made when first needed, and cut in the same places."""
 
     def __init__(self, model: ModuleModel) -> None:
         self.model = model

@@ -136,7 +136,8 @@ class ModuleTrainee(Trainee):
                 ]
         elif functions or not is_named(loss):
             raise InputError(
-                "a module's loss must be Keras' names or one function, and metrics that are functions need the latter"
+                "a module's loss must be Keras' names or one function, and metrics that are "
+                "functions need the latter"
             )
 
     def send(self, request: engine.Request, cargo: Cargo, folder: Path) -> None:

@@ -88,7 +88,7 @@ class Weights:
             if isinstance(module, nn.RNNBase):
                 self.recurrent.append(module)
             holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
-            for holder, key in ((holder, key) for holder in holders for key in holder):
+            for holder, key in [(each, name) for each in holders for name in each]:
                 if (tensor := holder[key]) is None:
                     continue
                 if id(tensor) not in known:

@@ -46,6 +46,10 @@ template <>
 struct pybind11::detail::type_caster<at::Tensor> {
   PYBIND11_TYPE_CASTER(at::Tensor, const_name("torch.Tensor"));
 
-  bool load(handle object, bool /*converts*/) { return abreast::python::from_python(object, value); }
-  static handle cast(const at::Tensor& tensor, return_value_policy /*policy*/, handle /*parent*/) { return abreast::python::to_python(tensor); }
+  bool load(handle object, bool /*converts*/) {
+    return abreast::python::from_python(object, value);
+  }
+  static handle cast(const at::Tensor& tensor, return_value_policy /*policy*/, handle /*parent*/) {
+    return abreast::python::to_python(tensor);
+  }
 };

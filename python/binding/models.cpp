@@ -14,29 +14,45 @@ using Ids = std::vector<int>;
 using PythonFlow = std::pair<ValueId, std::optional<ValueId>>;
 
 void bind_graph(py::module_& module) {
-  py::enum_<Parameter::Role>(module, "Role").value("trainable", Parameter::Role::trainable).value("statistic", Parameter::Role::statistic).value("frozen", Parameter::Role::frozen);
+  py::enum_<Parameter::Role>(module, "Role")
+      .value("trainable", Parameter::Role::trainable)
+      .value("statistic", Parameter::Role::statistic)
+      .value("frozen", Parameter::Role::frozen);
   py::class_<Graph>(module, "Graph")
       .def(py::init())
       .def_readwrite("outputs", &Graph::outputs)
-      .def_property_readonly("parameter_count", [](const Graph& graph) { return graph.parameters.size(); })
-.def("add_input", add_input_like)
+      .def_property_readonly("parameter_count",
+                             [](const Graph& graph) { return graph.parameters.size(); })
+      .def("add_input", add_input_like)
       .def("made_up", made_up_samples)
-      .def("add_parameter", [](Graph& graph, const std::string& name, const Shape& shape, Parameter::Role role) { return graph.add_parameter({name, shape, role}); })
-      .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe, const decltype(OwnNode::bind)& bind, const decltype(OwnNode::run)& run, const Ids& inputs, const Ids& parameters, const Tensors& example_inputs, const Tensors& example_outputs) {
-        return add_own_node(graph, {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters, example_inputs, example_outputs, used_parameters()});
+      .def("add_parameter",
+           [](Graph& graph, const std::string& name, const Shape& shape, Parameter::Role role) {
+             return graph.add_parameter({name, shape, role});
+           })
+      .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe,
+                          const decltype(OwnNode::bind)& bind, const decltype(OwnNode::run)& run,
+                          const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
+                          const Tensors& example_outputs) {
+        return add_own_node(graph,
+                            {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
+                             example_inputs, example_outputs, used_parameters()});
       });
   module.def("are_probabilities", are_probabilities);
 }
 
 using Adopt = std::function<void(const Tensors& values, const Tensors& gradients)>;
 
-OwnModel make_model(const std::string& name, const Graph& graph, const Names& layers, const std::vector<std::pair<std::string, bool>>& outputs,
-                    const std::vector<std::pair<std::string, std::string>>& placement, const std::function<Graph()>& trace,
-                    const std::function<void(ParameterId, const at::Tensor&)>& initialize, const Adopt& adopt) {
+OwnModel make_model(const std::string& name, const Graph& graph, const Names& layers,
+                    const std::vector<std::pair<std::string, bool>>& outputs,
+                    const std::vector<std::pair<std::string, std::string>>& placement,
+                    const std::function<Graph()>& trace,
+                    const std::function<void(ParameterId, const at::Tensor&)>& initialize,
+                    const Adopt& adopt) {
   OwnModel model{.name = name, .trace = guarded(trace)};
   std::tie(model.architecture.graph, model.architecture.layers) = std::tie(graph, layers);
   for (const auto& [output, gives_logits] : outputs) {
-    model.architecture.outputs.push_back({output, output, {graph.outputs.at(model.gives_logits.size())}});
+    model.architecture.outputs.push_back(
+        {output, output, {graph.outputs.at(model.gives_logits.size())}});
     model.gives_logits.push_back(gives_logits);
   }
   for (const auto& [layer, device] : placement) model.placement.push_back({layer, device});
@@ -44,8 +60,11 @@ OwnModel make_model(const std::string& name, const Graph& graph, const Names& la
     fill(id, value.variable_data());
     return true;
   };
-  model.adopt = [adopt = guarded(adopt), count = std::ssize(graph.parameters)](const ParameterStore& store) {
-    const auto own = [](const at::Tensor& view) { return view.defined() ? view.variable_data() : view; };
+  model.adopt = [adopt = guarded(adopt),
+                 count = std::ssize(graph.parameters)](const ParameterStore& store) {
+    const auto own = [](const at::Tensor& view) {
+      return view.defined() ? view.variable_data() : view;
+    };
     Tensors values;
     Tensors gradients;
     for (ParameterId id = 0; id < count; ++id) {
@@ -58,10 +77,15 @@ OwnModel make_model(const std::string& name, const Graph& graph, const Names& la
   return model;
 }
 
-std::shared_ptr<OwnOptimizer> make_optimizer(int state_copies, const std::function<void(double, const Ids& unused)>& step,
-                                             const std::function<std::string(ParameterId)>& save, const std::function<void(ParameterId, const py::bytes&)>& load) {
-  const auto optimizer = std::make_shared<OwnOptimizer>(OwnOptimizer{.state_copies = state_copies, .save = guarded(save)});
-  optimizer->step = [step = guarded(step)](double rate) { step(rate, unused_parameters(ProgramWorker::join()->worker(), *used_parameters())); };
+std::shared_ptr<OwnOptimizer> make_optimizer(
+    int state_copies, const std::function<void(double, const Ids& unused)>& step,
+    const std::function<std::string(ParameterId)>& save,
+    const std::function<void(ParameterId, const py::bytes&)>& load) {
+  const auto optimizer = std::make_shared<OwnOptimizer>(
+      OwnOptimizer{.state_copies = state_copies, .save = guarded(save)});
+  optimizer->step = [step = guarded(step)](double rate) {
+    step(rate, unused_parameters(ProgramWorker::join()->worker(), *used_parameters()));
+  };
   optimizer->load = [load = guarded(load)](ParameterId id, const std::string& bytes) {
     const py::gil_scoped_acquire held;
     load(id, py::bytes(bytes));
@@ -69,11 +93,14 @@ std::shared_ptr<OwnOptimizer> make_optimizer(int state_copies, const std::functi
   return optimizer;
 }
 
-Source by_sample(int64_t size, const std::function<PythonBatch(const Shape& indices, const std::vector<uint64_t>& seeds)>& fetch) {
+Source by_sample(int64_t size,
+                 const std::function<PythonBatch(const Shape& indices,
+                                                 const std::vector<uint64_t>& seeds)>& fetch) {
   Source source{.samples = {{0, size}}};
   source.fetch = [fetch = guarded(fetch)](const Source::Request& request) {
     std::vector<uint64_t> seeds(request.samples.size());
-    std::ranges::transform(request.samples, seeds.begin(), [&](int64_t index) { return request.random.bits(index); });
+    std::ranges::transform(request.samples, seeds.begin(),
+                           [&](int64_t index) { return request.random.bits(index); });
     return portion_of(fetch(request.samples, seeds));
   };
   return source;
@@ -81,32 +108,45 @@ Source by_sample(int64_t size, const std::function<PythonBatch(const Shape& indi
 
 Source by_batch(int64_t batches, const std::function<PythonBatch(int64_t, int64_t)>& batch) {
   Source source{.batches = batches};
-  source.batch = [batch = guarded(batch), checked = std::make_shared<int64_t>(-1)](int64_t epoch, int64_t index) {
+  source.batch = [batch = guarded(batch), checked = std::make_shared<int64_t>(-1)](int64_t epoch,
+                                                                                   int64_t index) {
     Portion portion = portion_of(batch(epoch, index));
     // Once in an epoch is enough to find a shuffle that each worker has seeded for itself.
-    if (std::exchange(*checked, epoch) != epoch) ProgramWorker::join()->roll_call(ProgramWorker::Errand::step, {}, fingerprint(portion.inputs.front()));
+    if (std::exchange(*checked, epoch) != epoch)
+      ProgramWorker::join()->roll_call(ProgramWorker::Errand::step, {},
+                                       fingerprint(portion.inputs.front()));
     return portion;
   };
   return source;
 }
 
-using AddedLayer = std::tuple<std::vector<PythonFlow>, std::vector<std::pair<ParameterId, std::string>>, Ids>;
-using AddLayer = std::function<AddedLayer(Graph*, const std::string& record, const std::string& call, const std::string& name, const std::string& scope, bool trainable, const std::vector<PythonFlow>&)>;
+using AddedLayer =
+    std::tuple<std::vector<PythonFlow>, std::vector<std::pair<ParameterId, std::string>>, Ids>;
+using AddLayer = std::function<AddedLayer(
+    Graph*, const std::string& record, const std::string& call, const std::string& name,
+    const std::string& scope, bool trainable, const std::vector<PythonFlow>&)>;
 using Values = std::function<at::Tensor(const at::Tensor& labels, const at::Tensor& output)>;
 
-keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>& takes, const AddLayer& add_layer, const std::function<Values(const std::string&)>& criterion) {
+keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>& takes,
+                                   const AddLayer& add_layer,
+                                   const std::function<Values(const std::string&)>& criterion) {
   keras::CustomCode code{guarded(takes)};
-  code.add_layer = [add = guarded(add_layer)](Graph& graph, const std::string& record, const std::string& call, const LayerUse& use) {
+  code.add_layer = [add = guarded(add_layer)](Graph& graph, const std::string& record,
+                                              const std::string& call, const LayerUse& use) {
     std::vector<PythonFlow> inputs;
     inputs.reserve(use.inputs.size());
     for (const auto& [value, mask] : use.inputs) inputs.emplace_back(value, mask);
-    const auto [outputs, weights, penalties] = add(&graph, record, call, use.name, use.scope, use.trainable, inputs);
+    const auto [outputs, weights, penalties] =
+        add(&graph, record, call, use.name, use.scope, use.trainable, inputs);
     keras::CustomCode::Layer layer{.weights = weights, .penalties = penalties};
     for (const auto& [value, mask] : outputs) layer.outputs.push_back({value, mask});
     return layer;
   };
   code.criterion = [make = guarded(criterion)](const std::string& record) {
-    return Criterion{Labels::own, [values = guarded(make(record))](const Estimate& estimate, const at::Tensor& labels) { return values(labels, estimate.output()); }};
+    return Criterion{Labels::own, [values = guarded(make(record))](const Estimate& estimate,
+                                                                   const at::Tensor& labels) {
+                       return values(labels, estimate.output());
+                     }};
   };
   return code;
 }
@@ -122,7 +162,8 @@ decltype(OwnScore::measure) measuring(const PythonLoss& loss) {
   return [loss = guarded(loss)](const Tensors& outputs, const Tensors& labels) {
     const SharingScope scope({});
     const auto [value, count, is_sum] = loss(outputs, labels);
-    return count.defined() ? Measured{value, count} : measure_loss(value, outputs.front().size(0), is_sum);
+    return count.defined() ? Measured{value, count}
+                           : measure_loss(value, outputs.front().size(0), is_sum);
   };
 }
 
@@ -136,12 +177,20 @@ Portion portion_of(const PythonBatch& batch) {
 void bind_models(py::module_& module) {
   bind_graph(module);
   py::class_<OwnModel>(module, "Model").def(py::init(&make_model));
-  py::class_<OwnOptimizer, std::shared_ptr<OwnOptimizer>>(module, "Optimizer").def(py::init(&make_optimizer));
-  py::class_<Source>(module, "Source").def_static("by_sample", by_sample).def_static("by_batch", by_batch);
+  py::class_<OwnOptimizer, std::shared_ptr<OwnOptimizer>>(module, "Optimizer")
+      .def(py::init(&make_optimizer));
+  py::class_<Source>(module, "Source")
+      .def_static("by_sample", by_sample)
+      .def_static("by_batch", by_batch);
   py::class_<keras::CustomCode>(module, "CustomCode").def(py::init(&make_custom_code));
-  module.def("normalize_as_keras", [](const at::Tensor& x, const at::Tensor& gamma, const at::Tensor& beta, const at::Tensor& mean, const at::Tensor& variance, double momentum, double epsilon) {
-    return normalize_batch(x, {gamma, beta, mean, variance, momentum, epsilon, /*averages_unbiased=*/false});
-  }, Released());
+  module.def(
+      "normalize_as_keras",
+      [](const at::Tensor& x, const at::Tensor& gamma, const at::Tensor& beta,
+         const at::Tensor& mean, const at::Tensor& variance, double momentum, double epsilon) {
+        return normalize_batch(
+            x, {gamma, beta, mean, variance, momentum, epsilon, /*averages_unbiased=*/false});
+      },
+      Released());
 }
 
 }  // namespace abreast::python

@@ -10,7 +10,8 @@ namespace abreast::python {
 const std::shared_ptr<UsedParameters>& used_parameters();
 
 // A loss gives its value, a count if that is a total, and whether it is a plain sum.
-using PythonLoss = std::function<std::tuple<at::Tensor, at::Tensor, bool>(const Tensors&, const Tensors&)>;
+using PythonLoss =
+    std::function<std::tuple<at::Tensor, at::Tensor, bool>(const Tensors&, const Tensors&)>;
 decltype(OwnScore::measure) measuring(const PythonLoss& loss);
 
 // Inputs, labels and weights.

@@ -9,9 +9,13 @@
 namespace abreast::python {
 namespace {
 
-py::object errors(const char* function) { return py::module_::import("abreast.errors").attr(function); }
+py::object errors(const char* function) {
+  return py::module_::import("abreast.errors").attr(function);
+}
 
-void set_error(const py::object& error) { PyErr_SetObject(py::type::of(error).ptr(), error.ptr()); }
+void set_error(const py::object& error) {
+  PyErr_SetObject(py::type::of(error).ptr(), error.ptr());
+}
 
 void raise(Failure failure, const std::string& message, const std::string& hint) {
   remember_current_exception();

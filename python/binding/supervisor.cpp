@@ -31,7 +31,8 @@ struct Request {
   Task task = Task::train;
   Options options;
 
-  Request(Task task, const Given& given) : task(task), options(read_options(options_for(task), given)) {
+  Request(Task task, const Given& given)
+      : task(task), options(read_options(options_for(task), given)) {
     apply_outer_options(task, options);
     options.own.reviews = Reviews::when_stopped;
   }
@@ -45,17 +46,24 @@ std::optional<std::string> perform(const Request& request, const Environment& en
     return planned ? std::optional(planned->explanation_json) : std::nullopt;
   }
   const auto infer = request.task == Task::evaluate ? evaluate : predict;
-  const std::optional<RunReport> report = (request.task == Task::train ? train : infer)(request.options, environment);
+  const std::optional<RunReport> report =
+      (request.task == Task::train ? train : infer)(request.options, environment);
   if (!report) return std::nullopt;
   environment.console.say(trim(device_table(*report)));
   return report_json(*report);
 }
 
-std::optional<std::string> run(const Request& request, const std::vector<std::string>& worker_command, const std::function<Reply(const Review&)>& reviewer, int review_file) {
+std::optional<std::string> run(const Request& request,
+                               const std::vector<std::string>& worker_command,
+                               const std::function<Reply(const Review&)>& reviewer,
+                               int review_file) {
   SignalWatch::spare_process();
   Console console(stderr);
   try {
-    return perform(request, {.worker_command = worker_command, .console = console, .reviewer = guarded(reviewer), .review_file = review_file});
+    return perform(request, {.worker_command = worker_command,
+                             .console = console,
+                             .reviewer = guarded(reviewer),
+                             .review_file = review_file});
   } catch (const Error& error) {
     console.clear();
     note_outer_status(static_cast<int>(error.failure()));
@@ -64,9 +72,16 @@ std::optional<std::string> run(const Request& request, const std::vector<std::st
 }
 
 void bind_reviews(py::module_& module) {
-  py::enum_<Reviews>(module, "Reviews").value("when_stopped", Reviews::when_stopped).value("each_epoch", Reviews::each_epoch).value("each_step", Reviews::each_step);
+  py::enum_<Reviews>(module, "Reviews")
+      .value("when_stopped", Reviews::when_stopped)
+      .value("each_epoch", Reviews::each_epoch)
+      .value("each_step", Reviews::each_step);
   py::class_<Review>(module, "Review")
-      .def_property_readonly("kind", [](const Review& review) { return std::array{"begin", "step", "epoch", "stopped"}.at(static_cast<size_t>(review.kind)); })
+      .def_property_readonly("kind",
+                             [](const Review& review) {
+                               return std::array{"begin", "step", "epoch", "stopped"}.at(
+                                   static_cast<size_t>(review.kind));
+                             })
       .def_readonly("step", &Review::step)
       .def_readonly("steps_per_epoch", &Review::steps_per_epoch)
       .def_readonly("last_step", &Review::last_step)
@@ -79,7 +94,11 @@ void bind_reviews(py::module_& module) {
 
 void bind_supervisor(py::module_& module) {
   bind_reviews(module);
-  py::enum_<Task>(module, "Task").value("train", Task::train).value("evaluate", Task::evaluate).value("predict", Task::predict).value("plan", Task::plan);
+  py::enum_<Task>(module, "Task")
+      .value("train", Task::train)
+      .value("evaluate", Task::evaluate)
+      .value("predict", Task::predict)
+      .value("plan", Task::plan);
   py::class_<OwnParts>(module, "OwnParts")
       .def_readwrite("has_code", &OwnParts::has_code)
       .def_readwrite("has_model", &OwnParts::has_model)
@@ -90,18 +109,32 @@ void bind_supervisor(py::module_& module) {
       .def_readwrite("reviews", &OwnParts::reviews);
   py::class_<Request>(module, "Request")
       .def(py::init<Task, const Given&>())
-      .def_property_readonly("own", [](Request& request) -> OwnParts& { return request.options.own; })
-      .def_property("model", [](const Request& r) { return r.options.model; }, [](Request& r, const std::string& path) { r.options.model = path; })
-      .def_property("out", [](const Request& r) { return r.options.out; }, [](Request& r, const std::string& path) { r.options.out = path; })
-      .def("place_first", [](Request& request, const std::string& layer, const std::string& device) { request.options.place.insert(request.options.place.begin(), {layer, device}); })
-      .def("task_among_hosts", [](const Request& request) {
-        const Cluster cluster = read_cluster(request.options.cluster, environment_variables());
-        return std::pair(cluster.bystander.empty() ? cluster.rank : -1, cluster.size);
-      })
+      .def_property_readonly("own",
+                             [](Request& request) -> OwnParts& { return request.options.own; })
+      .def_property(
+          "model", [](const Request& r) { return r.options.model; },
+          [](Request& r, const std::string& path) { r.options.model = path; })
+      .def_property(
+          "out", [](const Request& r) { return r.options.out; },
+          [](Request& r, const std::string& path) { r.options.out = path; })
+      .def("place_first",
+           [](Request& request, const std::string& layer, const std::string& device) {
+             request.options.place.insert(request.options.place.begin(), {layer, device});
+           })
+      .def("task_among_hosts",
+           [](const Request& request) {
+             const Cluster cluster = read_cluster(request.options.cluster, environment_variables());
+             return std::pair(cluster.bystander.empty() ? cluster.rank : -1, cluster.size);
+           })
       .def("run", run, Released());
-  module.def("supervise", [](const std::vector<std::string>& command, const Given& given) {
-    supervise_program(command, [&] { return Invocation{.options = read_options(options_for_programs(), given)}; });
-  }, Released());
+  module.def(
+      "supervise",
+      [](const std::vector<std::string>& command, const Given& given) {
+        supervise_program(command, [&] {
+          return Invocation{.options = read_options(options_for_programs(), given)};
+        });
+      },
+      Released());
   module.def("device_name", [](const std::string& text) { return parse_device(text).name(); });
   module.def("is_built_in", is_built_in);
 }

@@ -9,6 +9,8 @@ bool from_python(pybind11::handle object, at::Tensor& tensor) {
   return true;
 }
 
-pybind11::handle to_python(const at::Tensor& tensor) { return THPVariable_Wrap(tensor); }
+pybind11::handle to_python(const at::Tensor& tensor) {
+  return THPVariable_Wrap(tensor);
+}
 
 }  // namespace abreast::python

@@ -7,18 +7,27 @@
 namespace abreast::python {
 namespace {
 
-ProgramWorker& program() { return *ProgramWorker::join(); }
+ProgramWorker& program() {
+  return *ProgramWorker::join();
+}
 
-void run_job(const std::function<OwnModel(const Tensors& inputs)>& model, const std::optional<keras::CustomCode>& custom, const std::optional<Source>& data,
-             const std::optional<Source>& validation, const std::vector<std::pair<std::string, PythonLoss>>& scores, const std::shared_ptr<OwnOptimizer>& optimizer, double learning_rate) {
+void run_job(const std::function<OwnModel(const Tensors& inputs)>& model,
+             const std::optional<keras::CustomCode>& custom, const std::optional<Source>& data,
+             const std::optional<Source>& validation,
+             const std::vector<std::pair<std::string, PythonLoss>>& scores,
+             const std::shared_ptr<OwnOptimizer>& optimizer, double learning_rate) {
   OwnCode own{{}, custom, data, validation, {}, optimizer, learning_rate};
-  if (model) own.model = [make = guarded(model)](const Portion& example) { return make(example.inputs); };
+  if (model)
+    own.model = [make = guarded(model)](const Portion& example) { return make(example.inputs); };
   for (const auto& [name, score] : scores) own.scores.push_back({name, measuring(score)});
   run_own_job(program().job(), program().worker(), own);
   program().leave();
 }
 
-std::unique_ptr<CustomLoop> make_loop(const OwnModel& model, const std::shared_ptr<OwnOptimizer>& optimizer, double learning_rate, int64_t batch_size, const PythonLoss& loss, const Tensors& labels) {
+std::unique_ptr<CustomLoop> make_loop(const OwnModel& model,
+                                      const std::shared_ptr<OwnOptimizer>& optimizer,
+                                      double learning_rate, int64_t batch_size,
+                                      const PythonLoss& loss, const Tensors& labels) {
   const py::gil_scoped_release released;
   CustomLoop::Setup setup{model, optimizer, learning_rate, batch_size, {}, labels};
   if (loss) setup.loss = measuring(loss);
@@ -28,21 +37,42 @@ std::unique_ptr<CustomLoop> make_loop(const OwnModel& model, const std::shared_p
 void bind_loops(py::module_& module) {
   py::class_<CustomLoop>(module, "Loop")
       .def(py::init(&make_loop))
-      .def("step", [](CustomLoop& loop, const PythonLoss& loss, const Tensors& inputs, const Tensors& labels, bool may_save) { return loop.step(measuring(loss), {inputs, {labels}}, may_save); }, Released())
+      .def(
+          "step",
+          [](CustomLoop& loop, const PythonLoss& loss, const Tensors& inputs, const Tensors& labels,
+             bool may_save) { return loop.step(measuring(loss), {inputs, {labels}}, may_save); },
+          Released())
       .def("predict", &CustomLoop::predict, Released())
       .def("begin_epoch", &CustomLoop::begin_epoch)
       .def("end_epoch", &CustomLoop::end_epoch, Released())
-      .def("finish", [](CustomLoop& loop) {
-        const auto [report, weights] = loop.finish();
-        return std::pair(report, weights);
-      }, Released());
+      .def(
+          "finish",
+          [](CustomLoop& loop) {
+            const auto [report, weights] = loop.finish();
+            return std::pair(report, weights);
+          },
+          Released());
   py::class_<FreeForm>(module, "FreeForm")
       .def(py::init<CustomLoop&, Tensors>(), py::keep_alive<1, 2>())
-      .def("share_of", [](const FreeForm& form, int64_t size) { return std::pair(form.share_of(size).begin, form.share_of(size).end); })
-      .def("begin", [](FreeForm& form, int64_t size, int64_t begin, int64_t end, double mark) { return form.begin(size, {begin, end}, mark); }, Released())
-      .def("backward", [](FreeForm& form, const at::Tensor& loss, const at::Tensor& count, bool is_sum, int64_t samples, bool retains_graph) {
-        return form.backward(count.defined() ? Measured{loss, count} : measure_loss(loss, samples, is_sum), retains_graph);
-      }, Released())
+      .def("share_of",
+           [](const FreeForm& form, int64_t size) {
+             return std::pair(form.share_of(size).begin, form.share_of(size).end);
+           })
+      .def(
+          "begin",
+          [](FreeForm& form, int64_t size, int64_t begin, int64_t end, double mark) {
+            return form.begin(size, {begin, end}, mark);
+          },
+          Released())
+      .def(
+          "backward",
+          [](FreeForm& form, const at::Tensor& loss, const at::Tensor& count, bool is_sum,
+             int64_t samples, bool retains_graph) {
+            return form.backward(
+                count.defined() ? Measured{loss, count} : measure_loss(loss, samples, is_sum),
+                retains_graph);
+          },
+          Released())
       .def("pause", &FreeForm::pause)
       .def("end", &FreeForm::end, Released());
   module.def("stored_rest", [] { return py::bytes(CustomLoop::stored_rest(program().job())); });
@@ -56,15 +86,19 @@ void bind_worker(py::module_& module) {
   module.def("device", [] { return program().worker().device.str(); });
   module.def("seed", [] { return program().job().seed; });
   module.def("shuffles", [] { return program().job().shuffle; });
-  module.def("trains", [] { return program().job().task == Task::train || program().job().task == Task::plan; });
-  module.def("was_given", [](const std::string& option) { return program().job().was_given(option); });
+  module.def("trains", [] {
+    return program().job().task == Task::train || program().job().task == Task::plan;
+  });
+  module.def("was_given",
+             [](const std::string& option) { return program().job().was_given(option); });
   module.def("resumes", [] { return program().job().position.steps > 0; });
-module.def("steps", [] { return program().worker().step; });
+  module.def("steps", [] { return program().worker().step; });
   module.def("rank", [] { return rank_in(program().worker().team, program().worker().id); });
   module.def("size", [] { return program().worker().team.size(); });
   module.def("tick", [] { program().worker().journal.tick(); });
   module.def("set_memory_hint", [](const std::string& hint) { program().set_memory_hint(hint); });
-  module.def("gather", [](const at::Tensor& tensor) { return program().gather(tensor); }, Released());
+  module.def(
+      "gather", [](const at::Tensor& tensor) { return program().gather(tensor); }, Released());
   module.def("run_job", run_job, Released());
   bind_loops(module);
 }

@@ -5,13 +5,16 @@
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "report/table.h"
+#include "report/verdict.h"
 
 namespace abreast {
 
 Chronicle::Chronicle(const Job& job, Console& console)
     : task_(job.task),
       console_(console),
-      report_{.batch_size = job.planning.request.batch_size, .seed = job.seed} {}
+      report_{.batch_size = job.planning.request.batch_size, .seed = job.seed} {
+  report_.start_time = Seconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 void Chronicle::note(Event event) {
   const auto is = [&](const char* kind) { return event.kind == kind; };
@@ -34,6 +37,7 @@ void Chronicle::note_once(const Event& event) {
 }
 
 void Chronicle::begin_attempt(const Roster& roster, Transport transport) {
+  worker_names_ = roster.names();
   worker_keys_.clear();
   for (const Post& post : roster.posts) worker_keys_.push_back(post.key);
   report_.transport = roster.posts.size() > 1 ? transport_name(transport) : "none";
@@ -41,16 +45,29 @@ void Chronicle::begin_attempt(const Roster& roster, Transport transport) {
   for (const Event& event : roster.events) note_once(event);
 }
 
+void Chronicle::take(const LinksPassed& passed, Seconds length) {
+  report_.link_bytes_per_second = passed.all_reduce_bytes_per_second;
+  report_.link_test_seconds = length.count();
+}
+
+int Chronicle::id_of(int worker) const {
+  return static_cast<int>(std::ranges::find(keys_, worker_keys_.at(worker)) - keys_.begin());
+}
+
 void Chronicle::take(Planned planned) {
   planned_ = std::move(planned);
   if (task_ == Task::plan) return;
   for (DeviceRecord record : planned_->devices) {
     const std::string& key = worker_keys_.at(record.id);
-    record.id = static_cast<int>(std::ranges::find(keys_, key) - keys_.begin());
+    record.id = id_of(record.id);
     if (record.id == std::ssize(keys_)) keys_.push_back(key);
     report_.devices.resize(keys_.size());
     report_.devices[record.id] = record;
   }
+  report_.links = planned_->links;
+  for (LinkRecord& link : report_.links)
+    std::tie(link.from, link.to) = std::pair(id_of(link.from), id_of(link.to));
+  report_.layout = planned_->layout;
   report_.batch_size = planned_->settled.stored.plan.batch_size;
   report_.micro_batch_size = planned_->settled.stored.plan.micro_batch_size;
   report_.predicted_samples_per_second = planned_->predicted_samples_per_second;
@@ -74,7 +91,27 @@ void Chronicle::take(const EpochEnded& ended) {
 }
 
 void Chronicle::take(int worker, DeviceUsage usage) {
+  watch_for_idling(worker, usage);
   current_[worker] = std::move(usage);
+}
+
+void Chronicle::take(int worker, Traced traced) {
+  // A worker's timeline can overtake the lead's word of the plan.
+  timelines_[worker_keys_.at(worker)] = std::move(traced.spans);
+}
+
+void Chronicle::watch_for_idling(int worker, const DeviceUsage& usage) {
+  constexpr double kWindowSeconds = 15;
+  DeviceUsage& last = last_watched_[worker];
+  const double computing = usage.compute_seconds - last.compute_seconds;
+  const double waiting = usage.wait_seconds - last.wait_seconds;
+  const double starving = usage.input_seconds - last.input_seconds;
+  if (computing + waiting + starving < kWindowSeconds) return;
+  last = usage;
+  if (9 * computing >= waiting + starving) return;
+  note_once({"idle", worker_names_.at(worker), report_.steps,
+             fmt::format("it is idle nine tenths of the time or more, waiting for {}",
+                         starving > waiting ? "input" : "the other devices")});
 }
 
 Chronicle::Usages Chronicle::with_earlier(const std::map<int, DeviceUsage>& by_worker) const {
@@ -115,13 +152,20 @@ void Chronicle::rewind(const Manifest& manifest) {
   report_.epoch_seconds = manifest.epoch_seconds;
   earlier_ = marks_[report_.steps];
   current_.clear();
+  last_watched_.clear();
+  timelines_.clear();
 }
 
 RunReport Chronicle::report(const std::string& status) const {
   RunReport report = report_;
   report.status = status;
   Usages usages = with_earlier(current_);
-  for (size_t id = 0; id < keys_.size(); ++id) report.devices[id].usage = usages[keys_[id]];
+  for (size_t id = 0; id < keys_.size(); ++id) {
+    report.devices[id].usage = usages[keys_[id]];
+    if (const auto found = timelines_.find(keys_[id]); found != timelines_.end())
+      report.devices[id].timeline = found->second;
+  }
+  if (task_ == Task::train) report.verdict = judge_run(report);
   return report;
 }
 

@@ -22,11 +22,12 @@ class Chronicle {
   void note_once(const Event& event);
 
   void begin_attempt(const Roster& roster, Transport transport);
-  void time_link_test(Seconds length) { report_.link_test_seconds = length.count(); }
+  void take(const LinksPassed& passed, Seconds length);
   void take(Planned planned);
   void take(const Advanced& advanced);
   void take(const EpochEnded& ended);
   void take(int worker, DeviceUsage usage);
+  void take(int worker, Traced traced);
 
   // Notes what the workers had done by a checkpoint, and returns the manifest's part of the report.
   Manifest mark(const Position& position, const std::vector<DeviceUsage>& usage);
@@ -43,13 +44,19 @@ class Chronicle {
 
   Usages with_earlier(const std::map<int, DeviceUsage>& by_worker) const;
 
+  int id_of(int worker) const;
+  void watch_for_idling(int worker, const DeviceUsage& usage);
+
   Task task_;
   Console& console_;
   RunReport report_;
   std::optional<Planned> planned_;
   std::vector<std::string> keys_;         // of the report's devices
   std::vector<std::string> worker_keys_;  // of this attempt's
-  Usages earlier_;                        // up to the checkpoint that this attempt began from
+  std::vector<std::string> worker_names_;
+  std::map<int, DeviceUsage> last_watched_;
+  std::map<std::string, std::vector<Span>> timelines_;  // by key
+  Usages earlier_;  // up to the checkpoint that this attempt began from
   std::map<int, DeviceUsage> current_;
   std::map<int64_t, Usages> marks_;
 };

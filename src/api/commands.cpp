@@ -23,7 +23,8 @@ class Training {
         keeper_(folder_,
                 {prepared.run, prepared.options.checkpoint_interval,
                  prepared.options.checkpoint_steps > 0, prepared.options.overwrite},
-                fleet, chronicle) {}
+                fleet, chronicle),
+        bulletin_(folder_, fleet, chronicle) {}
 
   std::optional<RunReport> run() {
     for (const Path& file : folder_.files()) prepared_.refuse_to_replace_input(file);
@@ -68,10 +69,13 @@ class Training {
         return Reply{.report = report};
       };
     };
-    const Saved saved =
-        Launcher(prepared_, fleet_, chronicle_, console_,
-                 {&keeper_, {folder_.model(), weights->get()}, review, environment_.review_file})
-            .run(std::move(checkpoint));
+    const Saved saved = Launcher(prepared_, fleet_, chronicle_, console_,
+                                 {&keeper_,
+                                  {folder_.model(), weights->get()},
+                                  review,
+                                  environment_.review_file,
+                                  &bulletin_})
+                            .run(std::move(checkpoint));
     if (prepared_.options.own.is_program) {  // which has had its result written, if it has one
       fleet_.waiting().throw_if_interrupted();
       return;
@@ -86,13 +90,20 @@ class Training {
     const std::string& version = prepared_.station.provisions.files.model.version;
     const keras::ModelSource trained{folder_.model(), saved.config, weights->get(),
                                      version.starts_with("3.") ? version : "3.0.0"};
-    const RunRecords records = run_records(chronicle_.report("finished"), *chronicle_.planned());
+    const RunRecords records = records_of("finished");
     return [model, weights, trained, records, format = prepared_.options.save_format,
             out = folder_.path()](const Chore::Tick& tick) {
       keras::pack_archive(trained, format, model->descriptor(), tick);
       model->commit();
       write_records(out, records);
     };
+  }
+
+  RunRecords records_of(const std::string& status) const {
+    const RunReport report = chronicle_.report(status);
+    RunRecords records = report_views(report, prepared_.options.traces);
+    std::ranges::move(run_records(report, *chronicle_.planned()), std::back_inserter(records));
+    return records;
   }
 
   std::string what_is_kept() const {
@@ -109,7 +120,7 @@ class Training {
         (exists(folder_.model()) && keeper_.saved_steps() == 0))
       return;
     try {
-      write_records(folder_.path(), run_records(chronicle_.report(status), *chronicle_.planned()));
+      write_records(folder_.path(), records_of(status));
     } catch (const Error& error) {
       console_.say(fmt::format("warning: {}", error.what()));
     }
@@ -122,6 +133,7 @@ class Training {
   Console& console_;
   RunFolder folder_;
   Keeper keeper_;
+  Bulletin bulletin_;
   bool has_result_ = false;
 };
 

@@ -93,7 +93,7 @@ Facts run_facts(const Options& options, const Job& job, const Files& files) {
 }
 
 Facts job_facts(Facts facts, const Options& options, const Job& job, int tasks) {
-  constexpr std::array kCommands{"train", "evaluate", "predict", "plan"};
+  constexpr std::array kCommands{"train", "evaluate", "predict", "plan", "doctor"};
   facts["Abreast's version"] = ABREAST_VERSION;
   facts["the command"] = kCommands.at(static_cast<size_t>(job.task));
   facts["the number of tasks"] = std::to_string(tasks);

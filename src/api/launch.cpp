@@ -153,27 +153,27 @@ void Launcher::before_link_test() {
 }
 
 void Launcher::take(int worker, Message message) {
-  std::visit(
-      Overloaded{[&](LinksPassed& passed) {
-                   routing_.pass_test(passed.all_reduce_bytes_per_second);
-                   chronicle_.time_link_test(fleet_.waiting().now() - state_.link_test_began);
-                 },
-                 [&](Planned& planned) {
-                   assignment_.settle(planned.settled);
-                   chronicle_.take(std::move(planned));
-                 },
-                 [&](Advanced& advanced) { chronicle_.take(advanced); },
-                 [&](EpochEnded& ended) { chronicle_.take(ended); },
-                 [&](DeviceUsage& usage) {
-                   state_.is_running = true;
-                   chronicle_.take(worker, std::move(usage));
-                 },
-                 [&](Event& event) { chronicle_.note(std::move(event)); },
-                 [&](DraftWanted& wanted) { state_.wanted = {worker, std::move(wanted)}; },
-                 [&](Saved& saved) { take(std::move(saved)); },
-                 [&](Review& review) { begin_review(worker, review); },
-                 [](auto&) { throw internal_error("a worker said something out of turn"); }},
-      message);
+  std::visit(Overloaded{[&](LinksPassed& passed) {
+                          routing_.pass_test(passed.all_reduce_bytes_per_second);
+                          chronicle_.take(passed, fleet_.waiting().now() - state_.link_test_began);
+                        },
+                        [&](Planned& planned) {
+                          assignment_.settle(planned.settled);
+                          chronicle_.take(std::move(planned));
+                        },
+                        [&](Advanced& advanced) { chronicle_.take(advanced); },
+                        [&](EpochEnded& ended) { chronicle_.take(ended); },
+                        [&](DeviceUsage& usage) {
+                          state_.is_running = true;
+                          chronicle_.take(worker, std::move(usage));
+                        },
+                        [&](Traced& traced) { chronicle_.take(worker, std::move(traced)); },
+                        [&](Event& event) { chronicle_.note(std::move(event)); },
+                        [&](DraftWanted& wanted) { state_.wanted = {worker, std::move(wanted)}; },
+                        [&](Saved& saved) { take(std::move(saved)); },
+                        [&](Review& review) { begin_review(worker, review); },
+                        [](auto&) { throw internal_error("a worker said something out of turn"); }},
+             message);
 }
 
 void Launcher::grant_draft() {
@@ -221,6 +221,7 @@ Client::Status Launcher::attend() {
   if (state_.wanted && !is_keeping()) grant_draft();
 
   attend_to_review();
+  if (outputs_.bulletin != nullptr) outputs_.bulletin->attend();
 
   const bool can_save = keeper != nullptr && state_.is_running && !SignalWatch::is_urgent() &&
                         !(state_.result && prepared_.options.own.is_program);

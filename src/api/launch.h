@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/assignment.h"
+#include "api/bulletin.h"
 #include "api/keeper.h"
 #include "api/preparation.h"
 #include "supervisor/attempt.h"
@@ -23,6 +24,7 @@ class Launcher final : private Client {
     // Returns the work of answering a review, which may take its time.
     std::function<std::function<Reply()>(const Review&)> review;
     int review_file = -1;
+    Bulletin* bulletin = nullptr;
   };
 
   Launcher(const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle, Console& console,

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "report/report.h"
 
 namespace abreast {
 namespace {
@@ -197,6 +198,9 @@ std::vector<Option> running_options() {
        }},
       {"overwrite", "", train, "Start afresh, in place of whatever run is in --out",
        [](O o, Text t) { o.overwrite = truth(t); }},
+      {"trace", "", train,
+       fmt::format("Write up to {} steps to trace.json, for Perfetto", kTracedSteps),
+       [](O o, Text t) { o.traces = truth(t); }},
       {"checkpoint-every", "50steps|10min", train,
        "How often to save (default: every minute, or less often if that is costly)", set_cadence},
       {"timeout", "SECONDS", all, "For any sign of progress (default: it follows the steps' time)",
@@ -224,6 +228,24 @@ std::vector<Option> running_options() {
                    format_seconds(Deadlines().return_of_host().count())),
        [](O o, Text t) { o.deadlines.host_grace = deadline(t); }},
   };
+}
+
+std::vector<Option> doctor_options() {
+  std::vector<Option> options{{"no-links",
+                               "",
+                               {},
+                               "Start no workers, and so test no links",
+                               [](O o, Text t) { o.tests_links = !truth(t); }},
+                              {"root",
+                               "DIR",
+                               {},
+                               "Read the host's /sys, /proc, /dev and /etc below this folder",
+                               [](O o, Text t) { o.root = name(t); }}};
+  const std::vector<Option> running = running_options();
+  for (const char* shared : {"devices", "transport", "timeout", "coordinator", "hosts", "host-rank",
+                             "min-hosts", "wait-for-hosts"})
+    options.push_back(find_option(running, shared));
+  return options;
 }
 
 void check_data(const DataOptions& data, const Options& options, Text prefix, bool needs_labels) {
@@ -281,6 +303,7 @@ void Option::set(Options& options, std::string_view text) const {
 }
 
 std::vector<Option> options_for(Task task) {
+  if (task == Task::test_links) return doctor_options();
   std::vector<Option> options;
   for (const auto group : {data_options, training_options, monitoring_options, running_options}) {
     std::ranges::move(group(), std::back_inserter(options));

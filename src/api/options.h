@@ -81,6 +81,9 @@ struct Options {
   int64_t checkpoint_steps = 0;
   int max_restarts = 10;
   bool forget_links = false;
+  bool traces = false;
+  std::string root = "/";
+  bool tests_links = true;
   ClusterOptions cluster;
   std::optional<int> min_hosts;
 

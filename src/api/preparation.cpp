@@ -115,6 +115,10 @@ void find_devices(PreparedJob& prepared, const Environment& environment) {
     station.offer.most = std::min<size_t>(station.offer.most, *most);
   }
 
+  if (prepared.job.task == Task::test_links && request.named.empty() && !devices.front().is_gpu()) {
+    station.offer.most =
+        std::min<size_t>(station.offer.most, 4);  // one core's links are like another's
+  }
   const bool is_free = request.named.empty() && options.shares.empty() && !options.even_shares &&
                        options.place.empty() && station.cluster.size == 1;
   if (is_free && station.offer.most > 1 && !devices.front().is_gpu()) {
@@ -137,6 +141,7 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   if (options.own.has_data) job.validation_split = options.validation_split;
   job.seed = options.seed;
   job.shuffle = options.shuffle;
+  job.traces = options.traces;
   job.class_weights = options.class_weights;
   job.monitoring = options.monitoring;
   if (options.own.has_model) options.save_format = keras::SaveFormat::safetensors;
@@ -150,7 +155,7 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   station.provisions.worker_command = environment.worker_command;
   prepared.options = std::move(options);
 
-  open_files(prepared);
+  if (task != Task::test_links) open_files(prepared);
   if (environment.review_file >= 0 && station.cluster.rank > 0) {
     const Descriptor& copy = station.provisions.descriptors.emplace_back(
         check_system(fcntl(environment.review_file, F_DUPFD_CLOEXEC, 0), "fcntl"));

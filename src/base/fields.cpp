@@ -56,6 +56,10 @@ std::vector<std::pair<std::string, Field>> Field::entries() const {
   return entries;
 }
 
+bool Field::is_null() const {
+  return value_->is_null();
+}
+
 bool Field::is_text() const {
   return value_->is_string();
 }

@@ -26,6 +26,7 @@ class Field {
   std::vector<Field> items() const;
   std::vector<std::pair<std::string, Field>> entries() const;
 
+  bool is_null() const;
   bool is_text() const;
   bool flag() const;
   std::string text() const;

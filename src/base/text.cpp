@@ -80,21 +80,23 @@ std::string list_some(const std::vector<std::string>& names, size_t most) {
                      names.size() - most);
 }
 
-std::string nearest(std::string_view text, const std::vector<std::string>& candidates) {
-  // Levenshtein's distance, a row at a time.
-  const auto distance = [&](const std::string& candidate) {
-    std::vector<size_t> row(candidate.size() + 1);
-    std::iota(row.begin(), row.end(), 0);
-    for (const char c : text) {
-      size_t diagonal = row[0]++;
-      for (size_t i = 1; i < row.size(); ++i) {
-        const size_t replaced = diagonal + (candidate[i - 1] == c ? 0 : 1);
-        diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
-      }
+// Levenshtein's, a row at a time.
+size_t edit_distance(std::string_view first, std::string_view second) {
+  std::vector<size_t> row(second.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : first) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (second[i - 1] == c ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
     }
-    return row.back();
-  };
-  return std::ranges::min(candidates, {}, distance);
+  }
+  return row.back();
+}
+
+std::string nearest(std::string_view text, const std::vector<std::string>& candidates) {
+  return std::ranges::min(
+      candidates, {}, [&](const std::string& candidate) { return edit_distance(text, candidate); });
 }
 
 std::string decode_text(std::string_view bytes) {

@@ -36,6 +36,8 @@ bool comes_before(const std::string& first, const std::string& second);
 // "a, b, c and 7 more"
 std::string list_some(const std::vector<std::string>& names, size_t most = 8);
 
+size_t edit_distance(std::string_view first, std::string_view second);
+
 // The candidate that the fewest edits turn `text` into. There must be one.
 std::string nearest(std::string_view text, const std::vector<std::string>& candidates);
 

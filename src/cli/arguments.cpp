@@ -26,12 +26,19 @@ constexpr std::array kCommands{
 constexpr const char* kRunPurpose =
     "Run a program of your own on these devices: abreast run [OPTIONS] -- PROGRAM [ARGS]";
 
+constexpr const char* kDoctorPurpose =
+    "Examine this host and its links, or manifests and logs: abreast doctor [FILE...]";
+constexpr const char* kReportPurpose = "Show how a run stands or went: abreast report DIR";
+
 std::string overview() {
   std::string text = "Usage: abreast COMMAND MODEL [OPTIONS]\n\nCommands:\n";
   for (const Command& command : kCommands) {
     text += fmt::format("  {:<10} {}\n", command.name, command.purpose);
   }
-  text += fmt::format("  {:<10} {}\n", "run", kRunPurpose);
+  for (const auto& [name, purpose] :
+       {std::pair("run", kRunPurpose), {"doctor", kDoctorPurpose}, {"report", kReportPurpose}}) {
+    text += fmt::format("  {:<10} {}\n", name, purpose);
+  }
   return text + "\n`abreast COMMAND --help` lists a command's options.\n";
 }
 
@@ -86,7 +93,8 @@ bool parse(CLI::App& app, const std::vector<Option>& known, std::span<const std:
     }
   }
   std::string config;
-  app.add_option("--config", config, "Options as `name = value` lines")->type_name("FILE");
+  if (!known.empty())
+    app.add_option("--config", config, "Options as `name = value` lines")->type_name("FILE");
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));
   } catch (const CLI::CallForHelp&) {
@@ -97,7 +105,7 @@ bool parse(CLI::App& app, const std::vector<Option>& known, std::span<const std:
   } catch (const CLI::ParseError& error) {
     throw bad_input("{}", error.what()).with_hint(fmt::format("see `{} --help`", app.get_name()));
   }
-  if (app.count("--config") > 0) read_config(config, known, app, options);
+  if (!known.empty() && app.count("--config") > 0) read_config(config, known, app, options);
   for (const Option& option : known) {
     for (const std::string& value : app.get_option(fmt::format("--{}", option.name))->results()) {
       option.set(options, value);
@@ -116,6 +124,35 @@ Invocation parse_command(const Command& command, std::span<const std::string> ar
     app.add_flag("--json", invocation.json, "Print the result as one JSON object");
   if (!parse(app, options_for(command.task), arguments, invocation.options))
     invocation.answer = app.help();
+  return invocation;
+}
+
+Invocation parse_doctor(std::span<const std::string> arguments) {
+  Invocation invocation{.task = Task::test_links};
+  CLI::App app(kDoctorPurpose, "abreast doctor");
+  CLI::Option* files = app.add_option("FILE", invocation.files,
+                                      "Manifests, logs or tools' output; - is standard input")
+                           ->type_name("");
+  CLI::Option* json =
+      app.add_flag("--json", invocation.json, "Print the result as one JSON object");
+  app.add_flag("--fix", invocation.prints_patch, "Print a patch for what is certain")
+      ->needs(files)
+      ->excludes(json);
+  if (!parse(app, options_for(Task::test_links), arguments, invocation.options))
+    return {.answer = app.help()};
+  return invocation;
+}
+
+Invocation parse_report(std::span<const std::string> arguments) {
+  Invocation invocation;
+  CLI::App app(kReportPurpose, "abreast report");
+  app.add_option("DIR", invocation.run_folder, "The --out of a training run")->type_name("");
+  app.add_option("--baseline", invocation.baseline,
+                 "The same job's run on one device, to measure the speed-up against")
+      ->type_name("DIR");
+  app.add_flag("--json", invocation.json, "Print the report as JSON");
+  if (!parse(app, {}, arguments, invocation.options)) return {.answer = app.help()};
+  if (invocation.run_folder.empty()) throw bad_input("a run's folder is required");
   return invocation;
 }
 
@@ -149,6 +186,8 @@ Invocation parse_arguments(std::span<const std::string> arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
   if (first == "--help" || first == "-h") return {.answer = overview()};
   if (first == "--version") return {.answer = "abreast " ABREAST_VERSION "\n"};
+  if (first == "doctor") return parse_doctor(arguments.subspan(1));
+  if (first == "report") return parse_report(arguments.subspan(1));
   if (first == "run") return parse_run(arguments.subspan(1));
   const auto* command = std::ranges::find(kCommands, first, &Command::name);
   if (command != kCommands.end()) return parse_command(*command, arguments.subspan(1));

@@ -14,6 +14,12 @@ struct Invocation {
   Options options;
   bool json = false;
 
+  // Of `abreast doctor`.
+  std::vector<std::string> files;
+  bool prints_patch = false;
+  // Of `abreast report`.
+  std::string run_folder;
+  std::string baseline;
   // Of `abreast run`.
   std::vector<std::string> program;
   WrittenOptions written;

@@ -16,10 +16,6 @@
 namespace abreast {
 namespace {
 
-std::string read_word(const Path& path) {
-  return std::string(trim(read_text(path).value_or("")));
-}
-
 std::vector<Path> entries(const Path& folder) {
   std::error_code unreadable;
   return {std::filesystem::directory_iterator(folder, unreadable), {}};
@@ -67,6 +63,10 @@ int64_t core_quota(const Path& root) {
 }
 
 }  // namespace
+
+std::string read_word(const Path& path) {
+  return std::string(trim(read_text(path).value_or("")));
+}
 
 Host Host::current() {
   cpu_set_t affinity;
@@ -141,8 +141,11 @@ int64_t Host::out_of_memory_kills() const {
 
 bool Host::translates_for(const std::string& pci_address) const {
   const Path group = root / "sys/bus/pci/devices" / pci_address / "iommu_group";
-  return read_word(group / "type").starts_with("DMA") &&
-         read_word(root / "proc/cpuinfo").find(" hypervisor") == std::string::npos;
+  return read_word(group / "type").starts_with("DMA") && !is_virtual();
+}
+
+bool Host::is_virtual() const {
+  return read_word(root / "proc/cpuinfo").find(" hypervisor") != std::string::npos;
 }
 
 bool Host::has_small_shared_memory() const {
@@ -171,12 +174,16 @@ Host::GpuSign Host::gpu_sign() const {
   }
   // WSL has no PCI entry for the card, but brings the driver's library.
   if (exists(root / "usr/lib/wsl/lib/libcuda.so.1")) return GpuSign::exposed;
-  for (const Path& card : entries(root / "sys/bus/pci/devices")) {
-    if (read_word(card / "vendor") == "0x10de" && read_word(card / "class").starts_with("0x03")) {
-      return GpuSign::on_bus;
-    }
-  }
-  return GpuSign::none;
+  return nvidia_cards().empty() ? GpuSign::none : GpuSign::on_bus;
+}
+
+std::vector<Path> Host::nvidia_cards() const {
+  std::vector<Path> cards = entries(root / "sys/bus/pci/devices");
+  std::erase_if(cards, [](const Path& card) {
+    return read_word(card / "vendor") != "0x10de" || !read_word(card / "class").starts_with("0x03");
+  });
+  std::ranges::sort(cards);
+  return cards;
 }
 
 std::string host_name() {

@@ -30,6 +30,9 @@ struct Host {
   // The allowed cores that are nearest to a PCI device; all of them if that is unknown.
   std::vector<int> cores_near(const std::string& pci_address) const;
   GpuSign gpu_sign() const;
+  // Their folders under /sys.
+  std::vector<Path> nvidia_cards() const;
+  bool is_virtual() const;
   // What could be taken now without swapping, and without passing a cgroup's limit.
   int64_t available_memory() const;
   // How often the kernel has killed a process here for lack of memory.
@@ -44,5 +47,8 @@ struct Host {
 };
 
 std::string host_name();
+
+// A small file under /sys or /proc, trimmed. It is empty if it cannot be read.
+std::string read_word(const Path& path);
 
 }  // namespace abreast

@@ -74,6 +74,7 @@ void Journal::enter(Phase phase, std::string_view subject) {
 
 void Journal::enter(const Doing& doing) {
   page().doings.push(doing_ = doing);
+  if (observer_) observer_(doing_);
 }
 
 void Journal::begin_collective(const CommCall& call) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include <functional>
 #include "base/file.h"
 #include "health/vitals.h"
 
@@ -27,6 +28,8 @@ class Journal {
   void begin_collective(const CommCall& call);
   void set_step(int64_t step) { doing_.step = step; }
   void set_step_seconds(double seconds);
+  // It is told of each entry.
+  void observe(std::function<void(const Doing&)> observer) { observer_ = std::move(observer); }
 
   // From the worker's other thread.
   void beat(Backlog backlog = Backlog::none);
@@ -41,6 +44,7 @@ class Journal {
 
   Mapping mapping_;
   Doing doing_;
+  std::function<void(const Doing&)> observer_;
 };
 
 }  // namespace abreast

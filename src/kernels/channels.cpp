@@ -29,10 +29,12 @@ void sum_along_inner(const Channels shape, const ChannelSums in) {
       while (i + kLanes <= end) {
         Vector sums = hn::Zero(floats);
         Vector products = sums;
-        for (const int64_t last = std::min(end, i + kRun * kLanes); i + kLanes <= last; i += kLanes) {
+        for (const int64_t last = std::min(end, i + kRun * kLanes); i + kLanes <= last;
+             i += kLanes) {
           const Vector u = hn::Sub(hn::LoadU(floats, in.a + i), hn::Set(floats, a_shift));
           sums = hn::Add(sums, u);
-          products = hn::MulAdd(u, hn::Sub(hn::LoadU(floats, in.b + i), hn::Set(floats, b_shift)), products);
+          products = hn::MulAdd(u, hn::Sub(hn::LoadU(floats, in.b + i), hn::Set(floats, b_shift)),
+                                products);
         }
         sum += hn::GetLane(hn::SumOfLanes(floats, sums));
         product += hn::GetLane(hn::SumOfLanes(floats, products));
@@ -83,7 +85,8 @@ HWY_INLINE void map_rows(const Channels shape, const ChannelMap in) {
   for (int64_t row = 0; row < shape.outer; ++row) {
     const int64_t first = row * shape.count;
     if (shape.inner == 1) {
-      for (int64_t channel = shape.own.begin; channel < shape.own.end; ++channel) out[first + channel] = value(first + channel, channel);
+      for (int64_t channel = shape.own.begin; channel < shape.own.end; ++channel)
+        out[first + channel] = value(first + channel, channel);
       continue;
     }
     for (int64_t channel = shape.own.begin; channel < shape.own.end; ++channel) {
@@ -93,7 +96,9 @@ HWY_INLINE void map_rows(const Channels shape, const ChannelMap in) {
   }
 }
 
-void map_loop(const Channels shape, const ChannelMap in) { in.extra != nullptr ? map_rows<true>(shape, in) : map_rows<false>(shape, in); }
+void map_loop(const Channels shape, const ChannelMap in) {
+  in.extra != nullptr ? map_rows<true>(shape, in) : map_rows<false>(shape, in);
+}
 
 }  // namespace
 }  // namespace abreast::kernels::HWY_NAMESPACE
@@ -114,7 +119,9 @@ void sum_channels(const Channels& shape, const ChannelSums& arrays) {
   }
 }
 
-void map_channels(const Channels& shape, const ChannelMap& arrays) { HWY_DYNAMIC_DISPATCH(map_loop)(shape, arrays); }
+void map_channels(const Channels& shape, const ChannelMap& arrays) {
+  HWY_DYNAMIC_DISPATCH(map_loop)(shape, arrays);
+}
 
 }  // namespace abreast::kernels
 #endif

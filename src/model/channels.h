@@ -16,6 +16,7 @@ struct Shifted {
 at::Tensor channel_sums(const Shifted& u, const Shifted& v);
 
 // x slope + shift, plus extra factor if those are defined.
-at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift, const at::Tensor& extra = {}, const at::Tensor& factor = {});
+at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
+                        const at::Tensor& extra = {}, const at::Tensor& factor = {});
 
 }  // namespace abreast

@@ -6,11 +6,11 @@
 #include <ATen/ops/linear_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/stack.h>
 
+#include <ATen/Context.h>
 #include "model/layers/gru_stack.h"
 #include "model/products.h"
 #include "modules/differentiable.h"
 #include "modules/sharing.h"
-#include <ATen/Context.h>
 
 namespace abreast {
 namespace {
@@ -25,7 +25,7 @@ bool is_plain(const at::Tensor& tensor) {
                                          Key::FuncTorchDynamicLayerFrontMode, Key::Tracer});
   return SharingScope::current() != nullptr && tensor.is_cpu() &&
          tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() && 
+         !tensor.is_nested() &&
          !(tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_).has_any(kOthers) &&
          tensor.numel() > 0 && !tensor._fw_grad(0).defined();
 }
@@ -47,20 +47,22 @@ class Linear final : public Operation {
     const at::Tensor x = inputs[0].reshape({-1, weight.size(1)});
     call.saved = {x};
     const at::Tensor bias = call.parameters.size() > 1 ? call.parameters[1] : at::Tensor();
-return {with_rows_of(inputs[0], is_library_faster() ? library::linear(x, weight, bias) : product_with_transpose(x, weight, bias))};
-}
+    return {with_rows_of(inputs[0], is_library_faster() ? library::linear(x, weight, bias)
+                                                        : product_with_transpose(x, weight, bias))};
+  }
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
     const at::Tensor& weight = call.parameters[0];
     const at::Tensor dy = output_gradients[0].reshape({-1, weight.size(0)});
     if (call.gradients[0].defined() && is_library_faster()) {
-call.gradients[0].addmm_(dy.t(), call.saved[0]);
-} else if (call.gradients[0].defined()) {
-add_kernel_gradient(call.gradients[0], dy, call.saved[0]);
-}
+      call.gradients[0].addmm_(dy.t(), call.saved[0]);
+    } else if (call.gradients[0].defined()) {
+      add_kernel_gradient(call.gradients[0], dy, call.saved[0]);
+    }
     if (call.gradients.size() > 1 && call.gradients[1].defined()) call.gradients[1].add_(dy.sum(0));
     if (!call.wants_gradient[0]) return Tensors(1);
-    return {with_rows_of(output_gradients[0], is_library_faster() ? dy.mm(weight) : linear_forward(dy, weight, {}))};
+    return {with_rows_of(output_gradients[0],
+                         is_library_faster() ? dy.mm(weight) : linear_forward(dy, weight, {}))};
   }
 };
 

@@ -13,9 +13,9 @@ namespace abreast {
 
 // Which of a store's parameters have had a gradient on this worker.
 struct UsedParameters {
-const ParameterStore* store = nullptr;
-size_t count = 0;  // of them all
-std::set<ParameterId> ids;
+  const ParameterStore* store = nullptr;
+  size_t count = 0;  // of them all
+  std::set<ParameterId> ids;
 };
 
 // A user's own code as a node: a whole module, a part of a traced one, or a custom layer.

@@ -9,11 +9,11 @@
 
 #include <mutex>
 
+#include <c10/util/ScopeExit.h>
 #include "base/error.h"
 #include "model/layers/batch_normalization.h"
 #include "modules/differentiable.h"
 #include "modules/fast_layers.h"
-#include <c10/util/ScopeExit.h>
 
 namespace abreast {
 namespace {
@@ -36,10 +36,16 @@ class ChannelsLast final : public Operation {
  public:
   explicit ChannelsLast(std::shared_ptr<const Operation> inner) : inner_(std::move(inner)) {}
 
-  Tensors forward(Call& call, const Tensors& inputs) const override { return moved(inner_->forward(call, moved(inputs, 1, -1)), -1, 1); }
-  Tensors backward(Call& call, const Tensors& gradients) const override { return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1); }
+  Tensors forward(Call& call, const Tensors& inputs) const override {
+    return moved(inner_->forward(call, moved(inputs, 1, -1)), -1, 1);
+  }
+  Tensors backward(Call& call, const Tensors& gradients) const override {
+    return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1);
+  }
   void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
-  void backward_without_samples(Call& call) const override { inner_->backward_without_samples(call); }
+  void backward_without_samples(Call& call) const override {
+    inner_->backward_without_samples(call);
+  }
 
  private:
   static Tensors moved(Tensors tensors, int64_t from, int64_t to) {
@@ -70,7 +76,7 @@ at::Tensor instance_norm(const at::Tensor& x, Optional weight, Optional bias, Op
                          Optional variance, bool uses_input, double momentum, double epsilon,
                          bool uses_cudnn) {
   Sharing* const outer = std::exchange(current_sharing, nullptr);
-const auto restore = c10::make_scope_exit([&] { current_sharing = outer; });
+  const auto restore = c10::make_scope_exit([&] { current_sharing = outer; });
   return library::instance_norm(x, weight, bias, mean, variance, uses_input, momentum, epsilon,
                                 uses_cudnn);
 }
@@ -160,7 +166,7 @@ at::Tensor normalize_batch(const at::Tensor& x, const Normalization& given) try 
                                              .epsilon = given.epsilon,
                                              .averages_unbiased = given.averages_unbiased})};
   if (is_channels_last) use.operation = std::make_shared<ChannelsLast>(use.operation);
-use.call.step.training = true;
+  use.call.step.training = true;
   use.call.batch_group = sharing.group;
   use.has_samples = sharing.has_samples;
   use.state = {or_else(given.mean, 0), or_else(given.variance, 1)};
@@ -175,7 +181,8 @@ use.call.step.training = true;
   if (!is_repeat && sharing.group != nullptr && sharing.witness)
     sharing.witness(given.mean.defined() ? given.mean : or_else(given.weight, 1));
 
-  at::Tensor y = apply_differentiably(use, values, {or_else(given.weight, 1), or_else(given.bias, 0)})
+  at::Tensor y =
+      apply_differentiably(use, values, {or_else(given.weight, 1), or_else(given.bias, 0)})
           .to(x.scalar_type());
   if (known != nullptr && !is_repeat)
     known->insert(known->end(), use.call.statistics.begin(), use.call.statistics.end());

@@ -142,6 +142,7 @@ void CustomLoop::end_step(int64_t size) {
   worker_.clock.switch_to(
       Activity::input);  // or whatever else the program does until its next step
   pace_.count_step(size, Pace::seconds_since(std::exchange(last_step_, Pace::now())));
+  if (pace_.is_usage_due()) worker_.send(model_->usage());
   if (pace_.is_news_due()) {
     pace_.tell({fmt::format("epoch {}", epoch_), worker_.step - epoch_steps_.begin,
                 epoch_steps_.size(), pace_.rate(), epoch_seconds(), tally_.scores()});
@@ -196,6 +197,7 @@ void CustomLoop::end_epoch() {
   tally_.settle();
   check_loss(tally_, worker_);
   worker_.clock.switch_to(Activity::uncounted);
+  pace_.end_timeline();
   const std::string title = fmt::format("epoch {}", epoch_);
   const EpochRecord record{epoch_, tally_.scores()};
   const int64_t steps = worker_.step - epoch_steps_.begin;

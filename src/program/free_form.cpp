@@ -109,8 +109,7 @@ double FreeForm::backward(const Measured& loss, bool retains_graph) {
   for (const ParameterStore::Flat& bucket : store_.buckets())
     sums.push_back(loop_.model().peers().all_reduce(bucket.gradients));
   for (Pending& sum : sums) sum.wait();
-  for (const ParameterId id : unused_parameters(worker_, used))
-    tensors_[id].mutable_grad().reset();
+  for (const ParameterId id : unused_parameters(worker_, used)) tensors_[id].mutable_grad().reset();
   worker_.journal.enter(Phase::compute);
   return ratio(total, count);
 }

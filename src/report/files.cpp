@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <cmath>
 #include "base/error.h"
 #include "base/json.h"
 
@@ -22,7 +23,41 @@ std::string csv_text(std::string text) {
   return quoted + '"';
 }
 
+Json timeline_json(const std::vector<Span>& spans) {
+  const auto rounded = [](double seconds) { return std::round(seconds * 1e7) / 1e7; };
+  Json json = Json::array();
+  for (const Span& span : in_outline(spans))
+    json.push_back({span.activity, span.step, rounded(span.begin), rounded(span.seconds)});
+  return json;
+}
+
+Json verdict_json(const std::optional<RunVerdict>& verdict) {
+  if (!verdict) return nullptr;
+  return {{"bottleneck", verdict->bottleneck},
+          {"device", verdict->device},
+          {"evidence", verdict->evidence},
+          {"change", verdict->change},
+          {"speed_up", verdict->speed_up ? Json(*verdict->speed_up) : Json()},
+          {"measured", verdict->is_measured}};
+}
+
 }  // namespace
+
+std::vector<Span> in_outline(const std::vector<Span>& spans) {
+  constexpr size_t kMostSpans = 400;
+  std::vector<Span> outline;
+  for (const Span& span : spans) {
+    if (span.step >= spans.front().step + kOutlinedSteps) break;
+    if (!outline.empty() && outline.back().activity == span.activity &&
+        outline.back().step == span.step) {
+      outline.back().seconds += span.seconds;
+      continue;
+    }
+    if (outline.size() == kMostSpans) break;
+    outline.push_back({span.activity, "", span.step, span.begin, span.seconds});
+  }
+  return outline;
+}
 
 std::string report_json(const RunReport& report) {
   Json json{{"format", kReportFormat},
@@ -36,10 +71,23 @@ std::string report_json(const RunReport& report) {
             {"predicted_samples_per_second", report.predicted_samples_per_second},
             {"profile_seconds", report.profile_seconds},
             {"link_test_seconds", report.link_test_seconds},
+            {"link_bytes_per_second", report.link_bytes_per_second},
+            {"verdict", verdict_json(report.verdict)},
+            {"layout",
+             {{"stages", report.layout.stages},
+              {"pinned", report.layout.is_pinned},
+              {"fits_one_device", report.layout.fits_one_device},
+              {"single_samples_per_second", report.layout.single_samples_per_second},
+              {"paying_batch_size", report.layout.paying_batch_size}}},
             {"history", Json::array()},
             {"epoch_seconds", report.epoch_seconds},
             {"devices", Json::array()},
+            {"links", Json::array()},
             {"events", Json::array()}};
+  for (const auto& [from, to, latency, rate] : report.links) {
+    json["links"].push_back(
+        {{"from", from}, {"to", to}, {"latency_seconds", latency}, {"bytes_per_second", rate}});
+  }
   for (const auto& [epoch, scores] : report.history) {
     json["history"].push_back(with_scores({{"epoch", epoch}}, scores));
   }
@@ -56,7 +104,8 @@ std::string report_json(const RunReport& report) {
                                {"peak_resident_bytes", device.usage.peak_resident_bytes},
                                {"compute_seconds", device.usage.compute_seconds},
                                {"wait_seconds", device.usage.wait_seconds},
-                               {"input_seconds", device.usage.input_seconds}});
+                               {"input_seconds", device.usage.input_seconds},
+                               {"timeline", timeline_json(device.timeline)}});
   }
   for (const auto& [kind, device, step, message] : report.events) {
     json["events"].push_back(

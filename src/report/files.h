@@ -8,6 +8,10 @@ namespace abreast {
 
 inline constexpr int kReportFormat = 1;
 
+// A timeline short enough to store and to draw: neighbours of one activity and step become one
+// span.
+std::vector<Span> in_outline(const std::vector<Span>& spans);
+
 std::string report_json(const RunReport& report);
 std::string history_csv(const RunReport& report);
 // One object on one line.

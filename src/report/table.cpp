@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "report/verdict.h"
 
 namespace abreast {
 
@@ -19,17 +20,21 @@ std::string format_scores(const Scores& scores) {
   return fmt::format("{}", fmt::join(parts, "  "));
 }
 
+std::string device_label(const RunReport& report, const DeviceRecord& device) {
+  const auto is_elsewhere = [&](const DeviceRecord& other) { return other.host != device.host; };
+  return printable(std::ranges::any_of(report.devices, is_elsewhere)
+                       ? device.host + "/" + device.name
+                       : device.name);
+}
+
 std::string device_table(const RunReport& report) {
   using Row = std::array<std::string, 6>;
   std::vector<Row> rows{{"device", "samples", "compute", "waiting", "input", "peak memory"}};
-  const bool with_hosts = std::ranges::any_of(
-      report.devices, [&](const DeviceRecord& d) { return d.host != report.devices.front().host; });
   for (const DeviceRecord& device : report.devices) {
     rows.push_back(
-        {(with_hosts ? printable(device.host) + "/" : "") + device.name,
-         format_count(device.usage.samples), format_seconds(device.usage.compute_seconds),
-         format_seconds(device.usage.wait_seconds), format_seconds(device.usage.input_seconds),
-         format_bytes(device.usage.peak_memory_bytes)});
+        {device_label(report, device), format_count(device.usage.samples),
+         format_seconds(device.usage.compute_seconds), format_seconds(device.usage.wait_seconds),
+         format_seconds(device.usage.input_seconds), format_bytes(device.usage.peak_memory_bytes)});
   }
   std::array<size_t, 6> widths{};
   for (const Row& row : rows) {
@@ -41,8 +46,14 @@ std::string device_table(const RunReport& report) {
     for (size_t i = 1; i < row.size(); ++i) table += fmt::format("   {:>{}}", row[i], widths[i]);
     table += '\n';
   }
-  return table + fmt::format("{} at {} samples a second\n", format_count(report.steps, "step"),
-                             format_count(std::llround(report.samples_per_second)));
+  table += fmt::format("{} at {} samples a second\n", format_count(report.steps, "step"),
+                       format_count(std::llround(report.samples_per_second)));
+  if (const auto& verdict = report.verdict) {
+    table += fmt::format("verdict: {}\n  bottleneck: {}; {}\n  what would help most: {}\n",
+                         describe_speed_up(*verdict), describe_bottleneck(*verdict),
+                         verdict->evidence, verdict->change);
+  }
+  return table;
 }
 
 }  // namespace abreast

@@ -25,7 +25,7 @@
 namespace abreast {
 
 // The last two are errands: they need LibTorch, which a supervisor does not load.
-enum class Task { train, evaluate, predict, plan, survey_gpus, use_torchrun_store };
+enum class Task { train, evaluate, predict, plan, test_links, survey_gpus, use_torchrun_store };
 
 // A file that the supervisor opened, and its workers inherit.
 struct SharedFile {
@@ -105,6 +105,7 @@ struct Job {
   std::optional<int64_t> micro_batches;
   uint64_t seed = 0;
   bool shuffle = false;
+  bool traces = false;
   std::vector<std::string> class_weights;
   Monitoring monitoring;
   keras::SaveFormat save_format = keras::SaveFormat::keras;

@@ -30,6 +30,25 @@ void check(const at::Tensor& arrived, const at::Tensor& expected, int other_end)
                                 other_end < 0 ? "an all-reduce" : "the link"));
 }
 
+template <typename Call>
+double mean_seconds(const Worker& worker, int repeats, const Call& call) {
+  const double start = wall_seconds(worker.device);
+  for (int i = 0; i < repeats; ++i) call().wait();
+  return (wall_seconds(worker.device) - start) / repeats;
+}
+
+// Calls `time` for ever larger counts of values, until the next would take too long. It must give
+// the same answer in every worker that takes part.
+void sweep_sizes(const Worker& worker, int peer, bool tells,
+                 const std::function<double(int64_t count, int repeats)>& time,
+                 int64_t most_bytes) {
+  for (int64_t bytes = 8; bytes <= most_bytes; bytes *= 16) {
+    const double seconds = time(bytes / int64_t{sizeof(float)}, bytes < 1 << 20 ? 10 : 3);
+    if (tells) worker.send(LinkTimed{peer, bytes, seconds});
+    if (seconds > 0.05) return;
+  }
+}
+
 void test_pair(const Worker& worker, Communicator& everyone, int peer, int64_t count) {
   const auto message = [&](int from, int to) {
     return pattern(RandomKey(from).with(to), count, 1 << 24);
@@ -55,7 +74,55 @@ double test_all_reduce(const Worker& worker, Communicator& everyone, int64_t cou
   return seconds;
 }
 
+double time_pair(const Worker& worker, Communicator& everyone, int peer, int64_t count,
+                 int repeats) {
+  const auto swap_number = [&](double mine) {
+    const at::Tensor out = at::empty({1}, at::kFloat).fill_(mine).to(worker.device);
+    const at::Tensor in = out.new_zeros({1});
+    everyone.exchange({{peer, out}}, {{peer, in}}).wait();
+    return std::max(in.item<double>(), out.item<double>());
+  };
+  test_pair(worker, everyone, peer, count);
+  const at::Tensor values = at::empty({2, count}, at::kFloat).zero_().to(worker.device);
+  swap_number(0);
+  return swap_number(mean_seconds(worker, repeats, [&] {
+    return everyone.exchange({{peer, values[0]}}, {{peer, values[1]}});
+  }));
+}
+
+double time_all_reduce(const Worker& worker, Communicator& everyone, int64_t count, int repeats) {
+  test_all_reduce(worker, everyone, count);
+  const at::Tensor values = at::empty({count}, at::kFloat).zero_().to(worker.device);
+  worker.gather(worker.everyone(), {0});
+  const double seconds = mean_seconds(worker, repeats, [&] { return everyone.all_reduce(values); });
+  return std::ranges::max(worker.gather(worker.everyone(), {seconds})).front();
+}
+
 }  // namespace
+
+void sweep_links(const Job& job, const Worker& worker) {
+  const at::Tensor values = pattern(RandomKey(0), 64, 1 << 10);
+  if (!values.to(worker.device).mul(2).cpu().equal(values.mul(2)))
+    throw Error(Failure::device, "it computes wrong values");
+  if (worker.count == 1) return;
+  worker.journal.set_step_seconds(1);
+  const bool has_gpus =
+      std::ranges::any_of(job.roster.posts, [](const Post& post) { return post.device.is_gpu(); });
+  const int64_t most_bytes = has_gpus ? 128 << 20 : 8 << 20;
+  Communicator& everyone = worker.connect(worker.everyone());
+  for (const int round : pairing_rounds(worker.count, /*most=*/64)) {
+    const int peer = worker.id ^ round;
+    const auto time = [&](int64_t count, int repeats) {
+      return time_pair(worker, everyone, peer, count, repeats);
+    };
+    if (peer < worker.count) sweep_sizes(worker, peer, worker.id < peer, time, most_bytes);
+    worker.gather(worker.everyone(), {0});
+  }
+  const auto time = [&](int64_t count, int repeats) {
+    return time_all_reduce(worker, everyone, count, repeats);
+  };
+  sweep_sizes(worker, -1, worker.id == 0, time, most_bytes);
+}
 
 LinksPassed test_links(const Worker& worker, int64_t large_bytes) {
   Communicator& everyone = worker.connect(worker.everyone());

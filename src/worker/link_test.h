@@ -22,4 +22,7 @@ class CorruptLink : public Error {
 // then `large_bytes`.
 LinksPassed test_links(const Worker& worker, int64_t large_bytes);
 
+// The same for `abreast doctor`, at many sizes, each of which it also times.
+void sweep_links(const Job& job, const Worker& worker);
+
 }  // namespace abreast

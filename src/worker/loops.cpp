@@ -65,12 +65,14 @@ bool Loops::run(Pass& pass, int64_t end, const Attend& attend) {
     goes_on = attend(pass.tally.take_requests());
 
     pace_.count_step(size, Pace::seconds_since(std::exchange(last, Pace::now())));
+    if (pace_.is_usage_due()) worker_.send(model_.usage());
     if (pace_.is_news_due() || is_last || !goes_on) {
       pace_.tell({pass.title, worker_.step - pass.steps.begin, pass.steps.size(), pace_.rate(),
                   pass.seconds, pass.tally.scores()});
     }
   }
   worker_.clock.switch_to(Activity::uncounted);
+  pace_.end_timeline();
   worker_.send(model_.usage());
   return goes_on;
 }

@@ -22,6 +22,16 @@ struct LinksPassed {
   double all_reduce_bytes_per_second = 0;
 };
 
+struct LinkTimed {
+  int peer = -1;  // for an all-reduce
+  int64_t bytes = 0;
+  double seconds = 0;
+};
+
+struct Traced {
+  std::vector<Span> spans;
+};
+
 // Of the table in which workers find each other.
 struct Entry {
   std::string key;
@@ -48,6 +58,8 @@ struct Planned {
   bool has_statistics = false;  // if so, the micro-batch's size is part of the mathematics
   double predicted_samples_per_second = 0;
   double profile_seconds = 0;
+  std::vector<LinkRecord> links;
+  RunLayout layout;
 };
 
 struct Advanced {
@@ -100,9 +112,9 @@ struct Failed {
 // A worker that exits without this or Failed has failed, whatever its status.
 struct Finished {};
 
-using Message =
-    std::variant<Ready, LinksPassed, Entry, EntryWanted, Planned, Advanced, EpochEnded, DeviceUsage,
-                 Event, DraftWanted, Saved, Review, GpuSurvey, Failed, Finished>;
+using Message = std::variant<Ready, LinksPassed, LinkTimed, Traced, Entry, EntryWanted, Planned,
+                             Advanced, EpochEnded, DeviceUsage, Event, DraftWanted, Saved, Review,
+                             GpuSurvey, Failed, Finished>;
 
 struct TestLinks {};
 

@@ -6,6 +6,7 @@
 #include "worker/checkpointing.h"
 #include "worker/feeding.h"
 #include "worker/fitting.h"
+#include "worker/link_test.h"
 #include "worker/origin.h"
 #include "worker/own_feeding.h"
 #include "worker/planning.h"
@@ -222,7 +223,11 @@ class ModelJob {
 }  // namespace
 
 void run_job(const Job& job, Worker& worker) {
-  run_own_job(job, worker, {});
+  if (job.task == Task::test_links) {
+    sweep_links(job, worker);
+  } else {
+    run_own_job(job, worker, {});
+  }
 }
 
 std::optional<Descriptor> run_own_job(const Job& job, Worker& worker, const OwnCode& own) try {

@@ -35,7 +35,7 @@ Subject subject_of(const OwnModel& model, const Objective* objective,
   const keras::Architecture& architecture = model.architecture;
   Subject subject{architecture.graph, architecture.layers, objective, optimizer, model.placement};
   if (!model.trace) return subject;
-  
+
   // The job may have frozen some weights, and the objective have left out some outputs.
   subject.trace = [&] {
     Graph traced = model.trace();

@@ -22,7 +22,6 @@ struct OwnModel {
   // The same model as a node for each layer, with the same parameters and outputs. It throws if
   // there is no such graph, and is empty if there is nothing finer to be had.
   std::function<Graph()> trace;
-  
 
   // Fills a tensor with a parameter's first values. False leaves it to the parameter's initializer.
   std::function<bool(ParameterId, const at::Tensor&)> initialize;

@@ -13,6 +13,20 @@ void Pace::count_step(int64_t size, double seconds) {
   recent_seconds_[steps_ % 3] = seconds;
   const auto [low, high] = std::minmax(recent_seconds_[0], recent_seconds_[1]);
   worker_.journal.set_step_seconds(std::clamp(recent_seconds_[2], low, high));
+  if (steps_ == 1 && worker_.traced_steps > 0) timeline_.emplace(worker_);
+  if (steps_ > worker_.traced_steps) end_timeline();
+}
+
+void Pace::end_timeline() {
+  if (!timeline_ || steps_ < 2) return;
+  timeline_->tell();
+  timeline_.reset();
+}
+
+bool Pace::is_usage_due() {
+  if (seconds_since(last_usage_) < 3) return false;
+  last_usage_ = now();
+  return true;
 }
 
 bool Pace::is_news_due() {

@@ -3,7 +3,7 @@
 #include <array>
 #include <chrono>
 
-#include "worker/worker.h"
+#include "worker/timeline.h"
 
 namespace abreast {
 
@@ -29,6 +29,10 @@ class Pace {
   // It says so a few times a second.
   bool is_news_due();
   void tell(Progress progress) const;
+  // And this every few seconds, since it makes the host wait for the device.
+  bool is_usage_due();
+  // Tells what it has of the timeline, which begins after the first step.
+  void end_timeline();
 
  private:
   Worker& worker_;
@@ -37,6 +41,8 @@ class Pace {
   double timed_seconds_ = 0;
   std::array<double, 3> recent_seconds_{};
   Time last_news_;
+  Time last_usage_ = now();
+  std::optional<Timeline> timeline_;
 };
 
 }  // namespace abreast

@@ -9,6 +9,7 @@
 #include "model/rewrite.h"
 #include "plan/describe.h"
 #include "plan/explanation.h"
+#include "plan/network.h"
 #include "plan/profile_file.h"
 #include "worker/profiler.h"
 #include "worker/stopwatch.h"
@@ -47,6 +48,18 @@ Hardware find_hardware(const Job& job, const Worker& worker) {
 // The worker that tells the supervisor: the plan's lead, unless its devices are not here.
 int teller_of(const Job& job, const Plan& plan) {
   return job.planning.profile ? 0 : plan.devices().front();
+}
+
+std::vector<LinkRecord> link_records(const Profile& profile, int devices) {
+  constexpr int kMostDevices = 128;
+  const Network network(profile);
+  std::vector<LinkRecord> links;
+  for (int to = 1; to < std::min(devices, kMostDevices); ++to) {
+    for (int from = 0; from < to; ++from)
+      links.push_back({from, to, network.link(from, to).latency_seconds,
+                       network.link(from, to).bytes_per_second});
+  }
+  return links;
 }
 
 class Decider {
@@ -198,7 +211,7 @@ class Decider {
     }
     if (!subject_.trace) return attempts;
     return !is_placed_apart() ? std::vector<Rewrites>{{}, {.traced = true}}
-                         : std::vector<Rewrites>{{.traced = true}};
+                              : std::vector<Rewrites>{{.traced = true}};
   }
 
   bool is_placed_apart() const {
@@ -329,7 +342,15 @@ class Decider {
     message.profile_json = profile_text(profile, model.graph());
     message.explanation_text = explanation_text(model, explanation);
     message.explanation_json = explanation_json(model, explanation);
+    message.links = link_records(profile, static_cast<int>(message.devices.size()));
+    message.layout.fits_one_device =
+        explanation.speed_up > 0 || !search.best.contains(Family::one_device);
+    if (explanation.speed_up > 0)
+      message.layout.single_samples_per_second =
+          message.predicted_samples_per_second / explanation.speed_up;
     for (const Explanation::Idle& idle : explanation.idle) {
+      message.layout.paying_batch_size =
+          std::max(message.layout.paying_batch_size, idle.paying_batch_size);
       message.events.push_back(
           {"idle", device_names(profile)[idle.device], 0, "it is idle: " + idle.text()});
     }
@@ -351,6 +372,9 @@ class Decider {
     message.plan_json = plan_text(decision.stored, graph);
     message.has_statistics = request_.training && has_statistics(graph);
     message.profile_seconds = profile_seconds_;
+    message.layout = {std::ssize(plan.stages), planning_.plan ||
+                                                   !planning_.request.shares.empty() ||
+                                                   !request_.placement.empty()};
     message.settled = {decision.stored, uses_all_cores, planned_bytes};
     adopt(message.settled);
     const Group used = runnable.devices();

@@ -19,7 +19,6 @@ struct Subject {
   const OptimizerSpec* optimizer = nullptr;  // null unless it trains
   std::vector<PlaceRule> placement;          // which the options' rules come after
   std::function<Graph()> trace;              // see OwnModel
-  
 };
 
 Subject subject_of(const OwnModel& model, const Objective* objective,

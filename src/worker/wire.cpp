@@ -14,7 +14,8 @@ ABREAST_SERIALIZE(Overrides, optimizer, learning_rate, schedule, clipping, losse
 ABREAST_SERIALIZE(Advanced, steps, samples_per_second, progress)
 ABREAST_SERIALIZE(ArraySource, name, descriptor, offset, type, shape, column_major, channel)
 ABREAST_SERIALIZE(DataSource, inputs, labels, weights, samples)
-ABREAST_SERIALIZE(DeviceRecord, id, name, host, memory_limit_bytes, predicted_memory_bytes, usage)
+ABREAST_SERIALIZE(DeviceRecord, id, name, host, memory_limit_bytes, predicted_memory_bytes, usage,
+                  timeline)
 ABREAST_SERIALIZE(DeviceUsage, samples, layers, weight_bytes, peak_memory_bytes,
                   peak_resident_bytes, compute_seconds, wait_seconds, input_seconds)
 ABREAST_SERIALIZE(Draft, path)
@@ -34,9 +35,11 @@ ABREAST_SERIALIZE(Gpu, pci_address, uuid)
 ABREAST_SERIALIZE(GpuSurvey, gpus, problem)
 ABREAST_SERIALIZE(HostAddress, name, address)
 ABREAST_SERIALIZE(Job, task, roster, transport, planning, files, overrides, has_own_code, given,
-                  reviews, epochs, steps, validation_split, micro_batches, seed, shuffle,
+                  reviews, epochs, steps, validation_split, micro_batches, seed, shuffle, traces,
                   class_weights, monitoring, save_format, packs_predictions,
                   steps_between_validations, steps_between_checkpoints, position, errand)
+ABREAST_SERIALIZE(LinkRecord, from, to, latency_seconds, bytes_per_second)
+ABREAST_SERIALIZE(LinkTimed, peer, bytes, seconds)
 ABREAST_SERIALIZE(LinksPassed, all_reduce_bytes_per_second)
 ABREAST_SERIALIZE(Monitoring, score, min_delta, stop_patience, plateau_patience, plateau_factor,
                   least_rate, keeps_best)
@@ -47,7 +50,7 @@ ABREAST_SERIALIZE(Plan, batch_size, micro_batch_size, stages, eager, shard_optim
                   bucket_bytes, overlap)
 ABREAST_SERIALIZE(Planned, settled, summary, devices, events, plan_json, profile_json,
                   explanation_text, explanation_json, classes_json, predictions, has_statistics,
-                  predicted_samples_per_second, profile_seconds)
+                  predicted_samples_per_second, profile_seconds, links, layout)
 ABREAST_SERIALIZE(Planning, request, rules, memory_limits, memory_caps, all_cores, plan, profile,
                   settled)
 ABREAST_SERIALIZE(PlanRequest, batch_size, training, optimizer_slots, can_shard, label_bytes,
@@ -62,15 +65,19 @@ ABREAST_SERIALIZE(Requests, checkpoint, stop)
 ABREAST_SERIALIZE(Review, kind, step, steps_per_epoch, last_step, learning_rate, scores)
 ABREAST_SERIALIZE(Rewrites, kept_apart, splits, traced)
 ABREAST_SERIALIZE(Roster, hosts, posts, events)
+ABREAST_SERIALIZE(RunLayout, stages, is_pinned, fits_one_device, single_samples_per_second,
+                  paying_batch_size)
 ABREAST_SERIALIZE(Saved, problem, config)
 ABREAST_SERIALIZE(SeriesSource, key, name, parts, is_flat, may_name_classes, texts,
                   has_ordered_texts, first_text)
 ABREAST_SERIALIZE(Settled, stored, uses_all_cores, planned_bytes)
 ABREAST_SERIALIZE(SharedFile, name, descriptor)
+ABREAST_SERIALIZE(Span, activity, name, step, begin, seconds)
 ABREAST_SERIALIZE(Stage, nodes, replicas, recompute)
 ABREAST_SERIALIZE(StoredPlan, rewrites, plan, devices)
 ABREAST_SERIALIZE(StoreErrand, store, key, value)
 ABREAST_SERIALIZE(TextFile, name, text)
+ABREAST_SERIALIZE(Traced, spans)
 
 std::string encode(const Job& job) {
   return encoded(job);

@@ -36,6 +36,7 @@ struct Worker {
   int64_t idle_bytes = 0;  // of a program's own tensors, which no limit counts
   // For a failure's report: the step in progress, and, if another plan might do better, the memory
   // that this one expected of the device (0 if it had no estimate).
+  int64_t traced_steps = 0;
   int64_t step = 0;
   std::optional<int64_t> planned_bytes;
 

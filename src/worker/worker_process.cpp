@@ -103,6 +103,7 @@ void WorkerProcess::open_device(int id, const Accelerator& accelerator) {
                            .memory = *memory_,
                            .journal = journal_,
                            .clock = ActivityClock(device)});
+  if (job_.task == Task::train) worker_->traced_steps = job_.traces ? kTracedSteps : kOutlinedSteps;
   worker_->team = worker_->everyone();
   worker_->connect = [this](const Group& group) -> Communicator& { return communicator(group); };
   worker_->buffer_bytes = [this] {

@@ -13,6 +13,7 @@
 #include "data/array_file.h"
 #include "data/classes.h"
 #include "data/sheet.h"
+#include "doctor/output.h"
 #include "graph/names.h"
 #include "keras/architecture.h"
 #include "keras/archive.h"
@@ -23,6 +24,8 @@
 #include "model/optimizer.h"
 #include "plan/plan_file.h"
 #include "plan/profile_file.h"
+#include "report/page.h"
+#include "report/reading.h"
 
 namespace abreast {
 namespace {
@@ -78,6 +81,14 @@ void config(std::string_view bytes) {
       std::vector<std::string>{"train", "model", "--config", descriptor_path(file.get())});
 }
 
+void pasted(std::string_view bytes) {
+  const Descriptor file = file_of(bytes);
+  doctor::Diagnosis diagnosis;
+  diagnosis.originals = doctor::examine_files({descriptor_path(file.get())}, diagnosis.findings);
+  diagnosis_json(diagnosis);
+  diagnosis_patch(diagnosis);
+}
+
 // Lines of NAME=value.
 void launchers(std::string_view bytes) {
   Variables variables;
@@ -105,6 +116,8 @@ void run(std::string_view bytes) try {
           {"keras", keras_dialects},
           {"graph", graph},
           {"config", config},
+          {"doctor", pasted},
+          {"report", [](std::string_view text) { report_html(read_report(text, "report")); }},
           {"manifest", [](std::string_view text) { read_manifest(std::string(text), "manifest"); }},
           {"plan", [](std::string_view text) { read_plan(std::string(text), "plan"); }},
           {"safetensors",

@@ -12,12 +12,19 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 
 from bench.background import Background
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("ABREAST_BUILD", ROOT / "build"))
 CORES = sorted(os.sched_getaffinity(0))
+DATA = Path(os.environ.get("ABREAST_DATA", ROOT.parent / "shared" / "data"))
+
+# Under CI its absence is a failure.
+needs_data = pytest.mark.skipif(
+    not DATA.is_dir() and not os.environ.get("CI"), reason=f"{DATA} is absent"
+)
 
 
 def random(*shape, seed=0):

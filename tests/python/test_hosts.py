@@ -8,7 +8,7 @@ import pytest
 
 from bench.background import wait_for
 from bench.network import Network, can_make_hosts
-from harness import CORES, Abreast, Run, assert_all_close
+from harness import CORES, Abreast, Run, architecture, assert_all_close
 from jobs import BASE, FIRST, MODEL, SECOND, X, Y, assert_identical, kinds
 
 pytestmark = pytest.mark.skipif(
@@ -39,9 +39,9 @@ class Site:
         for host in self.hosts[1:]:
             host.learn(self.alpha.address, "alpha")
 
-    def start(self, rank, x=X, variables=None, **options):
+    def start(self, rank, x=X, variables=None, model=MODEL, **options):
         own = {"host_rank": rank, "devices": [FIRST, SECOND][rank % 2], "out": self.outs[rank]}
-        command = self.abreast.command("train", MODEL, x=x, y=Y, **(own | self.options | options))
+        command = self.abreast.command("train", model, x=x, y=Y, **(own | self.options | options))
         return self.abreast.spawn([*self.hosts[rank].prefix, *command], variables)
 
     def start_and_hold(self, **options):
@@ -225,3 +225,39 @@ def test_a_frozen_worker_on_another_host_is_named(site, undisturbed):
     (fault,) = kinds(site.run, "fault")
     assert re.match(rf"{SECOND} on beta .* frozen", fault["message"])
     assert_identical(site.run, undisturbed)
+
+
+def test_the_doctor_times_the_links_between_hosts(site):
+    site.publish_chief()
+    command = [
+        site.abreast.program,
+        "doctor",
+        "--json",
+        "--coordinator",
+        "alpha:2222",
+        "--hosts",
+        2,
+    ]
+    tasks = [
+        site.abreast.spawn(
+            [*site.hosts[rank].prefix, *command, "--host-rank", rank, "--devices", device]
+        )
+        for rank, device in enumerate([FIRST, SECOND])
+    ]
+    chief, other = (json.loads(task.finish()) for task in tasks)
+    assert {tuple(link["devices"]) for link in chief["links"]} == {
+        (f"alpha/{FIRST}", f"beta/{SECOND}")
+    }
+    assert {link["operation"] for link in chief["links"]} == {"exchange", "all_reduce"}
+    assert "own-name-is-loopback" in [finding["code"] for finding in other["findings"]]
+
+
+def test_a_run_that_a_link_holds_back_gets_that_verdict(site):
+    site.publish_chief()
+    site.network.limit_rate(40_000_000)
+    wide = architecture(
+        (4, 3), ("Flatten", {}), *[("Dense", {"units": units}) for units in (256, 256, 1)]
+    )
+    finish([site.start(rank, model=wide, shares="even") for rank in range(2)])
+    verdict = site.run.report["verdict"]
+    assert (verdict["bottleneck"], verdict["speed_up"] < 1) == ("link", True)

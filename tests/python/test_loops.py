@@ -52,7 +52,8 @@ FREE_FORM = (
                 open("died", "w").close()
                 os.kill(os.getpid(), 9)
     model.eval()
-    hits = sum((model(a).argmax(1) == b).sum().item() for a, b in loop.shares(loader, training=False))
+    hits = sum((model(a).argmax(1) == b).sum().item()
+               for a, b in loop.shares(loader, training=False))
     print(abreast.all_reduce(hits), abreast.all_gather(torch.ones(abreast.rank() + 1))[1].tolist())
     loop.finish()
     torch.save(model.state_dict(), "state.pt")
@@ -185,7 +186,8 @@ def test_fit_twice_under_a_launcher(scripts):
         torch.manual_seed(int(sys.argv[1]))
         model = nn.Linear(4, 2)
         for _ in range(2):
-            report = abreast.fit(model, *routed(), loss="mse", optimizer="sgd", learning_rate=0.1, shuffle=False, batch_size=6, **on(1))
+            report = abreast.fit(model, *routed(), loss="mse", optimizer="sgd", learning_rate=0.1,
+                                 shuffle=False, batch_size=6, **on(1))
         torch.save(model.state_dict(), f"state-{sys.argv[1]}.pt")
         print(report and len(report["devices"]))
         """

@@ -1,21 +1,14 @@
 """Other people's models and real data, from the folder `shared/data` beside the checkout."""
 
 import json
-import os
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
-from harness import ROOT, assert_close
+from harness import DATA, assert_close, needs_data
 
-DATA = Path(os.environ.get("ABREAST_DATA", ROOT.parent / "shared" / "data"))
-
-# Under CI its absence is a failure.
-pytestmark = pytest.mark.skipif(
-    not DATA.is_dir() and not os.environ.get("CI"), reason=f"{DATA} is absent"
-)
+pytestmark = needs_data
 
 
 def test_learns_the_crop_data_and_goes_back_into_keras(abreast):

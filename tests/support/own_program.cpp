@@ -20,20 +20,28 @@ struct Layers {
   torch::nn::BatchNorm1d norm{5};
   torch::nn::Linear head{5, 2};
 
-  abreast::Tensors learning() const { return {first->weight, first->bias, norm->weight, norm->bias, head->weight, head->bias}; }
-  abreast::Tensors state() const { return {first->weight, norm->weight, norm->running_mean, norm->running_var, head->bias}; }
+  abreast::Tensors learning() const {
+    return {first->weight, first->bias, norm->weight, norm->bias, head->weight, head->bias};
+  }
+  abreast::Tensors state() const {
+    return {first->weight, norm->weight, norm->running_mean, norm->running_var, head->bias};
+  }
 };
 
 abreast::Batch batch_of(const abreast::Batch& all, int64_t step) {
-  const auto rows = [&](const at::Tensor& x) { return x.slice(0, step * kBatch, (step + 1) * kBatch); };
+  const auto rows = [&](const at::Tensor& x) {
+    return x.slice(0, step * kBatch, (step + 1) * kBatch);
+  };
   return {{rows(all.inputs[0])}, {rows(all.labels[0])}};
 }
 
 void train_plainly(Layers& layers, const abreast::Batch& all) {
   for (int64_t step = 0; step * kBatch < kSamples; ++step) {
     const abreast::Batch batch = batch_of(all, step);
-    at::mse_loss(layers.head(layers.norm(layers.first(batch.inputs[0]).tanh())), batch.labels[0]).backward();
-    for (const at::Tensor& weight : layers.learning()) weight.detach().sub_(std::exchange(weight.mutable_grad(), {}), kRate);
+    at::mse_loss(layers.head(layers.norm(layers.first(batch.inputs[0]).tanh())), batch.labels[0])
+        .backward();
+    for (const at::Tensor& weight : layers.learning())
+      weight.detach().sub_(std::exchange(weight.mutable_grad(), {}), kRate);
   }
 }
 
@@ -46,7 +54,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): Abreast
 
   Layers ours;
   Layers theirs;
-  for (size_t i = 0; i < ours.learning().size(); ++i) theirs.learning()[i].detach().copy_(ours.learning()[i].detach());
+  for (size_t i = 0; i < ours.learning().size(); ++i)
+    theirs.learning()[i].detach().copy_(ours.learning()[i].detach());
   const abreast::Batch all{{at::randn({kSamples, 3})}, {at::randn({kSamples, 2})}};
 
   abreast::Model model;

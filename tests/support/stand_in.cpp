@@ -18,6 +18,7 @@
 
 #include "base/atomic_file.h"
 #include "base/text.h"
+#include "base/error.h"
 
 namespace abreast::testing {
 namespace {
@@ -317,7 +318,12 @@ class StandInAccelerator final : public Accelerator {
       found.gpus.push_back({.uuid = "stand-in-" + std::to_string(i)});
     return found;
   }
-  c10::Device bind(int index) const override { return stand_in_device(index); }
+  c10::Device bind(int index) const override {
+    const char* unusable = std::getenv("TEST_UNUSABLE_GPU");
+    if (unusable != nullptr && unusable == std::to_string(index))
+      throw bad_input("gpu:{} (a stand-in) cannot be used", index);
+    return stand_in_device(index);
+  }
   std::unique_ptr<DeviceMemory> memory(c10::Device) const override {
     return std::make_unique<StandInMemory>();
   }

@@ -4,9 +4,9 @@
 #include <ATen/ops/stack.h>
 
 #include "comm/communicator.h"
+#include "model/channels.h"
 #include "model/layers/batch_normalization.h"
 #include "model/layers/layers.h"
-#include "model/channels.h"
 
 namespace abreast {
 namespace {
@@ -46,21 +46,21 @@ class BatchNormalization final : public Operation {
     const at::Tensor inverse = moments.variance.add(options_.epsilon).rsqrt_();
     const at::Tensor factor = options_.scale ? inverse.mul(call.parameters[0]) : inverse;
     if (call.backward_follows) call.saved = {x, moments.mean, inverse, factor, moments.count, mask};
-const at::Tensor y = map_channels({x, moments.mean}, factor, options_.center ? call.parameters[beta_index()] : at::Tensor());
-return {y.reshape(inputs[0].sizes())};
+    const at::Tensor y = map_channels(
+        {x, moments.mean}, factor, options_.center ? call.parameters[beta_index()] : at::Tensor());
+    return {y.reshape(inputs[0].sizes())};
   }
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
     const Shifted centered{call.saved[0], call.saved[1]};
-const at::Tensor& inverse = call.saved[2];
-const at::Tensor& factor = call.saved[3];
-const at::Tensor& mask = call.saved[5];
-const at::Tensor dy = folded(output_gradients[0]);
+    const at::Tensor& inverse = call.saved[2];
+    const at::Tensor& factor = call.saved[3];
+    const at::Tensor& mask = call.saved[5];
+    const at::Tensor dy = folded(output_gradients[0]);
     const at::IntArrayRef shape = output_gradients[0].sizes();
     const bool learns = call.gradients[0].defined();
     at::Tensor sums;
-    if (learns || !options_.frozen)
-      sums = channel_sums({dy}, centered);
+    if (learns || !options_.frozen) sums = channel_sums({dy}, centered);
     // This replica's part only: reducing the buckets adds up the parts, once.
     if (learns && options_.scale) call.gradients[0].addcmul_(sums[1], inverse);
     if (learns && options_.center) call.gradients[beta_index()].add_(sums[0]);
@@ -69,10 +69,12 @@ const at::Tensor dy = folded(output_gradients[0]);
 
     if (call.batch_group != nullptr) call.batch_group->all_reduce(sums).wait();
     sums.div_(call.saved[4]).mul_(factor).neg_();
-const at::Tensor slope = sums[1].mul(inverse.square());
-if (!mask.defined()) return {map_channels(centered, slope, sums[0], dy, factor).reshape(shape)};
-return {map_channels({dy}, factor, {}).addcmul_(mask, map_channels(centered, slope, sums[0])).reshape(shape)};
-}
+    const at::Tensor slope = sums[1].mul(inverse.square());
+    if (!mask.defined()) return {map_channels(centered, slope, sums[0], dy, factor).reshape(shape)};
+    return {map_channels({dy}, factor, {})
+                .addcmul_(mask, map_channels(centered, slope, sums[0]))
+                .reshape(shape)};
+  }
 
   void forward_without_samples(Call& call) const override {
     if (!uses_batch(call) || call.batch_group == nullptr) return;
@@ -101,18 +103,21 @@ return {map_channels({dy}, factor, {}).addcmul_(mask, map_channels(centered, slo
   Moments batch_moments(Call& call, const at::Tensor& x, const at::Tensor& mask) const {
     if (!call.statistics.empty())
       return {call.statistics[0], call.statistics[1], call.statistics[2]};
-    const at::Tensor count = mask.defined() ? mask.sum().expand({options_.channels}) : x.new_full({options_.channels}, x.size(0) * x.size(2));
-const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
-// Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
-const at::Tensor some = mask.defined() ? x.mul(mask) : x.narrow(0, 0, divide_up(x.size(0), 8));
-const at::Tensor guess = channel_sums({some}, {some})[0];
-mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
-const Shifted deviations = mask.defined() ? Shifted{x.sub(guess.unsqueeze(1)).mul_(mask)} : Shifted{x, guess};
-const at::Tensor sums = channel_sums(deviations, deviations);
-const at::Tensor error = sums[0].div(divisor);
-const at::Tensor mean = guess.add(error);
-const at::Tensor squares = sums[1].addcmul(sums[0], error, -1).clamp_min_(0);
-Moments moments = call.batch_group == nullptr
+    const at::Tensor count = mask.defined()
+                                 ? mask.sum().expand({options_.channels})
+                                 : x.new_full({options_.channels}, x.size(0) * x.size(2));
+    const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
+    // Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
+    const at::Tensor some = mask.defined() ? x.mul(mask) : x.narrow(0, 0, divide_up(x.size(0), 8));
+    const at::Tensor guess = channel_sums({some}, {some})[0];
+    mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
+    const Shifted deviations =
+        mask.defined() ? Shifted{x.sub(guess.unsqueeze(1)).mul_(mask)} : Shifted{x, guess};
+    const at::Tensor sums = channel_sums(deviations, deviations);
+    const at::Tensor error = sums[0].div(divisor);
+    const at::Tensor mean = guess.add(error);
+    const at::Tensor squares = sums[1].addcmul(sums[0], error, -1).clamp_min_(0);
+    Moments moments = call.batch_group == nullptr
                           ? Moments{mean, squares.div(divisor), divisor}
                           : merge_moments(*call.batch_group, at::stack({count, mean, squares}));
     move_averages(call, moments);

@@ -1,0 +1,173 @@
+#include "api/diagnosis.h"
+
+#include "api/task.h"
+#include "base/text.h"
+#include "doctor/this_host.h"
+#include "supervisor/attempt.h"
+#include "supervisor/fault.h"
+#include "supervisor/muster.h"
+
+namespace abreast {
+namespace {
+
+using doctor::Diagnosis;
+using doctor::LinkTime;
+
+// Tries every route in turn, each with fresh workers, so that one which hangs costs a deadline.
+class LinkSweep final : private Client {
+ public:
+  LinkSweep(const PreparedJob& prepared, Fleet& fleet, Console& console, Diagnosis& diagnosis)
+      : prepared_(prepared),
+        fleet_(fleet),
+        console_(console),
+        diagnosis_(diagnosis),
+        job_(prepared.job) {}
+
+  void run() {
+    Muster(fleet_, console_, prepared_.options.min_hosts).gather();
+    const std::map<int, Offer> offers = fleet_.offers();
+    job_.roster = make_roster(offers, fleet_.station().cluster.tasks_share_hosts);
+    const Ladder ladder =
+        choose_routes(route_request(job_.roster, offers, prepared_.options.transport));
+    if (!ladder.warning.empty())
+      diagnosis_.findings.add("unknown", {.text = ladder.warning},
+                              "whether peer-to-peer transfers work",
+                              "set NCCL_P2P_DISABLE=0 to try them, at the risk of a reboot");
+    for (const Route& route : ladder.routes) {
+      while (!job_.roster.posts.empty() && !try_route(route)) continue;
+      if (job_.roster.posts.size() < 2) break;
+    }
+    if (job_.roster.posts.size() == 1)
+      diagnosis_.findings.add(
+          "shows", {}, job_.roster.names().front() + " works, and alone it has no links to test");
+  }
+
+ private:
+  // Returns false if it has to be tried again, without a device that cannot be used.
+  bool try_route(const Route& route) {
+    route_ = route.name;
+    job_.transport = route.transport;
+    if (job_.roster.posts.size() > 1)
+      console_.say(fmt::format("testing {} on {}", route.name, list_some(job_.roster.names())));
+    const size_t first = diagnosis_.links.size();
+    bool is_done = true;
+    try {
+      run_attempt(fleet_, job_, route.environment, *this);
+      if (job_.roster.posts.size() > 1)
+        diagnosis_.findings.add(
+            "shows", {},
+            fmt::format("LibTorch computes on each device, and {} carried every value intact",
+                        route.name));
+    } catch (const Fault& fault) {
+      is_done = report(fault, route);
+    }
+    fleet_.halt();
+    fleet_.waiting().throw_if_interrupted();
+    const std::span own = std::span(diagnosis_.links).subspan(first);
+    std::ranges::stable_sort(
+        own, {}, [](const LinkTime& link) { return std::tie(link.is_all_reduce, link.devices); });
+    find_slow_pairs(own);
+    return is_done;
+  }
+
+  bool report(const Fault& fault, const Route& route) {
+    const auto is_refused = [&](const Post& post) {
+      return fault.cause().symptom.starts_with(post.device.name() + " (");
+    };
+    if (std::erase_if(job_.roster.posts, is_refused) > 0) {
+      diagnosis_.findings.add("gpu-unusable", {}, fault.what(), fault.hint());
+      return false;
+    }
+    diagnosis_.findings.add("link-broken", {}, route.name, fault.what(), route.fix);
+    diagnosis_.findings.add(
+        "unknown", {}, fmt::format("with {}, the links that come after the broken one", route.name),
+        "test them with other --devices");
+    return true;
+  }
+
+  void find_slow_pairs(std::span<const LinkTime> links) {
+    std::map<std::vector<std::string>, double> best;
+    for (const LinkTime& link : links) {
+      if (!link.is_all_reduce)
+        best[link.devices] = std::max(best[link.devices], link.algorithm_bandwidth());
+    }
+    std::vector<double> rates;
+    rates.reserve(best.size());
+    for (const auto& [pair, rate] : best) rates.push_back(rate);
+    std::ranges::sort(rates);
+    for (const auto& [pair, rate] : best) {
+      const double usual = rates[rates.size() / 2];
+      if (4 * rate < usual)
+        diagnosis_.findings.add("link-slow", {}, route_, pair[0], pair[1],
+                                format_bytes(std::llround(rate)),
+                                format_bytes(std::llround(usual)));
+    }
+  }
+
+  void before_link_test() override {}
+
+  void take(int worker, Message message) override {
+    const auto* timed = std::get_if<LinkTimed>(&message);
+    if (timed == nullptr) return;
+    const std::vector<std::string> names = job_.roster.names();
+    const bool is_all_reduce = timed->peer < 0;
+    diagnosis_.links.push_back(
+        {route_, is_all_reduce ? names : std::vector{names[worker], names[timed->peer]},
+         is_all_reduce, timed->bytes, timed->seconds});
+  }
+
+  Status attend() override { return {.gives_up = fleet_.waiting().stop_request().has_value()}; }
+
+  const PreparedJob& prepared_;
+  Fleet& fleet_;
+  Console& console_;
+  Diagnosis& diagnosis_;
+  Job job_;
+  std::string route_;
+};
+
+void test_links(Options options, const Environment& environment, Diagnosis& diagnosis) try {
+  options.own.has_model = options.own.has_data = true;  // it needs neither
+  run_task(Task::test_links, options, environment,
+           [&](const PreparedJob& prepared, Fleet& fleet, Chronicle&) {
+             LinkSweep(prepared, fleet, environment.console, diagnosis).run();
+           });
+} catch (const Error& error) {
+  if (error.failure() == Failure::input && !options.devices.empty()) throw;
+  diagnosis.findings.add("link-broken", {}, "starting the link test", error.what(),
+                         error.hint().empty() ? "mend the findings above" : error.hint());
+}
+
+}  // namespace
+
+Diagnosis diagnose(const std::vector<std::string>& files, const Options& options,
+                   const Environment& environment) {
+  Diagnosis diagnosis;
+  if (!files.empty()) {
+    if (!options.given.empty())
+      throw bad_input("--{} is for examining this host, and not files", options.given.front());
+    diagnosis.originals = doctor::examine_files(files, diagnosis.findings);
+    return diagnosis;
+  }
+  Host host = Host::current();
+  host.root = options.root;
+  if (std::error_code absent; !is_directory(host.root, absent))
+    throw bad_input("--root: {} is no folder", options.root);
+  doctor::examine_host(host, options.cluster, environment.variables,
+                       options.deadlines.timeout.value_or(Seconds(30)), diagnosis.findings);
+  const auto is_fatal = [](const doctor::Finding& finding) {
+    return finding.rule->code == "driver-stuck" || finding.rule->code == "launcher-invalid";
+  };
+  if (!options.tests_links && (options.transport || !options.devices.empty()))
+    throw bad_input("--no-links leaves nothing for --devices or --transport to decide");
+  if (options.tests_links && std::ranges::none_of(diagnosis.findings.sorted(), is_fatal)) {
+    test_links(options, environment, diagnosis);
+  } else {
+    diagnosis.findings.add("unknown", {},
+                           "whether LibTorch can use each device, and whether their links work",
+                           "run the link test");
+  }
+  return diagnosis;
+}
+
+}  // namespace abreast

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace abreast::doctor {
+
+// Reads text as people paste it, a piece at a time: as UTF-8, and without colour codes.
+class PastedText {
+ public:
+  PastedText(int descriptor, std::string name) : descriptor_(descriptor), name_(std::move(name)) {}
+
+  // Empty at the end.
+  std::string next();
+
+  // The file as it is, if it is small and in UTF-8; otherwise empty.
+  std::string_view original() const {
+    return pieces_ == 1 && order_ == Order::none ? original_ : std::string_view();
+  }
+
+ private:
+  enum class Order { none, little, big };  // of UTF-16
+
+  std::string read_piece();
+  void drop_escapes(std::string& text);
+
+  int descriptor_;
+  std::string name_;
+  int64_t pieces_ = 0;
+  Order order_ = Order::none;
+  std::string original_;
+  enum class Escape { outside, begun, within } escape_ = Escape::outside;
+};
+
+struct Line {
+  int64_t number = 0;
+  std::string text;
+};
+
+// Without what kubectl, a launcher or a quoting mail has put in front.
+std::vector<Line> lines_of(std::string_view text, int64_t first_number);
+
+}  // namespace abreast::doctor
