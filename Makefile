@@ -53,7 +53,7 @@ test-slurm: build
 test-slow: build
 	$(call set_up,bench)
 	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/python/test_applications.py tests/python/test_formats.py \
-	  tests/python/test_packages.py
+	  tests/python/test_packages.py tests/python/test_tensorflow.py
 
 sanitize:
 	$(call set_up,test)

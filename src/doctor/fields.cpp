@@ -71,9 +71,9 @@ std::string meant_resource(const std::string& key) {
   static const RE2 other(R"(hugepages-.*|nvidia\.com/(?:mig-.+|gpu[.-].+|gpu(?:mem|cores).*))");
   if (std::ranges::count(plain, key) > 0 || RE2::FullMatch(key, other)) return "";
   const std::string lower = lowercase(key);
+  const auto has = [&](const char* part) { return lower.find(part) != std::string::npos; };
   const bool is_unowned_gpu =
-      key.find('/') == std::string::npos &&
-      (lower.find("gpu") != std::string::npos || lower.find("nvidia") != std::string::npos);
+      has("/") ? lower.starts_with("nvidia") && has("/gpu") : has("gpu") || has("nvidia");
   return is_unowned_gpu ? std::string(kGpu) : near_miss(key, plain);
 }
 
@@ -166,7 +166,7 @@ class Checker {
       rename(field, meant);
     } else if (!home.empty()) {
       findings_.add("misplaced-field", {file_, field.line, field.key + ":"}, field.key, home,
-                    consequence(field.key));
+                    consequence(field.key == kGpu ? "limits" : field.key));
     } else {
       findings_.add("unknown-field", {file_, field.line, field.key + ":"}, field.key, name);
     }

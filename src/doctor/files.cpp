@@ -22,7 +22,8 @@ class Excerpts {
   // An empty piece ends the file.
   void take(const std::string& next) {
     static const RE2 sign(
-        R"(apiVersion|MiB|GPU\d\s+(?:X|NV|P|NODE|S)|Ready|NAME\s+GPU|cluster\\?["'])", RE2::Latin1);
+        R"(apiVersion|kind:|MiB|GPU\d\s+(?:X|NV|P|NODE|S)|Ready|NAME\s+GPU|cluster\\?["'])",
+        RE2::Latin1);
     if (RE2::PartialMatch(current_, sign) && ++count_ <= kMost) {
       const size_t end = next.size() <= kAround ? next.size() : next.rfind('\n', kAround) + 1;
       const std::vector<Line> lines = lines_of(before_ + current_ + next.substr(0, end),

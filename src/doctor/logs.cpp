@@ -39,7 +39,11 @@ const std::vector<std::pair<Logs::Sign, std::string_view>>& Logs::signs() {
       {Sign::job, R"(Initialize GrpcChannelCache for job (\w+) -> \{.{0,0}([^}]{1,1000})\})"},
       {Sign::ranks, R"(n[rR]anks (\d+) (?:cudaDev|nNodes))"},
       {Sign::strategy,
-       R"(MirroredStrategy|CollectiveAllReduce|ParameterServer|CentralStorage|tf\.distribute|multi_gpu_model|_all_reduce|NCCL|nccl|[Hh]orovod|hvd\.|GrpcChannelCache)"},
+       R"(Strategy(?:V\d)?(?:\(| with | eagerly)|Distribute Coordinator|CollectiveReduce|Reduce to /|multi_gpu_model\(|_all_reduce|NCCL (?:INFO|WARN|version)|horovodrun -|/horovod/|hvd\.|\]<std(?:out|err)>|GrpcChannelCache)"},
+      {Sign::bus, R"((?:pciBusID|pci bus id): ([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}))"},
+      {Sign::rank, R"(\[\d+,(\d+)\]<std(?:out|err)>)"},
+      {Sign::rank, R"(# Rank (\d+) (?:Group \d+ )?Pid)"},
+      {Sign::interrupt, "KeyboardInterrupt"},
       {Sign::collective_strategy,
        "MultiWorkerMirroredStrategy|CollectiveAllReduce|CollectiveReduce"},
       {Sign::interface, R"((?:Using interface|: Using) (?:\[0\])?(lo|docker0):)"},
@@ -48,13 +52,13 @@ const std::vector<std::pair<Logs::Sign, std::string_view>>& Logs::signs() {
       {Sign::watchdog,
        R"(Rank (\d+)\] Watchdog caught collective operation timeout: WorkNCCL\(((?:SeqNum=\d+, )?OpType=\w+(?:, NumelIn=\d+)?))"},
       {Sign::start,
-       R"(Created (?:TensorFlow )?device|Successfully opened dynamic library|Started server with target|Init COMPLETE|NCCL version|NCCL INFO|Epoch 1/|Graph was finalized)"},
+       R"(Created (?:TensorFlow )?device|Successfully opened dynamic library|Started server with target|Init COMPLETE|NCCL version|NCCL INFO|Epoch 1/|Graph was finalized|# Using devices)"},
       {Sign::progress,
-       R"([Ll]oss[:=] ?-?\d|loss \d+\.\d|s/step|it/s|s/it|samples/s|(?:img|images|examples)/sec|global_step/sec|ETA: \d|Epoch (?:[2-9]|\d\d+)/|samples a second|Avg bus bandwidth)"},
+       R"([Ll]oss['"]?[:=] ?-?\d|loss \d+\.\d|s/step|\dit/s|\ds/it|\d float (?:sum|none)|samples/s|(?:img|images|examples)/sec|global_step/sec|ETA: \d|Epoch (?:[2-9]|\d\d+)/|samples a second|Avg bus bandwidth)"},
       {Sign::failure,
        R"(Traceback \(most recent call last\)|Segmentation fault|core dumped|NCCL WARN|terminate called|Check failed)"},
       {Sign::framework,
-       R"(tensorflow/\w+/|(?:INFO|WARNING):tensorflow|\[c10d\]|torch[./]distributed|ProcessGroup(?:NCCL|Gloo)|NCCL INFO|horovodrun|samples a second|batch [\d,]+ (?:= [\d,]+ on|through))"},
+       R"(tensorflow/\w+/|(?:INFO|WARNING):tensorflow|\[c10d\]|torch[./]distributed|ProcessGroup(?:NCCL|Gloo)|NCCL INFO|horovodrun|NAME READY STATUS|samples a second|batch [\d,]+ (?:= [\d,]+ on|through))"},
   };
   return all;
 }
@@ -84,11 +88,33 @@ void Logs::take(size_t expression, Hit hit) {
   const Sign sign = signs()[expression].first;
   // Prose and any other program's output may have these.
   has_recognised_ |= sign != Sign::strategy && sign != Sign::collective_strategy &&
-                     sign != Sign::no_connection && sign != Sign::failure && sign != Sign::peers;
-  if (Hits& hits = hits_[sign]; hits.empty() || !hit.captures.empty() || sign == Sign::start) {
-    if (sign == Sign::start) hits.clear();
-    hits.push_back(std::move(hit));
-  }
+                     sign != Sign::no_connection && sign != Sign::failure && sign != Sign::peers &&
+                     sign != Sign::interrupt;
+  const bool is_each_wanted =
+      !hit.captures.empty() || sign == Sign::start || sign == Sign::progress;
+  if (Hits& hits = hits_[sign]; hits.empty() || is_each_wanted) hits.push_back(std::move(hit));
+}
+
+// What comes before a log's start-up is a model being loaded, or prose; as is what is in backticks.
+bool Logs::has_stepped() {
+  std::map<std::string, int64_t> starts;
+  for (const Hit& hit : hits_[Sign::start]) starts.emplace(hit.evidence.file, hit.evidence.line);
+  const auto is_step = [&](const Hit& hit) {
+    return hit.evidence.line >= starts[hit.evidence.file] &&
+           hit.evidence.text.find('`') == std::string::npos;
+  };
+  return std::ssize(hits_[Sign::progress]) >= Scanner::kMostHits ||
+         std::ranges::any_of(hits_[Sign::progress], is_step);
+}
+
+// Where each process has one card, each calls its own GPU 0.
+size_t Logs::count_gpus_of_processes() {
+  std::set<std::string> buses;
+  for (const Hit& hit : hits_[Sign::bus]) buses.insert(hit.captures[0]);
+  size_t count = buses.size();
+  for (const Hit& hit : hits_[Sign::rank]) count = std::max(count, 1 + number_in(hit.captures[0]));
+  for (const Hit& hit : hits_[Sign::ranks]) count = std::max(count, number_in(hit.captures[0]));
+  return count;
 }
 
 // Returns the most GPUs that one process had.
@@ -172,7 +198,8 @@ void Logs::conclude_watchdogs() {
 }
 
 void Logs::conclude_silence(size_t gpus, size_t tasks) {
-  if (!has(Sign::start) || has(Sign::progress) || has(Sign::failure) || has_cause_) return;
+  if (!has(Sign::start) || has_stepped() || has_cause_) return;
+  if (has(Sign::failure) && !has(Sign::interrupt)) return;
   const Evidence& last = hits_[Sign::start].back().evidence;
   if (gpus > 1) findings_.add("stops-on-several-gpus", last, gpus);
   if (tasks > 1) findings_.add("stops-in-cluster", last);
@@ -180,8 +207,7 @@ void Logs::conclude_silence(size_t gpus, size_t tasks) {
 }
 
 void Logs::conclude() {
-  size_t gpus = conclude_hardware();
-  for (const Hit& hit : hits_[Sign::ranks]) gpus = std::max(gpus, number_in(hit.captures[0]));
+  const size_t gpus = std::max(conclude_hardware(), count_gpus_of_processes());
   if (has(Sign::ranks))
     findings_.add(
         "shows", hits_[Sign::ranks].front().evidence,
@@ -189,7 +215,7 @@ void Logs::conclude() {
   conclude_peers();
   const size_t tasks = conclude_cluster();
   conclude_watchdogs();
-  if (has(Sign::interface) && has(Sign::no_connection)) {
+  if (has(Sign::interface) && has(Sign::no_connection) && !has_stepped()) {
     const Hit& hit = hits_[Sign::interface].front();
     findings_.add("wrong-interface", hit.evidence, hit.captures[0]);
     has_cause_ = true;

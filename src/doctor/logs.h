@@ -21,6 +21,9 @@ class Logs {
   enum class Sign {
     card,
     visible,
+    bus,
+    rank,
+    interrupt,
     peers,
     job,
     ranks,
@@ -41,6 +44,8 @@ class Logs {
   void take(size_t expression, Hit hit);
   bool has(Sign sign) { return !hits_[sign].empty(); }
 
+  bool has_stepped();
+  size_t count_gpus_of_processes();
   size_t conclude_hardware();
   void conclude_peers();
   size_t conclude_cluster();

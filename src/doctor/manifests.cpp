@@ -49,6 +49,14 @@ double cpus_of(const Replicas& replicas) {
              : parse_number<double>(text).value_or(0);
 }
 
+std::string command_of(const Replicas& replicas) {
+  std::string command;
+  for (const char* key : {"command", "args"}) {
+    for (const Yaml& word : replicas.trainer[key].children) command += word.text + ' ';
+  }
+  return command;
+}
+
 const Yaml& main_container(const Yaml& pod, std::string_view name) {
   const std::vector<Yaml>& containers = pod["spec"]["containers"].children;
   if (containers.empty()) return pod["spec"]["containers"];
@@ -102,8 +110,10 @@ class Judge {
       for (const Yaml& role : roles.key.ends_with("ReplicaSpecs") ? std::span(roles.children)
                                                                   : std::span<const Yaml>()) {
         const std::string name = lowercase(role.key);
+        // With parameter servers, no step waits for the chief.
+        const bool has_servers = roles["PS"].exists() && roles["PS"]["replicas"].text != "0";
         add(role.key, role, role["template"], role["replicas"],
-            name == "chief" || name == "master" || name == "worker");
+            name == "worker" || (!has_servers && (name == "chief" || name == "master")));
       }
     }
     if (kind_ == "Pod") add("pod", spec, manifest_, spec["none"]);
@@ -144,17 +154,21 @@ class Judge {
 
   void check_several_gpus(const Replicas& replicas, int64_t gpus) const {
     static const RE2 launcher(
-        R"(abreast|torchrun|torch\.distributed|horovodrun|mpirun|mpiexec|accelerate|deepspeed|\bray\b|\btune run)");
-    std::string command;
-    for (const char* key : {"command", "args"}) {
-      for (const Yaml& word : replicas.trainer[key].children) command += word.text + ' ';
-    }
+        R"(abreast|torchrun|torch\.distributed|horovodrun|mpirun|mpiexec|accelerate|deepspeed|\bray\b|\btune run|\.sh\b)");
+    const std::string command = command_of(replicas);
     const Yaml& spec = manifest_["spec"];
     // An image's own command cannot be seen, and a runtime's is torchrun.
     bool is_one = replicas.trainer["command"].exists() && !RE2::PartialMatch(command, launcher);
     is_one |= spec["nprocPerNode"].text == "1" || replicas.trainer["numProcPerNode"].text == "1";
-    if (kind_ == "MPIJob")
-      is_one = parse_number<int64_t>(spec["slotsPerWorker"].text).value_or(1) == 1;
+    is_one |= RE2::PartialMatch(command, "--nproc[_-]per[_-]node[ =]1 ");
+    if (kind_ == "MPIJob") {
+      const auto gives_slots = [](const Replicas& other) {
+        return RE2::PartialMatch(command_of(other),
+                                 " (?:-H|-N|--?host|--?npernode|--?oversubscribe) |ppr:");
+      };
+      is_one = parse_number<int64_t>(spec["slotsPerWorker"].text).value_or(1) == 1 &&
+               std::ranges::none_of(all_, gives_slots);
+    }
     if (is_one)
       findings_.add(
           "several-gpus-one-process",
@@ -190,6 +204,9 @@ class Judge {
     const Yaml& policy = replicas.spec["restartPolicy"].exists()
                              ? replicas.spec["restartPolicy"]
                              : replicas.pod["spec"]["restartPolicy"];
+    if (!RE2::FullMatch(policy.text, "|Always|OnFailure|Never|ExitCode|.*[{$].*"))
+      findings_.add("restart-policy", at(policy), replicas.role, policy.text,
+                    "there is no such policy");
     if (!replicas.trains) return;
     if (policy.text == "ExitCode")
       findings_.add("restart-policy", at(policy), replicas.role, policy.text,

@@ -59,6 +59,9 @@ std::string PastedText::next() {
     if (order_ != Order::none && !bytes.starts_with(mark)) bytes.insert(0, mark);
     text = order_ == Order::none && pieces_ > 1 ? std::move(bytes) : decode_text(bytes);
     drop_escapes(text);
+    // A web page gives no-break spaces.
+    if (text.find("\u00a0") != std::string::npos)
+      RE2::GlobalReplace(&text, RE2("\u00a0", RE2::Latin1), " ");
   }
   return text;
 }

@@ -100,7 +100,8 @@ const auto kRules = std::to_array<Rule>({
      "(?i:address already in use)|EADDRINUSE"},
     {"name-is-loopback", error, certain,
      "a host's name resolves to loopback there, so its peers were told to connect to themselves",
-     kRoutedAddress, R"((?:connect |remote=)\[127\.0\.1\.1\])"},
+     kRoutedAddress,
+     R"((?:connect |remote=)\[127\.0\.1\.1\]|connect \[127\.0\.0\.1\]:\d+: Connection refused)"},
     {"wrong-interface", error, guess,
      "NCCL chose the interface {0}, and then could not connect. Excluding one in "
      "NCCL_SOCKET_IFNAME, as in ^docker0, lets lo back in",
@@ -108,7 +109,8 @@ const auto kRules = std::to_array<Rule>({
     {"name-unknown", error, certain,
      "the coordinator's name did not resolve. In Kubernetes it exists only once its pod runs",
      "retry the look-up until a deadline, as Abreast does; if it never resolves, check the name",
-     "host not found: (?:Name or service not known|Temporary failure)"},
+     "host not found: (?:Name or service not known|Temporary failure)|cannot be "
+     "retrieved.{0,400}client socket has timed out"},
     {"unused-parameters", error, certain,
      "some parameters got no gradient on a rank, so DDP's reduction never finished",
      "give DDP find_unused_parameters=True, or use every parameter in every step. Abreast takes a "
@@ -120,7 +122,7 @@ const auto kRules = std::to_array<Rule>({
     {"ranks-missing", error, certain,
      "some ranks began a collective that others never did, or did with another size",
      "make every rank take the same branches and the same number of steps",
-     R"([Mm]issing ranks:|Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes|the workers called different collectives|has left the loop after step)"},
+     R"([Mm]issing ranks:|Stalled ranks:|Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes|the workers called different collectives|has left the loop after step)"},
     {"out-of-memory", error, certain,
      "a GPU ran out of memory. Replicas each hold the whole model, so more GPUs do not help by "
      "themselves",
@@ -131,6 +133,10 @@ const auto kRules = std::to_array<Rule>({
      "Running",
      "see `kubectl describe pod`; ask for no more GPUs than are free, and use gang scheduling",
      R"(\d/\d Pending|Insufficient nvidia\.com/gpu)"},
+    {"pods-failing", error, certain,
+     "some pods have failed or cannot start, and the others wait for them",
+     "see `kubectl describe pod`, and `kubectl logs --previous`",
+     R"(\d/\d (?:Init:)?(?:CrashLoopBackOff|Error \d|OOMKilled|ImagePullBackOff|ErrImagePull))"},
     {"hosts-missing", error, certain, "not every rank came to the start",
      "see the logs of those that are missing, and whether they can reach the coordinator's port",
      R"(seconds waiting for clients|Timed out initializing process group|client socket has timed out|RendezvousTimeoutError)"},
@@ -155,6 +161,10 @@ const auto kRules = std::to_array<Rule>({
      "TensorFlow could not load CUDA's libraries, and went on with the CPU",
      "install the CUDA and cuDNN that this TensorFlow was built for",
      "Skipping registering GPU devices"},
+    {"no-gpu-visible", warning, certain,
+     "CUDA could not start, or found no GPU, so this process works on the CPU",
+     "see CUDA_VISIBLE_DEVICES, and whether the container or pod was given a GPU",
+     "failed call to cuInit|No CUDA GPUs are available"},
     {"stops-on-several-gpus", warning, guess,
      "the log stops after start-up on {0} GPUs, with no step and no error. If the job hung there, "
      "the likeliest cause is broken peer-to-peer transfers, from the IOMMU or ACS",
@@ -175,7 +185,7 @@ const auto kRules = std::to_array<Rule>({
      "eager execution is on, so the replicas run one after another, and several GPUs are slower "
      "than one",
      "remove run_eagerly=True and run_functions_eagerly, and put the step in tf.function",
-     R"(Strategy eagerly has significant overhead|run_eagerly = True|functions_eagerly\(True\)|functions_eagerly` option is set)"},
+     R"(Strategy eagerly has significant overhead|[,(.] run_eagerly = True|functions_eagerly\(True\)|functions_eagerly` option is set)"},
     {"no-strategy", warning, guess,
      "TensorFlow claimed {0} GPUs, and nothing shows a distribution strategy. It takes memory on "
      "all, and computes on the first",
@@ -201,8 +211,12 @@ const auto kRules = std::to_array<Rule>({
      kOwnGpu},
     {"one-gpu-works", warning, guess, "GPU {0} works while {1} idle{2}",
      "the program does not spread its work; train with Abreast, or start a process for each GPU"},
+    {"one-gpu-full", warning, guess,
+     "GPU {0} is full beside empty ones, so the model is on it alone",
+     "train with Abreast, which splits the model over the devices"},
     {"gpus-spinning", warning, guess,
-     "every GPU is at 100% but draws little power, as when they wait in a collective that hangs",
+     "every GPU in use is at 100% but draws little power, as when they wait in a collective that "
+     "hangs",
      kPeerToPeer},
     {"peer-islands", warning, certain,
      "peer-to-peer links join only {0}. Traffic between those islands passes through the host",

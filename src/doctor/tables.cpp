@@ -83,15 +83,22 @@ void judge_loads(const std::map<int64_t, Card>& cards, const Evidence& evidence,
   std::vector<int64_t> busy;
   std::vector<int64_t> idle;
   bool are_held = true;
-  bool do_all_spin = true;
+  std::vector<int64_t> full;
+  size_t empty = 0;
+  size_t spinning = 0;
   for (const auto& [index, card] : cards) {
     if (card.load >= 20) busy.push_back(index);
     if (card.load <= 5) idle.push_back(index);
     are_held &= card.used >= 100;
-    do_all_spin &= card.load >= 99 && card.power < 0.4;
+    spinning += card.load >= 99 && card.power < 0.4 ? 1 : 0;
+    if (card.used >= card.total - card.total / 10) full.push_back(index);
+    empty += card.used < card.total / 10 ? 1 : 0;
   }
   if (cards.size() < 2) return;
-  if (do_all_spin) findings.add("gpus-spinning", evidence);
+  if (spinning > 1 && spinning + idle.size() == cards.size())
+    findings.add("gpus-spinning", evidence);
+  if (busy.empty() && full.size() == 1 && empty + 1 == cards.size())
+    findings.add("one-gpu-full", evidence, full.front());
   if (busy.size() != 1 || idle.size() + 1 != cards.size()) return;
   findings.add("one-gpu-works", evidence, busy.front(),
                fmt::format("{} {}", fmt::join(idle, ", "), idle.size() > 1 ? "are" : "is"),
@@ -106,8 +113,11 @@ void read_cards(const Joined& text, Findings& findings) {
     const double power = whole(cells[3]) > 0 ? static_cast<double>(whole(cells[2])) /
                                                    static_cast<double>(whole(cells[3]))
                                              : 1;
-    cards.emplace(whole(cells[0]), Card{cells[1], power, whole(cells[4]), whole(cells[5]),
-                                        cells[6] == "N/A" ? 10 : whole(cells[6])});
+    const Card seen{cells[1], power, whole(cells[4]), whole(cells[5]),
+                    cells[6] == "N/A" ? 10 : whole(cells[6])};
+    // Of several snapshots, the busiest counts.
+    Card& card = cards.emplace(whole(cells[0]), seen).first->second;
+    if (std::tie(seen.load, seen.power) > std::tie(card.load, card.power)) card = seen;
   }
   if (cards.empty()) return;
   std::vector<std::string> names;
@@ -131,7 +141,7 @@ void read_processes(const Joined& text, Findings& findings) {
   if (strays > 0 && gpus.size() > 1) findings.add("all-on-gpu-0", hits.front().evidence, strays);
 }
 
-// Transfers that stay behind PCIe switches, or on NVLink, need not pass the processor.
+// NVLink, and PCIe below one host bridge (PIX, PXB, PHB), can carry peer-to-peer transfers.
 void read_topology(const Joined& text, Findings& findings) {
   const std::vector<Hit> rows =
       text.find(R"(GPU(\d+)((?: (?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)){2,}))");
@@ -140,7 +150,7 @@ void read_topology(const Joined& text, Findings& findings) {
     if (whole(row.captures[0]) != std::ssize(linked)) break;
     std::vector<bool>& own = linked.emplace_back();
     for (const std::string& link : split(trim(row.captures[1]), ' '))
-      own.push_back(link.starts_with("NV") || link == "PIX" || link == "PXB");
+      own.push_back(link.starts_with("NV") || link.starts_with('P'));
   }
   if (linked.empty()) return;
   const std::string apart = islands(linked);
@@ -206,7 +216,8 @@ void read_tf_configs(const Joined& text, Findings& findings) {
       findings.add("shows", evidence,
                    fmt::format("a TF_CONFIG of {}: {}", format_count(cluster.size, "replica"),
                                list_some(cluster.task_names)));
-      if (!cluster.task_names.front().starts_with("worker") && cluster.size > 1)
+      if (!cluster.task_names.front().starts_with("worker") && cluster.size > 1 &&
+          json.find("\"ps\"") == std::string::npos)
         findings.add("chief-trains", evidence, cluster.size);
     } catch (const Error& error) {
       findings.add("tf-config-invalid", evidence, error.what());

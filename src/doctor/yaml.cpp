@@ -157,10 +157,18 @@ const Yaml& Yaml::operator[](std::string_view name) const {
 }
 
 std::vector<Lines> find_manifests(const Lines& lines) {
+  static const RE2 kind(R"(^ *kind: +"?(?:\w*Job|Pod)\b)", RE2::Latin1);
+  const bool is_fragment = std::ranges::none_of(
+      lines, [](const Line& line) { return line.text.find("apiVersion") != std::string::npos; });
   std::vector<Lines> blocks;
   for (size_t i = 0, earliest = 0; i < lines.size();) {
     const std::string& text = lines[i].text;
     const size_t place = text.find("apiVersion");
+    if (is_fragment && RE2::PartialMatch(text, kind)) {
+      const size_t end = take_yaml(lines, i, earliest, blocks.emplace_back());
+      i = earliest = end;
+      continue;
+    }
     if (place == std::string::npos || !RE2::PartialMatch(text, R"(apiVersion["']?\s*:)")) {
       ++i;
       continue;

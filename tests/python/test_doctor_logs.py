@@ -31,11 +31,12 @@ def watchdog(rank, count):
     )
 
 
-def nvidia_smi(loads, watts=200, processes=()):
+def nvidia_smi(loads, watts=200, processes=(), empty=()):
     text = "| NVIDIA-SMI 535.54   Driver Version: 535.54   CUDA Version: 12.2 |\n"
     for index, load in enumerate(loads):
         text += f"|   {index}  Tesla V100-PCIE      Off | 00000000:0{index}:00.0 Off |       0 |\n"
-        text += f"| N/A  45C  P0  {watts}W / 250W |  15000MiB / 16160MiB |  {load}%  Default |\n"
+        used = 400 if index in empty else 15000
+        text += f"| N/A  45C  P0  {watts}W / 250W |  {used}MiB / 16160MiB |  {load}%  Default |\n"
         text += "|                            |                      |      N/A |\n+------+\n"
     return text + "".join(
         f"|  {gpu}  N/A  N/A  {pid}  C  python  900MiB |\n" for gpu, pid in processes
@@ -57,6 +58,12 @@ NODES = """NAME  STATUS    ROLES   AGE  VERSION
 a     Ready     <none>  9d   v1.29.1
 b     NotReady  <none>  9d   v1.29.1
 """
+
+HOROVOD = "".join(
+    f"[1,{rank}]<stderr>:{line}\n" for rank in range(3) for line in tensorflow_start(1).splitlines()
+)
+NCCL_START = f"{NCCL}INFO comm 0x1 rank 0 nranks 2 cudaDev 0 - Init COMPLETE\n"
+INTERRUPTED = "Traceback (most recent call last):\nKeyboardInterrupt\n"
 
 # The code that must come first, a log, and words of the finding.
 CASES = [
@@ -118,6 +125,15 @@ CASES = [
     ("peer-left", "[pair.cc:534] Connection closed by peer [10.0.0.2]:41000", "not the cause"),
     ("gpus-not-loaded", TF + "Skipping registering GPU devices...", "CPU"),
     ("stops-on-several-gpus", tensorflow_start(3) + MIRRORED, "on 3 GPUs"),
+    ("stops-on-several-gpus", HOROVOD + INTERRUPTED, "on 3 GPUs"),
+    ("stops-on-several-gpus", f"2/2 [00:01, 1.9it/s]\n{NCCL_START}0/9 [00:00<?, ?it/s]", "on 2"),
+    ("stops-on-several-gpus", NCCL_START + "With one GPU I get `loss: 9.1`.", "on 2 GPUs"),
+    ("stops-on-several-gpus", "# Using devices\n#  Rank 0 Pid 7\n#  Rank 1 Pid 7\n", "on 2 GPUs"),
+    ("no-known-cause", NCCL_START + "{'loss': 2.3}\nI never use run_eagerly=True", "none of"),
+    ("no-strategy", f"I took MirroredStrategy out.\n{tensorflow_start(2)}{STEP}", "claimed 2"),
+    ("no-gpu-visible", TF + "failed call to cuInit: CUDA_ERROR_NO_DEVICE", "found no GPU"),
+    ("pods-failing", "rice-worker-1  0/1  CrashLoopBackOff  4  9m", "have failed"),
+    ("one-gpu-full", nvidia_smi([0, 0, 0], empty=[1, 2]), "GPU 0 is full"),
     ("stops-on-one-gpu", tensorflow_start(1), "cannot be the cause"),
     ("stops-in-cluster", CLUSTER, "waits for a peer"),
     (
@@ -142,7 +158,7 @@ CASES = [
     ("link-fallback", "For a lasting fix, see above; then run with --forget-links", "link test"),
     ("all-on-gpu-0", nvidia_smi([90, 90], processes=[(0, 7), (0, 8), (1, 8)]), "GPU 0 too"),
     ("one-gpu-works", nvidia_smi([97, 0, 0]), "GPU 0 works while 1, 2 are idle, though all hold"),
-    ("gpus-spinning", nvidia_smi([100, 100], watts=60), "little power"),
+    ("gpus-spinning", nvidia_smi([100, 100, 0], watts=60), "little power"),
     ("peer-islands", PEERS, "{0,1} {2,3}"),
     ("peer-islands", TOPOLOGY, "{0,1} {2}"),
     ("node-not-ready", NODES, "the node b"),
@@ -219,7 +235,8 @@ def wrapped(text, width):
         lambda text: text.replace("\n", " "),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
-        lambda text: re.sub("(?m)^", "[pod/rice-worker-0/tensorflow] ", wrapped(text, 90)),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
+        lambda text: wrapped(re.sub("(?m)^", "[pod/rice-worker-0/tensorflow] ", text), 90),
         lambda text: re.sub(r"(\w+) ", "\x1b[1;32m\\1\x1b[0m ", text),
         lambda text: f"It hangs \N{CRYING FACE}\n```\n{text}```\nAny idea?",
     ],

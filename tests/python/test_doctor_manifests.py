@@ -49,6 +49,14 @@ CASES = [
     ("manifest-unreadable", changed("train.py]", "train.py"), 16, "cannot be read"),
     ("one-cpu", changed("cpu: 4", "cpu: 1000m"), 16, "Chief trains on one CPU"),
     ("several-gpus-one-process", changed("gpu: 1", "gpu: 4"), 15, "Chief has 4 GPUs"),
+    (
+        "several-gpus-one-process",
+        changed("gpu: 1", "gpu: 4").replace("python", "torchrun, --nproc_per_node=1"),
+        15,
+        "4 GPUs",
+    ),
+    ("misspelled-field", changed("nvidia.com/gpu", "nvidia/gpu"), 19, "'nvidia.com/gpu' was meant"),
+    ("restart-policy", changed("OnFailure", "onFailure"), 9, "no such policy"),
     ("no-shared-memory", changed("gpu: 1", "gpu: 2"), 16, "no volume at /dev/shm"),
     ("sidecar", changed(GPU, GPU + "            - {name: proxy, image: p}\n"), 20, "'proxy'"),
     ("restart-policy", changed("OnFailure", "ExitCode"), 9, "ends the run"),
@@ -68,6 +76,14 @@ def test_each_rule(code, text, line, words):
     finding = diagnose(text)[code]
     assert words in finding["message"]
     assert finding["line"] == line
+
+
+def test_what_its_author_would_call_wrong_is_not_said():
+    assert (
+        diagnose(changed(GPU, "") + ROLE.format(role="PS", count=1).replace(GPU, "")).faults == []
+    )
+    script = changed("gpu: 1", "gpu: 2").replace("python, train.py", "bash, launch.sh")
+    assert diagnose(script).faults == ["no-shared-memory"]
 
 
 def test_the_rest_is_judged_as_it_will_be_once_mended():
@@ -113,8 +129,9 @@ def test_kubeflows_examples_and_each_slip_in_them():
         (f"Here it is:\n{textwrap.indent(MISSPELLED, '    ')}Thanks", 17),
         (textwrap.indent(MISSPELLED, "> "), 16),
         (MISSPELLED.replace("\n", " "), 1),
+        (MISSPELLED.replace(" ", "\N{NO-BREAK SPACE}"), 16),
+        (MISSPELLED.partition("\n")[2], 15),
     ],
-    ids=["crlf", "utf-16", "mark", "colour", "several", "fenced", "indented", "quoted", "one line"],
 )
 def test_as_people_paste_it(form, line):
     assert diagnose(form)["misspelled-field"]["line"] == line

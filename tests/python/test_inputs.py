@@ -217,10 +217,10 @@ def test_never_writes_over_an_input(abreast):
 def test_replaces_a_trained_model_only_when_told_and_only_with_another(abreast):
     first = abreast.train(CLASSIFIER, X, Y)
     shutil.rmtree(first.out / "checkpoints")
-    before = {file: file.read_bytes() for file in first.out.iterdir()}
+    before = {file: file.read_bytes() for file in first.out.rglob("*.*")}
     assert "--overwrite" in abreast.refusal(CLASSIFIER, X, Y, out=first.out)
     abreast.train(CLASSIFIER, X * np.nan, Y, out=first.out, overwrite=True, status=5)
-    assert {file: file.read_bytes() for file in first.out.iterdir()} == before
+    assert {file: file.read_bytes() for file in first.out.rglob("*.*")} == before
     assert (
         abreast.train(CLASSIFIER, X, Y, out=first.out, overwrite=True, steps=3).report["steps"] == 3
     )

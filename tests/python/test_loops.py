@@ -1,6 +1,7 @@
 """Custom loops, against the same loop in plain PyTorch."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from bench.runner import free_port
-from harness import BUILD, CORES
+from harness import BUILD, CORES, ROOT
 from modules import Cnn, Experts, assert_same_state, images, on, routed, seeded, sgd, train_plainly
 
 
@@ -122,6 +123,56 @@ def test_unused_parameters_and_accumulation(scripts):
     ).finish()
     expected = train_plainly(seeded(Experts), *routed(), 6, loss=functional.mse_loss)
     assert_same_state(load_file(scripts.folder / "run" / "model.safetensors"), expected)
+
+
+KERAS_LOOP = """
+    import keras
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(6), keras.layers.BatchNormalization(), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    optimizer, is_ours = sgd(model), sys.argv[1] == "ours"
+    batches = list(zip(*(array.split(6) for array in routed())))
+    loop = abreast.Loop(model, optimizer, **on(2, [2, 1])) if is_ours else None
+    for x, y in loop.shares(batches) if loop else batches:
+        optimizer.zero_grad()
+        loss = keras.losses.MeanSquaredError()(y, model(x, training=True))
+        loop.backward(loss) if loop else loss.backward()
+        optimizer.step()
+    loop and loop.finish()
+    torch.save({w.path: w.value.detach() for w in model.weights[2:]}, sys.argv[1])
+"""
+
+
+def test_the_port_of_a_gradient_tape_loop(scripts):
+    for job in [scripts.start(KERAS_LOOP, whose) for whose in ("ours", "plain")]:
+        job.finish()
+    assert_same_state(torch.load(scripts.folder / "ours"), torch.load(scripts.folder / "plain"))
+
+
+STORED_LOOP = """
+    model = nn.Linear(2, 1)
+    model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.zeros(1)})
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    schedule, kept = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), {"steps": 0}
+    x = torch.arange(24.0).view(12, 2) / 10
+    loop = abreast.Loop(model, optimizer, keep=[kept], out=sys.argv[1], **on(1))
+    for epoch in loop.epochs(int(sys.argv[2])):
+        for a, b in loop.batches([(a, a[:, :1].sin()) for a in x.split(4)]):
+            loop.step(functional.mse_loss, a, b)
+            schedule.step()
+            kept["steps"] += 1
+    print(kept["steps"])
+"""
+
+
+def test_a_stored_checkpoint_of_a_loop_goes_on(scripts):
+    shutil.copytree(ROOT / "tests/fixtures/loop-1", scripts.folder / "stored")
+    stored, fresh = (scripts.start(STORED_LOOP, out, 2) for out in ("stored", "fresh"))
+    assert [job.finish().split()[0] for job in (stored, fresh)] == ["6", "6"]
+    assert "going on from the checkpoint of step 3" in stored.stderr
+    assert_same_state(
+        *(load_file(scripts.folder / out / "model.safetensors") for out in ("stored", "fresh"))
+    )
 
 
 def simple_loop(body, before="", **options):

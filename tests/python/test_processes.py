@@ -115,9 +115,8 @@ def test_a_job_listens_on_no_public_address(abreast):
 def test_chooses_its_devices_with_no_other_flag_and_says_what_each_did(abreast, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run = abreast.train(MODEL, X, Y, workers=None, steps=30, validation_split=0.2)
-    files = {"model.keras", "report.json", "history.csv", "plan.json", "checkpoints"} | (
-        {"profile.json"} if len(CORES) > 1 else set()
-    )
+    files = {"model.keras", "report.json", "report.html", "history.csv", "plan.json"}
+    files |= {"checkpoints", "tensorboard"} | ({"profile.json"} if len(CORES) > 1 else set())
     assert {file.name for file in run.out.iterdir()} == files
     report = run.report
     assert (report["format"], report["status"], report["steps"]) == (1, "finished", 30)

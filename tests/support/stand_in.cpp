@@ -17,8 +17,8 @@
 #include <mutex>
 
 #include "base/atomic_file.h"
-#include "base/text.h"
 #include "base/error.h"
+#include "base/text.h"
 
 namespace abreast::testing {
 namespace {
