@@ -80,7 +80,8 @@ add_custom_target(stand-in-abreast ALL
 add_library(unkillable MODULE support/unkillable.cpp)
 add_library(made_up_nvml MODULE support/made_up_nvml.cpp)
 set_target_properties(made_up_nvml PROPERTIES
-  OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY nvml CXX_VISIBILITY_PRESET default)
+  OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY nvml)
+set_target_properties(unkillable made_up_nvml PROPERTIES CXX_VISIBILITY_PRESET default)
 add_dependencies(stand-in-abreast abreast abreast-worker stand-in-worker unkillable)
 
 # conftest.py makes pytest exit with 77 when every test was skipped.

@@ -22,9 +22,9 @@ void raise(Failure failure, const std::string& message, const std::string& hint)
   set_error(errors("from_engine")(static_cast<int>(failure), py::bytes(message), py::bytes(hint)));
 }
 
-void translate(std::exception_ptr exception) {  // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr exception) {
   try {
-    std::rethrow_exception(exception);
+    std::rethrow_exception(std::move(exception));
   } catch (const Error& error) {
     raise(error.failure(), error.what(), error.hint());
   } catch (const c10::OutOfMemoryError& error) {

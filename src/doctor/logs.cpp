@@ -42,7 +42,7 @@ const std::vector<std::pair<Logs::Sign, std::string_view>>& Logs::signs() {
        R"(Strategy(?:V\d)?(?:\(| with | eagerly)|Distribute Coordinator|CollectiveReduce|Reduce to /|multi_gpu_model\(|_all_reduce|NCCL (?:INFO|WARN|version)|horovodrun -|/horovod/|hvd\.|\]<std(?:out|err)>|GrpcChannelCache)"},
       {Sign::bus, R"((?:pciBusID|pci bus id): ([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}))"},
       {Sign::rank, R"(\[\d+,(\d+)\]<std(?:out|err)>)"},
-      {Sign::rank, R"(# Rank (\d+) (?:Group \d+ )?Pid)"},
+      {Sign::rank, R"(# Rank (\d+) (?:Group|Pid|on))"},
       {Sign::interrupt, "KeyboardInterrupt"},
       {Sign::collective_strategy,
        "MultiWorkerMirroredStrategy|CollectiveAllReduce|CollectiveReduce"},

@@ -38,26 +38,31 @@ void PastedText::drop_escapes(std::string& text) {
   });
 }
 
+std::string PastedText::decoded(std::string bytes) {
+  if (pieces_++ == 0) {
+    original_ = bytes;
+    const bool has_two = bytes.size() > 1;
+    if (bytes.starts_with("\xff\xfe") || (has_two && bytes[0] != 0 && bytes[1] == 0))
+      order_ = Order::little;
+    if (bytes.starts_with("\xfe\xff") || (has_two && bytes[0] == 0 && bytes[1] != 0))
+      order_ = Order::big;
+  }
+  if (order_ == Order::none) return pieces_ > 1 ? bytes : decode_text(bytes);
+  // A piece may end within a pair of surrogates, and no rule needs what those stand for.
+  bytes.resize(bytes.size() / 2 * 2);
+  for (size_t i = order_ == Order::little ? 1 : 0; i < bytes.size(); i += 2) {
+    if ((bytes[i] & 0xf8) == 0xd8) std::tie(bytes[i], bytes[i ^ 1]) = std::pair('\0', '?');
+  }
+  const std::string mark = order_ == Order::little ? "\xff\xfe" : "\xfe\xff";
+  return decode_text(bytes.starts_with(mark) ? bytes : mark + bytes);
+}
+
 std::string PastedText::next() {
   std::string text;
-  for (std::string bytes; text.empty() && !(bytes = read_piece()).empty();) {
-    if (pieces_++ == 0) {
-      original_ = bytes;
-      const bool has_two = bytes.size() > 1;
-      if (bytes.starts_with("\xff\xfe") || (has_two && bytes[0] != 0 && bytes[1] == 0))
-        order_ = Order::little;
-      if (bytes.starts_with("\xfe\xff") || (has_two && bytes[0] == 0 && bytes[1] != 0))
-        order_ = Order::big;
-    }
-    // A piece may end within a pair of surrogates, and no rule needs what those stand for.
-    if (order_ != Order::none) bytes.resize(bytes.size() / 2 * 2);
-    for (size_t i = order_ == Order::little ? 1 : 0; order_ != Order::none && i < bytes.size();
-         i += 2) {
-      if ((bytes[i] & 0xf8) == 0xd8) std::tie(bytes[i], bytes[i ^ 1]) = std::pair('\0', '?');
-    }
-    const std::string_view mark = order_ == Order::little ? "\xff\xfe" : "\xfe\xff";
-    if (order_ != Order::none && !bytes.starts_with(mark)) bytes.insert(0, mark);
-    text = order_ == Order::none && pieces_ > 1 ? std::move(bytes) : decode_text(bytes);
+  while (text.empty()) {
+    std::string bytes = read_piece();
+    if (bytes.empty()) break;
+    text = decoded(std::move(bytes));
     drop_escapes(text);
     // A web page gives no-break spaces.
     if (text.find("\u00a0") != std::string::npos)

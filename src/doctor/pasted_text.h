@@ -24,6 +24,7 @@ class PastedText {
   enum class Order { none, little, big };  // of UTF-16
 
   std::string read_piece();
+  std::string decoded(std::string bytes);
   void drop_escapes(std::string& text);
 
   int descriptor_;
@@ -33,6 +34,11 @@ class PastedText {
   std::string original_;
   enum class Escape { outside, begun, within } escape_ = Escape::outside;
 };
+
+// 1 for a brace that opens, and -1 for one that closes.
+constexpr int nesting_of(char c) {
+  return (c == '{' ? 1 : 0) - (c == '}' ? 1 : 0);
+}
 
 struct Line {
   int64_t number = 0;

@@ -183,9 +183,8 @@ void read_nodes(const Joined& text, Findings& findings) {
 std::string object_around(std::string_view text, size_t place) {
   constexpr size_t kFarthest = 1 << 16;
   size_t begin = place;
-  for (int depth = 1; depth > 0;
-       depth += text[begin] == '}' ? 1 : 0, depth -= text[begin] == '{' ? 1 : 0) {
-    if (begin-- == 0 || place - begin > kFarthest) return "";
+  for (int depth = 1; depth > 0; depth -= nesting_of(text[--begin])) {
+    if (begin == 0 || place - begin > kFarthest) return "";
   }
   std::string json;
   int depth = 0;

@@ -17,7 +17,7 @@ using Names = std::vector<std::string>;
 
 // Nothing if the work is not done in time; it is then left to itself.
 template <typename Work>
-auto within(Seconds patience, Work work) {
+auto within(Seconds patience, const Work& work) {
   const auto result = std::make_shared<std::optional<decltype(work())>>();
   Chore chore([=](const Chore::Tick&) { *result = work(); });
   pollfd done{.fd = chore.descriptor(), .events = POLLIN};
@@ -31,7 +31,7 @@ class Examiner {
       : host_(host), variables_(variables), patience_(patience), findings_(findings) {}
 
   void gpus() {
-    const std::optional<Driver> driver = within(patience_, ask_driver);
+    const std::optional<Driver> driver = within(patience_, &ask_driver);
     if (!driver) {
       findings_.add("driver-stuck",
                     {.text = "NVML gave no answer within " + format_seconds(patience_.count())});

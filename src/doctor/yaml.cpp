@@ -46,12 +46,11 @@ bool is_rest(const Lines& lines, size_t i, size_t indent) {
 size_t take_yaml(const Lines& lines, size_t anchor, size_t earliest, Lines& block) {
   const size_t indent = indentation(lines[anchor]);
   size_t i = anchor;
-  for (size_t above = anchor;
-       above-- > earliest && (is_filler(lines[above]) || indentation(lines[above]) > indent ||
-                              is_key_at(lines[above], indent));) {
-    if (is_key_at(lines[above], indent) &&
-        RE2::PartialMatch(lines[above].text, R"(^\s*(?:kind|metadata|spec):)"))
-      i = above;
+  for (size_t above = anchor; above > earliest; --above) {
+    const Line& line = lines[above - 1];
+    if (is_filler(line) || indentation(line) > indent) continue;
+    if (!is_key_at(line, indent)) break;
+    if (RE2::PartialMatch(line.text, R"(^\s*(?:kind|metadata|spec):)")) i = above - 1;
   }
   for (; i < lines.size(); ++i) {
     const Line& line = lines[i];
@@ -81,7 +80,7 @@ size_t take_json(const Lines& lines, size_t anchor, size_t earliest, Lines& bloc
   for (int depth = 1; depth > 0;) {
     while (column == 0 && i > earliest) column = lines[--i].text.size();
     if (column-- == 0) return anchor + 1;
-    depth += (lines[i].text[column] == '}' ? 1 : 0) - (lines[i].text[column] == '{' ? 1 : 0);
+    depth -= nesting_of(lines[i].text[column]);
   }
   int depth = 0;
   bool is_quoted = false;
@@ -91,10 +90,10 @@ size_t take_json(const Lines& lines, size_t anchor, size_t earliest, Lines& bloc
     bool is_escaped = false;
     for (const char c : std::string_view(lines[i].text).substr(column)) {
       block.back().text += c == '\t' ? ' ' : c;
-      is_quoted ^= c == '"' && !is_escaped;
+      is_quoted = is_quoted != (c == '"' && !is_escaped);
       is_escaped = c == '\\' && !is_escaped;
-      depth += !is_quoted && c == '{' ? 1 : 0;
-      if (!is_quoted && c == '}' && --depth == 0) return i + 1;
+      depth += is_quoted ? 0 : nesting_of(c);
+      if (depth == 0) return i + 1;
     }
   }
   return i;

@@ -56,6 +56,19 @@ ParameterId declare(Model::Parts& parts, const std::string& name, const at::Tens
   return id;
 }
 
+// A module's members cannot be replaced, so they take on the given tensors' data and gradients.
+auto binder(const std::vector<Model::Parts::Held>& held, const Tensors& constants) {
+  return [held, constants](const Tensors& given) {
+    for (size_t i = 0; i < held.size(); ++i) {
+      const at::Tensor& data = given.empty() ? held[i].first : given[i];
+      held[i].tensor.set_data(data);
+      held[i].tensor.requires_grad_(data.requires_grad()).mutable_grad() = data.grad();
+    }
+    for (const at::Tensor& constant : given.empty() ? Tensors() : constants)
+      constant.set_data(constant.to(given.front().device()));
+  };
+}
+
 }  // namespace
 
 OwnModel Model::Parts::finished() const {
@@ -111,7 +124,7 @@ std::vector<Value> Model::module(const std::string& name, const Module& module,
   OwnNode node{.layers = {name}, .run = module.forward, .needs_two_samples = true};
   for (const auto& [key, tensor] : module.parameters) {
     node.parameters.push_back(
-        declare(*parts_, name + '.' + key, tensor,
+        declare(*parts_, fmt::format("{}.{}", name, key), tensor,
                 tensor.requires_grad() ? Parameter::Role::trainable : Parameter::Role::frozen));
   }
   Tensors constants;  // such as counters and masks
@@ -119,7 +132,7 @@ std::vector<Value> Model::module(const std::string& name, const Module& module,
     if (tensor.scalar_type() != at::kFloat) {
       constants.push_back(tensor);
     } else {
-      node.parameters.push_back(declare(*parts_, name + '.' + key, tensor,
+      node.parameters.push_back(declare(*parts_, fmt::format("{}.{}", name, key), tensor,
                                         key.find("running_") == std::string::npos
                                             ? Parameter::Role::frozen
                                             : Parameter::Role::statistic));
@@ -128,16 +141,7 @@ std::vector<Value> Model::module(const std::string& name, const Module& module,
   std::vector<Parts::Held> held;
   held.reserve(node.parameters.size());
   for (const ParameterId id : node.parameters) held.push_back(parts_->held.at(id));
-  // A module's members cannot be replaced, so they take on the given tensors' data and gradients.
-  node.bind = [held, constants](const Tensors& given) {
-    for (size_t i = 0; i < held.size(); ++i) {
-      const at::Tensor& data = given.empty() ? held[i].first : given[i];
-      held[i].tensor.set_data(data);
-      held[i].tensor.requires_grad_(data.requires_grad()).mutable_grad() = data.grad();
-    }
-    for (const at::Tensor& constant : given.empty() ? Tensors() : constants)
-      constant.set_data(constant.to(given.front().device()));
-  };
+  node.bind = binder(held, constants);
 
   Tensors examples;
   for (const Value input : inputs) {

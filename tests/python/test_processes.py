@@ -126,7 +126,7 @@ def test_chooses_its_devices_with_no_other_flag_and_says_what_each_did(abreast, 
     held = {layer for device in report["devices"] for layer in device["layers"]}
     assert held == {"layer_1", "layer_2", "layer_3"}
 
-    header, *rows, _ = run.stdout.splitlines()
+    header, *rows, _ = run.stdout.partition("verdict: ")[0].splitlines()
     assert header.split() == "device samples compute waiting input peak memory".split()
     for row, device in zip(rows, report["devices"], strict=True):
         assert row.split()[:2] == [device["name"], str(device["samples"])]
