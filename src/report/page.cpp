@@ -61,7 +61,7 @@ std::string table(const std::string& heads, const std::string& rows) {
 }
 
 std::string sentence(std::string text) {
-  if (!text.empty() && !text.starts_with("cpu:") && !text.starts_with("gpu:"))
+  if (!text.empty() && text.find(':') >= text.find(' '))  // which a device's name fails
     text[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(text[0])));
   return escaped(text);
 }
@@ -72,7 +72,7 @@ std::string verdict(const RunReport& report) {
     body = fmt::format(
         "<h2>{}</h2><p><b>Bottleneck: {}.</b> {}.</p><p><b>What would help most:</b> {}.</p>",
         sentence(describe_speed_up(*verdict)), escaped(describe_bottleneck(*verdict)),
-        escaped(verdict->evidence), escaped(verdict->change));
+        sentence(verdict->evidence), escaped(verdict->change));
   }
   for (const Event& event : report.events) {
     if (event.kind == "error")

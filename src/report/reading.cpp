@@ -57,6 +57,15 @@ RunReport read_report(std::string_view text, const std::string& name) {
   report.micro_batch_size = count(file, "micro_batch_size");
   report.transport = file["transport"].text();
   report.samples_per_second = amount(file, "samples_per_second");
+  report.predicted_samples_per_second = amount(file, "predicted_samples_per_second");
+  report.profile_seconds = amount(file, "profile_seconds");
+  report.link_test_seconds = amount(file, "link_test_seconds");
+  // It may be beyond what a Field reads.
+  if (file.has("seed") && !json["seed"].is_number_unsigned())
+    throw file["seed"].error("must be a whole number of 0 or more");
+  report.seed = json.value("seed", uint64_t{0});
+  for (const Field& seconds : items(file, "epoch_seconds"))
+    report.epoch_seconds.push_back(seconds.amount());
   report.link_bytes_per_second = amount(file, "link_bytes_per_second");
   for (const Field& row : file["history"].items()) {
     EpochRecord& record = report.history.emplace_back(EpochRecord{row["epoch"].integer(0, kMost)});

@@ -71,9 +71,12 @@ class Judge {
       reading = is_pipeline() ? std::max(reading, usage.input_seconds)
                               : std::min(reading, usage.input_seconds * scale);
     }
-    // The profile knows what a larger share saves.
-    if (report_.layout.single_samples_per_second > 0)
-      computing = std::min(computing, samples() / report_.layout.single_samples_per_second);
+    // The profile knows what a larger share saves. Only its ratio is used, since speeds drift.
+    if (const double single = report_.layout.single_samples_per_second; single > 0) {
+      const DeviceUsage busiest = std::ranges::min(active_, {}, waiting).usage;
+      computing = std::min(computing, (busiest.compute_seconds + busiest.wait_seconds) *
+                                          report_.predicted_samples_per_second / single);
+    }
     return (computing + reading) / took;
   }
 

@@ -91,6 +91,7 @@ def test_a_failed_run(faulty):
 
 def test_a_finished_run_and_its_baseline(abreast, finished):
     assert finished.stdout in report(abreast, finished.out)
+    assert json.loads(report(abreast, finished.out, "--json")) == finished.report
     assert not (finished.out / "progress.json").exists()
     alone = abreast.train(MODEL, X, Y, **BASE)
     verdict = json.loads(report(abreast, finished.out, "--json", "--baseline", alone.out))[
