@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include <re2/re2.h>
 #include "base/text.h"
 
 namespace abreast::doctor {
@@ -97,11 +98,12 @@ void Logs::take(size_t expression, Hit hit) {
 
 // What comes before a log's start-up is a model being loaded, or prose; as is what is in backticks.
 bool Logs::has_stepped() {
+  static const RE2 quoted(R"(`[^`]{0,60}(?:[Ll]oss|/s|ETA)[^`]{0,60}`)", RE2::Latin1);
   std::map<std::string, int64_t> starts;
   for (const Hit& hit : hits_[Sign::start]) starts.emplace(hit.evidence.file, hit.evidence.line);
   const auto is_step = [&](const Hit& hit) {
     return hit.evidence.line >= starts[hit.evidence.file] &&
-           hit.evidence.text.find('`') == std::string::npos;
+           !RE2::PartialMatch(hit.evidence.text, quoted);
   };
   return std::ssize(hits_[Sign::progress]) >= Scanner::kMostHits ||
          std::ranges::any_of(hits_[Sign::progress], is_step);

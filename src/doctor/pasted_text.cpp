@@ -63,6 +63,12 @@ std::string PastedText::next() {
     std::string bytes = read_piece();
     if (bytes.empty()) break;
     text = decoded(std::move(bytes));
+    // Beside line feeds, a carriage return is a progress bar's, and counts as no line.
+    if (pieces_ == 1 && text.find('\n') == std::string::npos &&
+        text.find('\r') != std::string::npos) {
+      std::ranges::replace(text, '\r', '\n');
+      std::ranges::replace(original_, '\r', '\n');
+    }
     drop_escapes(text);
     // A web page gives no-break spaces.
     if (text.find("\u00a0") != std::string::npos)

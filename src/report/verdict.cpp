@@ -50,6 +50,16 @@ class Judge {
   std::string name(const DeviceRecord& device) const { return device_label(report_, device); }
   bool is_pipeline() const { return report_.layout.stages > 1 && active_.size() > 1; }
 
+  int64_t micro_batches() const {
+    return divide_up(report_.batch_size, std::max<int64_t>(1, report_.micro_batch_size));
+  }
+
+  // The part of the time that even stages would wait.
+  double bubble() const {
+    const auto hops = static_cast<double>(is_pipeline() ? report_.layout.stages - 1 : 0);
+    return hops / (static_cast<double>(micro_batches()) + hops);
+  }
+
   // In a pipeline each stage counts every sample.
   double samples() const {
     double count = 0;
@@ -92,6 +102,15 @@ class Judge {
               "make the data quicker to read: decode it once into an uncompressed .npy file on a "
               "local disk"};
     }
+    // The fewer the micro-batches, the less it matters whether the stages are even.
+    if (bubble() >= std::max(kNotable, uneven * (1 - bubble())) &&
+        common < bubble() + 2 * kNotable && waiting(idlest) >= kNotable) {
+      return {
+          "pipeline_bubble", "",
+          fmt::format("{} waited {} of the time, as the {} stages filled and drained", name(idlest),
+                      percent(waiting(idlest)), report_.layout.stages),
+          fmt::format("raise --micro-batches from {}, and --batch-size with it", micro_batches())};
+    }
     if (uneven >= std::max(kNotable, common)) {
       return {"slow_device", name(busiest),
               fmt::format("{} holds the others up: {} waited {} of the time", name(busiest),
@@ -117,19 +136,8 @@ class Judge {
   }
 
   RunVerdict common_wait(double part, double seconds) const {
-    const auto micro_batches = static_cast<double>(
-        divide_up(report_.batch_size, std::max<int64_t>(1, report_.micro_batch_size)));
-    const auto hops = static_cast<double>(report_.layout.stages - 1);
-    const double bubble = is_pipeline() ? hops / (micro_batches + hops) : 0;
     const std::string all_waited =
         fmt::format("every device waited {} of the time or more", percent(part));
-    if (is_pipeline() && part < 2 * bubble + 0.05 && part - bubble < 2 * kNotable) {
-      return {
-          "pipeline_bubble", "",
-          fmt::format("{}, while the {} stages filled and drained", all_waited,
-                      report_.layout.stages),
-          fmt::format("raise --micro-batches from {}, and --batch-size with it", micro_batches)};
-    }
     const double steps = samples() / static_cast<double>(report_.batch_size);
     const auto bytes =
         static_cast<double>(std::ranges::max(active_, {}, [](const DeviceRecord& device) {

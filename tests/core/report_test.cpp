@@ -7,6 +7,7 @@
 #include "report/console.h"
 #include "report/files.h"
 #include "report/table.h"
+#include "report/verdict.h"
 
 namespace abreast::testing {
 namespace {
@@ -18,6 +19,44 @@ TEST(History, KeepsAMetricsNameAsText) {
 
 TEST(Scores, AreValidJsonEvenWhenNotFinite) {
   EXPECT_EQ(scores_json({{"loss", NAN}, {"acc", 1}}), "{\"loss\":null,\"acc\":1.0}\n");
+}
+
+// Two replicas that each took half of 1,000 batches in a second.
+RunReport two_replicas(double wait_seconds) {
+  const DeviceUsage usage{.samples = 4000,
+                          .weight_bytes = 1000,
+                          .compute_seconds = 1 - wait_seconds,
+                          .wait_seconds = wait_seconds};
+  return {
+      .batch_size = 8,
+      .devices = {{.name = "gpu:0", .usage = usage}, {.id = 1, .name = "gpu:1", .usage = usage}},
+      .link_bytes_per_second = 1e9};
+}
+
+TEST(Verdict, BlamesShortStepsOnlyIfTheLinkIsFast) {
+  RunReport report = two_replicas(0.4);
+  EXPECT_EQ(judge_run(report)->bottleneck, "small_batch");
+  EXPECT_DOUBLE_EQ(*judge_run(report)->speed_up, 1.2);
+  report.batch_size = 80;
+  report.link_bytes_per_second = 3e5;
+  EXPECT_EQ(judge_run(report)->bottleneck, "link");
+}
+
+TEST(Verdict, SaysWhichBatchWouldUseAnIdleDevice) {
+  RunReport report = two_replicas(0);
+  report.devices[1].usage = {};
+  report.layout.paying_batch_size = 2048;
+  EXPECT_EQ(judge_run(report)->change, "raise --batch-size to 2,048");
+}
+
+TEST(Verdict, AllowsForWhatOneDeviceGainsFromTheWholeBatch) {
+  RunReport report = two_replicas(0);
+  EXPECT_DOUBLE_EQ(*judge_run(report)->speed_up, 2);
+  report.predicted_samples_per_second = 300;
+  report.layout.single_samples_per_second = 200;
+  EXPECT_DOUBLE_EQ(*judge_run(report)->speed_up, 1.5);
+  report.layout.fits_one_device = false;
+  EXPECT_EQ(describe_speed_up(*judge_run(report)), "no single device can hold this model");
 }
 
 TEST(DeviceTable, LinesUp) {

@@ -121,6 +121,7 @@ def test_kubeflows_examples_and_each_slip_in_them():
     ("form", "line"),
     [
         (MISSPELLED.replace("\n", "\r\n"), 16),
+        (MISSPELLED.replace("\n", "\r"), 16),
         (MISSPELLED.encode("utf-16"), 16),
         (MISSPELLED.encode("utf-8-sig"), 16),
         (MISSPELLED.replace("kind", "\x1b[34mkind\x1b[0m"), 16),

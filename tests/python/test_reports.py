@@ -69,7 +69,7 @@ def test_a_pipeline_with_one_micro_batch_is_all_bubble(abreast):
 
 
 def test_an_idle_device_is_reported_while_the_run_goes_on(faulty):
-    faulty.arm("worker=1 at=compute times=100000 do=sleep:0.05")
+    faulty.arm("worker=1 at=compute times=100000 do=sleep:0.2")
     job = faulty.start(MODEL, X, Y, workers=2, epochs=1000)
     job.await_line(f"^warning: {FIRST}.*: it is idle .* waiting for the other devices")
     running = json.loads(report(faulty, job.out, "--json"))
