@@ -28,6 +28,9 @@ class Callbacks:
         self.trainee = trainee
         self.draft = draft
         self.model: Any = trainee.for_callbacks() if callbacks else None
+        saves = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
+        if saves and not hasattr(self.model, "save_weights"):
+            raise InputError("ModelCheckpoint saves only Keras models", "give out= and keep_best=")
         self.error: BaseException | None = None
         self.logs: dict[str, float] = {}
         self.has_begun = False

@@ -1,6 +1,7 @@
 """Losses and metrics that are Python functions."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from abreast import _trees
 from abreast._module import ModuleModel
+from abreast._native import engine
 from abreast.errors import UserCodeError
 
 Measured = tuple[Tensor, Tensor | None, bool]  # a value, its count, and whether it is a plain sum
@@ -24,11 +26,56 @@ def read_loss(loss: Any) -> Measured:
         return loss[0].sum(), torch.as_tensor(loss[1], device=loss[0].device).sum(), False
     if not isinstance(loss, Tensor):
         raise UserCodeError(f"a loss must be a tensor, or (total, count), not {loss!r:.60}")
-    maker = loss.grad_fn
-    is_sum = (
-        getattr(maker, "_saved_reduction", None) == SUM or type(maker).__name__ == "SumBackward0"
-    )
-    return loss if loss.is_floating_point() else loss.float(), None, is_sum
+    return loss if loss.is_floating_point() else loss.float(), None, is_a_sum(loss)
+
+
+def sources(node: Any) -> list[Any]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def terms(loss: Tensor) -> Iterator[str]:
+    """What was added up to make it: each a "sum", a "scaled sum", or something "other"."""
+    waiting: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
+    seen: set[tuple[Any, bool]] = set()
+    while waiting:
+        node, is_scaled = waiting.pop()
+        name = type(node).__name__
+        kind = name.partition("Backward")[0]
+        if kind in ("Add", "Sub", "Neg") or (kind == "Mul" and len(sources(node)) == 1):
+            below = {(source, is_scaled or kind == "Mul") for source in sources(node)}
+            waiting += below - seen
+            seen |= below
+        elif getattr(node, "_saved_reduction", None) == SUM or name == "SumBackward0":
+            yield "scaled sum" if is_scaled else "sum"
+        else:
+            yield "other"
+
+
+def is_a_sum(loss: Tensor) -> bool:
+    found = list(terms(loss)) if loss.numel() == 1 else []
+    if found == ["scaled sum"]:  # whose factor may be one over the number of samples
+        warnings.warn(
+            "a sum times a factor is taken for a mean; end the loss with .sum() if it is none",
+            stacklevel=1,
+        )
+    return "sum" in found and "other" not in found
+
+
+def refuse_parameters_in(loss: Tensor, model: ModuleModel) -> None:
+    """The loss runs apart from the layers, and only the outputs' gradients go back to them."""
+    waiting = [loss.grad_fn] if loss.grad_fn else []
+    seen: set[Any] = set()
+    while waiting:
+        node = waiting.pop()
+        if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            for weight, role in zip(model.weights.stored, model.roles, strict=True):
+                if weight.tensor is leaf and role == engine.Role.trainable:
+                    raise UserCodeError(
+                        f"the loss reads the parameter {weight.name}, which it could not train",
+                        "work that term out in forward(), and return it as one more output",
+                    )
+        waiting += set(sources(node)) - seen
+        seen.update(sources(node))
 
 
 def own_loss(output: Any) -> Any:
@@ -40,7 +87,7 @@ def own_loss(output: Any) -> Any:
 
 
 def measuring(
-    model: ModuleModel, function: Callable[..., Any]
+    model: ModuleModel, function: Callable[..., Any], is_trained_on: bool = True
 ) -> Callable[[list[Tensor], list[Tensor]], Measured]:
     if isinstance(function, torch.nn.Module):
         function.to(model.device)
@@ -53,11 +100,11 @@ def measuring(
                 for x in outputs
             ]
             output = model.outputs.nest(leaves)
-            if not labels:
-                return read_loss(function(output))
-            nesting = model.nesting.labels
-            return read_loss(
-                function(output, _trees.filled("" if nesting is None else nesting, labels))
-            )
+            nesting = "" if model.nesting.labels is None else model.nesting.labels
+            given = [_trees.filled(nesting, labels)] if labels else []
+            measured = read_loss(function(output, *given))
+        if is_trained_on:
+            refuse_parameters_in(measured[0], model)
+        return measured
 
     return measure

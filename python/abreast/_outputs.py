@@ -14,18 +14,21 @@ from abreast.errors import InputError
 class Layout:
     axis: int | None  # along which the samples lie; none for a value of the whole batch
     is_folded: bool = False  # each sample has several rows there
+    rank: int = 0
 
     @staticmethod
     def of(two: Tensor, three: Tensor) -> "Layout":
         """From its values for two samples and for three."""
         for axis, sizes in enumerate(zip(two.shape, three.shape, strict=True)):
             if sizes[0] * 3 == sizes[1] * 2 != 0:
-                return Layout(axis, sizes[0] != 2)
+                return Layout(axis, sizes[0] != 2, two.dim())
         return Layout(None)
 
     def to_engine(self, tensor: Tensor, samples: int) -> Tensor:
         if self.axis is None:
             return tensor.expand(samples, *tensor.shape)
+        if samples == 1 and tensor.dim() == self.rank - 1:  # squeeze() has taken their axis too
+            tensor = tensor.unsqueeze(self.axis)
         tensor = tensor.movedim(self.axis, 0) if self.axis else tensor
         return tensor.reshape(samples, -1, *tensor.shape[1:]) if self.is_folded else tensor
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from abreast.errors import InputError
 
@@ -41,6 +42,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         raw = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         kind = type(value), value.requires_grad, value.is_cuda
         return self.write(raw), value.dtype, tuple(value.shape), *kind
+
+    def reducer_override(self, value: Any) -> Any:
+        # pickle could not name such a module's class, so PyTorch forbids it; cloudpickle can.
+        if isinstance(value, torch.nn.Module) and is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) not in (np.ndarray, np.memmap, torch.Tensor, torch.nn.Parameter):
@@ -76,7 +83,7 @@ def pack(value: Any, folder: Path) -> None:
         arrays.write(bytes(1))  # an empty file cannot be mapped
         try:
             Packer(file, arrays).dump(value)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"the model, data, loss and optimizer must go to the workers, but: {error}",
                 "open files, locks and tf.data pipelines cannot be serialised. Make them inside "

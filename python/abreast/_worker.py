@@ -66,7 +66,10 @@ def run(cargo: Cargo) -> None:
     if engine.trains() and not cargo.module.training:
         cargo.module.train()
     model = ModuleModel(cargo.module, cargo.nesting, cargo.init)
-    scores = [(_losses.name_of(score), _losses.measuring(model, score)) for score in cargo.scores]
+    scores = [
+        (_losses.name_of(score), _losses.measuring(model, score, index == 0 and engine.trains()))
+        for index, score in enumerate(cargo.scores)
+    ]
     if cargo.optimizer is None:
         engine.run_job(lambda x: model.describe(x, None), None, data, validation, scores, None, 0)
         return

@@ -33,7 +33,7 @@ bool is_plain(const at::Tensor& tensor) {
 // MKL keeps its fastest code for Intel's processors, and there it beats ours.
 bool is_library_faster() {
 #ifdef __x86_64__
-  return at::hasMKL() && static_cast<bool>(__builtin_cpu_is("intel"));
+  return at::hasMKL() && __builtin_cpu_is("intel");
 #else
   return false;
 #endif

@@ -224,6 +224,34 @@ def test_callbacks_on_a_module_and_augmentation_that_follows_the_sample():
     assert_same_state(*results)
 
 
+def test_a_parametrized_squeezed_model_under_a_sum_of_sums():
+    class Squeezed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 1))
+
+        def forward(self, x):
+            return self.layer(x).squeeze(), self.layer.bias.abs().sum()
+
+    def loss(outputs, labels):
+        errors = functional.mse_loss(outputs[0], labels, reduction="sum")
+        return errors + 0.1 * torch.sum((outputs[0] * outputs[1]) ** 2)
+
+    model, (x, y) = seeded(Squeezed), routed()
+    expected = train_plainly(model, x, y[:, 0], 4, loss=loss)
+    options = {"batch_size": 4, "shuffle": False} | on(2, [3, 1])
+    abreast.fit(model, x, y[:, 0], loss=loss, optimizer=sgd(model), **options)
+    assert_same_state(model, expected)
+
+
+def test_a_loss_that_reads_a_parameter_is_refused():
+    model = nn.Linear(4, 2)
+    with pytest.raises(abreast.UserCodeError, match="reads the parameter weight"):
+        abreast.fit(
+            model, *routed(), loss=lambda a, b: (a - b).mean() + model.weight.norm(), **on(1)
+        )
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
@@ -238,6 +266,7 @@ def test_callbacks_on_a_module_and_augmentation_that_follows_the_sample():
         ({"loss": lambda *_, lock=threading.Lock(): 0}, "cannot be serialised"),  # noqa: B008
         ({"model": nn.Linear(4, 2).double()}, "weight is torch.float64"),
         ({"model": nn.DataParallel(nn.Linear(4, 2))}, "wrapped in DataParallel"),
+        ({"callbacks": [type("ModelCheckpoint", (), {})()]}, "only Keras models"),
         ({"model": print}, "neither a Keras model"),
     ],
 )
