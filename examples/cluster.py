@@ -13,6 +13,7 @@ from keras import layers
 
 import abreast
 
+keras.utils.set_random_seed(0)
 model = keras.Sequential(
     [
         keras.Input((14, 1)),

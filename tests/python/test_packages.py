@@ -114,7 +114,7 @@ print(abreast.__file__, [device["samples"] for device in report["devices"]])"""
 
 def test_the_cluster_example(scripts):
     for name, mean in [("other", 0), ("rice", 2)]:
-        np.save(scripts.folder / f"{name}.npy", random(1500, 14, seed=mean) + mean)
+        np.save(scripts.folder / f"{name}.npy", random(6000, 14, seed=mean) + mean)
     printed = scripts.start_file(
         ROOT / "examples" / "cluster.py", "other.npy,rice.npy", "run"
     ).finish()
