@@ -24,15 +24,15 @@ class Excerpts {
     static const RE2 sign(
         R"(apiVersion|kind:|MiB|GPU\d\s+(?:X|NV|P|NODE|S)|Ready|NAME\s+GPU|cluster\\?["'])",
         RE2::Latin1);
-    if (RE2::PartialMatch(current_, sign) && ++count_ <= kMost) {
+    const bool has_sign = RE2::PartialMatch(current_, sign);
+    if (has_sign && ++count_ <= kMost) {
       const size_t end = next.size() <= kAround ? next.size() : next.rfind('\n', kAround) + 1;
       const std::vector<Line> lines = lines_of(before_ + current_ + next.substr(0, end),
                                                line_ - std::ranges::count(before_, '\n'));
       read_manifests(lines, file_, findings_);
       read_tables(lines, file_, findings_);
     }
-    if (count_ == kMost + 1 && !std::exchange(has_warned_, true))
-      findings_.add("read-in-part", {file_, line_});
+    if (has_sign && count_ == kMost + 1) findings_.add("read-in-part", {file_, line_});
     line_ += std::ranges::count(current_, '\n');
     before_ = current_.substr(current_.size() - std::min(current_.size(), kAround));
     current_ = next;
@@ -48,7 +48,6 @@ class Excerpts {
   std::string current_;
   int64_t line_ = 1;  // at which that begins
   int count_ = 0;
-  bool has_warned_ = false;
 };
 
 }  // namespace

@@ -134,11 +134,13 @@ std::string diagnosis_patch(const Diagnosis& diagnosis) {
     for (const Finding& finding : diagnosis.findings.sorted()) {
       if (finding.wrong_word.empty() || finding.evidence.file != file) continue;
       std::string& line = after.at(finding.evidence.line - 1);
-      for (std::string next; (next = mended(line, finding)) != line &&
-                             finding.right_word.find(finding.wrong_word) == std::string::npos;)
+      // A line may have the word many times, but one that is part of its mended form would never
+      // end.
+      const bool would_recur = finding.right_word.find(finding.wrong_word) != std::string::npos;
+      for (std::string next; (next = mended(line, finding)) != line;) {
         line = next;
-      if (finding.right_word.find(finding.wrong_word) != std::string::npos)
-        line = mended(line, finding);
+        if (would_recur) break;
+      }
     }
     patch += unified_diff(file, before, after);
   }
