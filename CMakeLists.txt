@@ -10,7 +10,7 @@ set(ABREAST_SANITIZERS "" CACHE STRING "A list for -fsanitize, such as address,u
 set(ABREAST_PREBUILT "" CACHE PATH "A finished build folder, to make a wheel of without compiling")
 
 if(ABREAST_PREBUILT)
-  add_custom_target(_engine)
+  add_custom_target(wheel-contents)
   install(SCRIPT ${ABREAST_PREBUILT}/python/cmake_install.cmake COMPONENT python)
   return()
 endif()
@@ -46,6 +46,7 @@ include(cmake/LibTorch.cmake)
 include(cmake/Libraries.cmake)
 
 add_subdirectory(src)
+add_subdirectory(recipes)
 if(ABREAST_PYTHON)
   add_subdirectory(python)
 endif()

@@ -18,7 +18,7 @@ define set_up
 	@python3 tools/set_up_python.py $(1) --torch-python '$(TORCH_PYTHON)' --build '$(TORCH_BUILD)'
 endef
 
-.PHONY: build wheel demo test test-slurm test-slow sanitize fuzz lint format bench clean
+.PHONY: build wheel demo test test-slurm test-slow sanitize fuzz lint format bench gpu-check clean
 .NOTPARALLEL:
 
 build:
@@ -82,8 +82,11 @@ format:
 bench:
 	$(call set_up,bench)
 	cmake --preset dev --log-level=WARNING $(CMAKE_FLAGS)
-	cmake --build build --parallel $(JOBS) --target _engine stand-in-abreast time-planner
+	cmake --build build --parallel $(JOBS) --target wheel-contents stand-in-abreast time-planner time-all-reduce
 	$(PYTHON) -m bench $(BENCH_FLAGS)
+
+gpu-check:
+	tools/gpu-check.sh '$(or $(TORCH_PYTHON),python3)' $(JOBS) $(CMAKE_FLAGS)
 
 clean:
 	rm -rf build

@@ -6,17 +6,37 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import cluster, doctor, modules, planning, reading, reliability, replicas, soak
+from bench import (
+    cluster,
+    doctor,
+    gpu,
+    modules,
+    planning,
+    reading,
+    recipes,
+    reliability,
+    replicas,
+    soak,
+    speed,
+)
 from bench.runner import ROOT, Bench
 
-SUITES = {
+SPEED_TABLE = {
+    "models": speed.models,
+    "pipeline": planning.pipeline,
+    "all-reduce": speed.all_reduce,
+    "start-up": speed.start_up,
+}
+ON_CPUS = SPEED_TABLE | {
+    "recipe-accuracy": recipes.accuracy,
+    "recipe-full-size": recipes.full_size,
+    "recipe-speed": recipes.speed,
     "accuracy": replicas.accuracy,
     "rice": replicas.rice,
     "scaling": replicas.scaling,
     "modules": modules.modules,
     "mixed-speeds": planning.mixed_speeds,
     "pooled-memory": planning.pooled_memory,
-    "pipeline": planning.pipeline,
     "never-slower": planning.never_slower,
     "planner": planning.planner,
     "faults": reliability.faults,
@@ -29,28 +49,36 @@ SUITES = {
     "full-size": cluster.full_size,
     "many-workers": cluster.many_workers,
 }
+SUITES = ON_CPUS | {"gpu": gpu.gpu}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of: {', '.join(SUITES)}")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"all, or some of: {', '.join(SUITES)}"
+    )
     parser.add_argument("--runs", type=int, default=3, help="how many runs each median is over")
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
+    names = list(ON_CPUS) if arguments.suites == ["all"] else arguments.suites or list(SPEED_TABLE)
+    if unknown := set(names) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    if not arguments.data.is_dir():
+    if "gpu" in names and len(names) > 1:
+        parser.error("the suite gpu runs alone")
+    if "gpu" not in names and not arguments.data.is_dir():
         parser.error(f"{arguments.data} is absent; docs/performance.md says what it holds")
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         parser.error("the benchmarks need two cores")
-    os.sched_setaffinity(0, cores)
+    if "gpu" not in names:
+        os.sched_setaffinity(0, cores)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", XDG_STATE_HOME=scratch)
+        os.environ["XDG_STATE_HOME"] = scratch
         bench = Bench(arguments.data.resolve(), Path(scratch), cores, arguments.runs)
         try:
-            for name in arguments.suites or SUITES:
+            for name in names:
                 SUITES[name](bench)
         finally:
             print(bench.table())

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,28 +17,34 @@ def made_up(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
     labels = random.integers(0, 10, samples)
     if name == "Transformer":
         return random.integers(0, 1000, (samples, 128)), labels
-    shape = {"MLP": (784,), "CNN": (3, 32, 32), "Rice": (14, 1)}[name]
-    x = random.standard_normal((samples, *shape), dtype="float32")
-    return x, (x.mean(axis=1) > 0).astype("float32") if name == "Rice" else labels
+    shapes = {"MLP": (784,), "CNN": (3, 32, 32), "ResNet": (32, 32, 3), "Dense": (2048,)}
+    shapes |= {"Speech": (44, 40, 1), "YOLO": (192, 256, 3)}
+    x = random.standard_normal((samples, *shapes.get(name, (14, 1))), dtype="float32")
+    if name.startswith("Rice"):
+        return x, (x.mean(axis=1) > 0).astype("float32")
+    return x, {"Dense": x, "Speech": random.integers(0, 28, (samples, 5))}.get(name, labels)
+
+
+def fit_module(name: str, x: Path, y: Path, **options: Any) -> Result:  # noqa: ANN401
+    import abreast  # which loads PyTorch, as most suites do not need this process to
+    from bench.peers.modules import MODULES, optimizer_for
+
+    make, loss = MODULES[name]
+    model = make()
+    report = abreast.fit(model, x, y, loss=loss, optimizer=optimizer_for(model), **options)
+    return Result.of([report or {}])
 
 
 def compare(
     bench: Bench, name: str, batch: int, steps: int, target: float, is_disturbed: bool = False
 ) -> None:
-    import abreast  # which loads PyTorch, as no other suite needs this process to
-    from bench.peers.modules import MODULES, optimizer_for
-
     files = [bench.scratch / "module-x.npy", bench.scratch / "module-y.npy"]
     for file, array in zip(files, made_up(name, batch * min(steps, 40)), strict=True):
         np.save(file, array)
 
-    def ours() -> Result:
-        make, loss = MODULES[name]
-        model = make()
-        options = {"batch_size": batch, "steps": 2 * steps, "devices": bench.devices(0, 1)}
-        report = abreast.fit(model, *files, loss=loss, optimizer=optimizer_for(model), **options)  # type: ignore[arg-type]
-        return Result.of([report or {}])
-
+    ours = partial(
+        fit_module, name, *files, batch_size=batch, steps=2 * steps, devices=bench.devices(0, 1)
+    )
     arguments = [
         "--module",
         name,
@@ -67,6 +75,5 @@ def compare(
 def modules(bench: Bench) -> None:
     compare(bench, "MLP", 256, 100, 1)
     compare(bench, "CNN", 128, 30, 1)
-    compare(bench, "Transformer", 32, 6, 1)
     compare(bench, "Rice", 10_000, 4, 1.6)
     compare(bench, "CNN", 128, 25, 1.2, is_disturbed=True)

@@ -151,8 +151,8 @@ def pipeline(bench: Bench) -> None:
             bench.peer, "dense_pipeline", 2, theirs, environment
         )
     results = bench.medians(title, entrants)
-    ratio = results["Abreast"].samples_per_second / fastest(results, "PyTorch").samples_per_second
-    bench.at_least(f"{title}: speed over torch.distributed.pipelining", ratio, 1.1)
+    ours, peer = (fastest(results, name).samples_per_second for name in ("Abreast", "PyTorch"))
+    bench.race(title, ours, peer, "torch.distributed.pipelining", 1.2)
     foresight.judge()
 
 

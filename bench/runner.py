@@ -46,6 +46,10 @@ class Result:
             max(d["peak_resident_bytes"] for report in reports for d in report["devices"]),
         )
 
+    @staticmethod
+    def parse(printed: str) -> "Result":
+        return Result(**json.loads(printed))
+
     def __str__(self) -> str:
         return f"{self.samples_per_second:,.0f} samples/s, {self.peak_resident_bytes / MIB:.0f} MiB"
 
@@ -56,7 +60,9 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def run_together(commands: Sequence[Command], environment: Mapping[str, str]) -> list[str]:
+def run_together(
+    commands: Sequence[Command], environment: Mapping[str, str], timeout: float = 900
+) -> list[str]:
     """Returns what each printed."""
     with ExitStack() as stack:
         processes = []
@@ -72,7 +78,7 @@ def run_together(commands: Sequence[Command], environment: Mapping[str, str]) ->
             stack.enter_context(process)
             stack.callback(process.kill)
             processes.append(process)
-        outputs = [process.communicate(timeout=900) for process in processes]
+        outputs = [process.communicate(timeout=timeout) for process in processes]
     for process, (_, errors) in zip(processes, outputs, strict=True):
         if process.returncode != 0:
             raise RuntimeError(f"{process.args!r} failed:\n{errors}")
@@ -87,6 +93,7 @@ class Bench:
         self.cores = cores
         self.runs = runs
         self.rows: list[tuple[str, str, str, str]] = []
+        self.races: list[tuple[str, ...]] = []
         self.numbers = itertools.count()
 
     def devices(self, *indices: int) -> str:
@@ -128,7 +135,7 @@ class Bench:
             [*prefixes[rank], "taskset", "-c", own, *common, "--rank", rank]
             for rank, own in enumerate(cores)
         ]
-        results = [Result(**json.loads(output)) for output in run_together(commands, environment)]
+        results = [Result.parse(output) for output in run_together(commands, environment)]
         return Result(
             min(result.samples_per_second for result in results),
             max(result.peak_resident_bytes for result in results),
@@ -155,12 +162,33 @@ class Bench:
     def at_most(self, work: str, figure: float, target: float) -> None:
         self.rows.append((work, f"{figure:.3f}", f"{target} or less", verdict(figure <= target)))
 
+    def race(
+        self,
+        work: str,
+        ours: float,
+        theirs: float,
+        peer: str,
+        target: float | None = None,
+        share: float | None = None,
+    ) -> None:
+        """Two rates, and perhaps our share of the machine's rate of matrix products."""
+        rates = [f"{rate:,.{0 if rate >= 100 else 1}f}" for rate in (ours, theirs)]
+        aim = "" if target is None else f"{target}, {verdict(ours / theirs >= target)}"
+        part = "" if share is None else f"{share:.0%}"
+        self.races.append((work, *rates, peer, f"{ours / theirs:.2f}", aim, part))
+
     def skip(self, work: str, reason: str) -> None:
         self.rows.append((work, "", "", f"NOT RUN: {reason}"))
 
     def table(self) -> str:
-        rows = [("Work", "Measured", "Target", ""), ("---",) * 4, *self.rows]
-        return "\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        races = ("Work", "Abreast", "Peer", "Which", "Ratio", "Target", "Of the product rate")
+        others = ("Work", "Measured", "Target", "")
+        return markdown(races, self.races) + markdown(others, self.rows)
+
+
+def markdown(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
+    lines = [heading, ("---",) * len(heading), *rows]
+    return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) if rows else ""
 
 
 def verdict(met: bool) -> str:

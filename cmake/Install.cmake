@@ -3,9 +3,18 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 # CMake leaves out of the search path whatever is inside the source tree, as .venv is.
-set_property(TARGET abreast-worker abreast_library APPEND PROPERTY INSTALL_RPATH "${torch_root}/lib")
-install(TARGETS abreast abreast-worker abreast_library)
+get_property(recipes GLOBAL PROPERTY recipes)
+file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+# In a wheel, the library lies beside the recipes.
+set_property(TARGET ${recipes} PROPERTY INSTALL_RPATH "$ORIGIN/${libraries}" "$ORIGIN")
+set_property(TARGET abreast-worker abreast_library ${recipes}
+             APPEND PROPERTY INSTALL_RPATH "${torch_root}/lib")
+install(TARGETS abreast abreast-worker abreast_library ${recipes})
 install(DIRECTORY include/abreast TYPE INCLUDE)
+foreach(program abreast ${recipes})
+  install(FILES src/cli/completion.sh RENAME ${program}
+          DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+endforeach()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/abreast)
 configure_package_config_file(cmake/abreast-config.cmake.in abreast-config.cmake

@@ -28,4 +28,13 @@ file(CONFIGURE OUTPUT ${package}/built-for.txt CONTENT "${torch_build}\n")
 set(for_wheel COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS _engine DESTINATION abreast ${for_wheel})
 install(TARGETS abreast abreast-worker DESTINATION abreast/bin ${for_wheel})
+get_property(recipes GLOBAL PROPERTY recipes)
+if(recipes)
+  install(TARGETS ${recipes} DESTINATION abreast/bin ${for_wheel})
+  # A wheel has no links, so it has the library under the name that programs ask for.
+  install(FILES $<TARGET_FILE:abreast_library> DESTINATION abreast/bin
+          RENAME $<TARGET_SONAME_FILE_NAME:abreast_library> ${for_wheel})
+endif()
+add_custom_target(wheel-contents)
+add_dependencies(wheel-contents _engine ${recipes})
 install(FILES ${package}/built-for.txt DESTINATION abreast ${for_wheel})

@@ -5,11 +5,13 @@
 add_library(abreast_kernels STATIC
   kernels/channels.cpp
   kernels/dropout.cpp
-  kernels/gru.cpp
-  kernels/gru_layout.cpp
   kernels/matmul.cpp
   kernels/matrix.cpp
-  kernels/optimizers.cpp)
+  kernels/optimizers.cpp
+  kernels/patches.cpp
+  kernels/rnn.cpp
+  kernels/rnn_layout.cpp
+  kernels/winograd.cpp)
 target_include_directories(abreast_kernels PUBLIC .)
 target_link_libraries(abreast_kernels PUBLIC hwy::hwy)
 target_compile_options(abreast_kernels PRIVATE -O3)
@@ -177,8 +179,6 @@ add_library(abreast_engine STATIC
   model/layers/convolution.cpp
   model/layers/dense.cpp
   model/layers/embedding.cpp
-  model/layers/gru_library.cpp
-  model/layers/gru_stack.cpp
   model/layers/merge.cpp
   model/layers/noise.cpp
   model/layers/normalization.cpp
@@ -187,6 +187,8 @@ add_library(abreast_engine STATIC
   model/layers/recurrence.cpp
   model/layers/recurrent.cpp
   model/layers/reshaping.cpp
+  model/layers/rnn_library.cpp
+  model/layers/rnn_stack.cpp
   model/layers/window.cpp
   model/layers/wrappers.cpp
   model/losses.cpp
@@ -194,8 +196,10 @@ add_library(abreast_engine STATIC
   model/objective.cpp
   model/optimizer.cpp
   model/parameter_store.cpp
+  model/precision.cpp
   model/products.cpp
   model/rewrite.cpp
+  model/sliding.cpp
   model/state_transfer.cpp
   model/threads.cpp
   model/update_rule.cpp
@@ -244,8 +248,18 @@ else()
   target_sources(abreast_comm PRIVATE comm/nccl_absent.cpp worker/cuda_absent.cpp)
 endif()
 
+# Makes NAME.inc of a file NAME.ENDING: a string literal, for the target to include.
+function(embed_text target file)
+  file(READ ${file} text)
+  cmake_path(REPLACE_EXTENSION file inc OUTPUT_VARIABLE literal)
+  file(CONFIGURE OUTPUT ${literal} CONTENT "R\"text(@text@)text\"\n" @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
 add_library(abreast_cli STATIC cli/arguments.cpp cli/perform.cpp cli/run.cpp)
 target_link_libraries(abreast_cli PUBLIC abreast_core PRIVATE CLI11::CLI11)
+embed_text(abreast_cli cli/completion.sh)
 
 # Only the command has the doctor, and so its libraries.
 add_library(abreast_doctor STATIC
@@ -264,10 +278,7 @@ add_library(abreast_doctor STATIC
   doctor/tables.cpp
   doctor/this_host.cpp
   doctor/yaml.cpp)
-file(READ doctor/schema.txt schema)
-file(CONFIGURE OUTPUT doctor/schema.inc CONTENT "R\"(${schema})\"\n" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS doctor/schema.txt)
-target_include_directories(abreast_doctor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+embed_text(abreast_doctor doctor/schema.txt)
 target_link_libraries(abreast_doctor
   PUBLIC abreast_core PRIVATE PkgConfig::re2 ${YAML_CPP_LIBRARIES} ${CMAKE_DL_LIBS})
 set_source_files_properties(doctor/pasted_text.cpp PROPERTIES COMPILE_OPTIONS -O3)
@@ -287,11 +298,18 @@ add_library(abreast_programs STATIC
   program/custom_loop.cpp
   program/free_form.cpp
   program/program_worker.cpp)
+target_include_directories(abreast_programs PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(abreast_programs PUBLIC abreast_engine abreast_cli)
 target_precompile_headers(abreast_programs REUSE_FROM abreast_comm)
 
 # The public library.
-add_library(abreast_library SHARED program/model.cpp program/trainer.cpp)
+add_library(abreast_library SHARED
+  program/command.cpp
+  program/launching.cpp
+  program/model.cpp
+  program/sequences.cpp
+  program/trainer.cpp
+  program/weights.cpp)
 add_library(abreast::abreast ALIAS abreast_library)
 set_target_properties(abreast_library PROPERTIES OUTPUT_NAME abreast SOVERSION 0)
 target_include_directories(abreast_library PUBLIC ${PROJECT_SOURCE_DIR}/include)

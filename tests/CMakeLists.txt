@@ -71,6 +71,17 @@ add_executable(own-program support/own_program.cpp)
 target_link_libraries(own-program PRIVATE abreast::abreast)
 target_compile_options(own-program PRIVATE -O0)
 
+add_executable(time-all-reduce support/time_all_reduce.cpp)
+target_link_libraries(time-all-reduce PRIVATE abreast_engine stand_in GTest::gmock)
+target_compile_options(time-all-reduce PRIVATE -O0)
+target_precompile_headers(time-all-reduce REUSE_FROM comm-tests)
+
+if(TARGET speech_recipe)
+  add_executable(speech-probe support/speech_probe.cpp)
+  target_link_libraries(speech-probe PRIVATE speech_recipe)
+  target_compile_options(speech-probe PRIVATE -O0)
+endif()
+
 add_executable(stand-in-worker support/faults.cpp support/stand_in_worker.cpp)
 target_link_libraries(stand-in-worker PRIVATE abreast_engine stand_in)
 set_target_properties(stand-in-worker PROPERTIES

@@ -5,13 +5,16 @@ set -euo pipefail
 build=(cmake g++ libcereal-dev libcli11-dev libfmt-dev libgloo-dev libhdf5-dev libhwy-dev
   libprotozero-dev libre2-dev libsodium-dev libxxhash-dev libyaml-cpp-dev libzip-dev ninja-build
   nlohmann-json3-dev pkgconf python3 python3-dev python3-venv zlib1g-dev)
-test=("${build[@]}" dataset-fashion-mnist iproute2 libgmock-dev libgtest-dev librapidcheck-dev
+recipes=(libexif-dev libfccp-dev libpugixml-dev libsndfile1-dev libsoxr-dev libstb-dev
+  libturbojpeg0-dev libutfcpp-dev)
+test=("${build[@]}" "${recipes[@]}" dataset-fashion-mnist iproute2 libgmock-dev libgtest-dev librapidcheck-dev
   nftables openmpi-bin patch time)
 # Ubuntu has Chromium only as a snap. The test of the report page skips without it.
 if grep -qs '^ID=debian' /etc/os-release; then test+=(chromium-headless-shell); fi
 
 case "${1:-}" in
-  programs | build) wanted=("${build[@]}") ;;
+  programs) wanted=("${build[@]}") ;;
+  build) wanted=("${build[@]}" "${recipes[@]}") ;;
   demo) wanted=(dataset-fashion-mnist) ;;
   test | bench) wanted=("${test[@]}") ;;
   fuzz) wanted=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;

@@ -45,7 +45,7 @@ def main() -> int:
     arguments = parser.parse_args()
     files: list[Path] = [file.resolve() for file in arguments.files] or [
         file
-        for folder in ("examples", "include", "python", "src", "tests")
+        for folder in ("examples", "include", "python", "recipes", "src", "tests")
         for file in sorted((ROOT / folder).rglob("*"))
         if file.suffix in (".h", ".cpp")
     ]

@@ -6,26 +6,33 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from bench.peers.networks import SmallSpeech, TinyYolo, channels_last, ctc_loss, resnet
+
 
 class Rice(nn.Module):
     """Time-major, which is the layout that PyTorch's GRU works in."""
 
-    def __init__(self) -> None:
+    def __init__(self, cell: Callable[[int, int], nn.Module] = nn.GRU) -> None:
         super().__init__()
-        self.grus = nn.ModuleList([nn.GRU(1, 32), nn.GRU(32, 64), nn.GRU(64, 128)])
+        self.cells = nn.ModuleList([cell(1, 32), cell(32, 64), cell(64, 128)])
         self.head = nn.Sequential(nn.BatchNorm1d(128, 1e-3, 0.01), nn.Linear(128, 1), nn.Sigmoid())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x.transpose(0, 1).contiguous()
-        for gru in self.grus:
-            x, last = gru(x)
-        output: torch.Tensor = self.head(last[0])
+        for cell in self.cells:
+            x, last = cell(x)
+        output: torch.Tensor = self.head(last[0].view(-1, 128))
         return output
 
 
 def mlp() -> nn.Module:
     hidden = [layer for width in (784, 1024, 1024) for layer in (nn.Linear(width, 1024), nn.ReLU())]
     return nn.Sequential(*hidden, nn.Linear(1024, 10))
+
+
+def dense() -> nn.Module:
+    layers = [layer for _ in range(8) for layer in (nn.Linear(2048, 2048), nn.ReLU(inplace=True))]
+    return nn.Sequential(*layers[:-1])
 
 
 def cnn() -> nn.Module:
@@ -57,6 +64,11 @@ MODULES: dict[str, tuple[Callable[[], nn.Module], Callable[..., torch.Tensor]]] 
     "CNN": (cnn, functional.cross_entropy),
     "Transformer": (Transformer, functional.cross_entropy),
     "Rice": (Rice, functional.mse_loss),
+    "RiceLSTM": (lambda: Rice(nn.LSTM), functional.mse_loss),
+    "Dense": (dense, functional.mse_loss),
+    "ResNet": (resnet, functional.cross_entropy),
+    "Speech": (lambda: channels_last(SmallSpeech()), ctc_loss),
+    "YOLO": (lambda: channels_last(TinyYolo()), lambda outputs, _: outputs.square().mean()),
 }
 
 

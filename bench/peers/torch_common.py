@@ -7,13 +7,13 @@ import torch
 from torch import distributed
 
 
-def join_peers(arguments: argparse.Namespace) -> None:
+def join_peers(arguments: argparse.Namespace, backend: str = "gloo") -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.set_flush_denormal(True)
     if (workers := len(arguments.ports)) > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = arguments.interface
         table = f"file://{arguments.x}.{'.'.join(arguments.ports)}"
-        distributed.init_process_group("gloo", table, rank=arguments.rank, world_size=workers)
+        distributed.init_process_group(backend, table, rank=arguments.rank, world_size=workers)
 
 
 def leave_peers() -> None:

@@ -3,6 +3,8 @@
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <variant>
@@ -12,6 +14,19 @@
 
 namespace abreast {
 
+// What is wrong with a user's files or options. It ends a program with status 2.
+class ABREAST_PUBLIC BadInput : public std::runtime_error {
+ public:
+  explicit BadInput(const std::string& message, std::string hint = "")
+      : std::runtime_error(message), hint_(std::move(hint)) {}
+  const std::string& hint() const { return hint_; }
+
+ private:
+  std::string hint_;
+};
+
+struct Object;
+
 // The value of an option, or of a layer's setting.
 struct Argument {
   Argument(bool flag) : value(flag) {}
@@ -20,11 +35,24 @@ struct Argument {
   Argument(const char* text) : value(std::string(text)) {}
   Argument(std::string text) : value(std::move(text)) {}
   Argument(std::initializer_list<int64_t> sizes) : value(std::vector(sizes)) {}
+  Argument(std::shared_ptr<const Object> object) : value(std::move(object)) {}
 
-  std::variant<bool, int64_t, double, std::string, std::vector<int64_t>> value;
+  std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
+               std::shared_ptr<const Object>>
+      value;
 };
 
 // Such as {{"epochs", 3}, {"devices", "gpu:0,gpu:1"}}.
 using Arguments = std::vector<std::pair<std::string, Argument>>;
+
+struct Object {
+  std::string kind;
+  Arguments settings;
+};
+
+// A setting with settings of its own, such as object("L2", {{"l2", 1e-4}}) or a wrapper's layer.
+inline Argument object(std::string kind, Arguments settings) {
+  return std::make_shared<const Object>(Object{std::move(kind), std::move(settings)});
+}
 
 }  // namespace abreast

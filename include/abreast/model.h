@@ -32,7 +32,13 @@ class ABREAST_PUBLIC Model {
 
   // `shape` is that of one sample.
   Value input(const std::vector<int64_t>& shape, at::ScalarType type = at::kFloat);
+  // An input whose first axis is time, and whose samples differ in length. No layer's result
+  // depends on the padding. `most_steps` must be a multiple of the layers' strides together.
+  Value sequence(int64_t most_steps, const std::vector<int64_t>& step_shape,
+                 at::ScalarType type = at::kFloat);
   void output(Value value);
+  // Text to save with the weights; see read_weights().
+  void note(const std::string& topic, const std::string& text);
 
   // A built-in layer, under its Keras class and settings. Using a "name" again shares its weights.
   Value layer(const std::string& kind, const Arguments& settings, const std::vector<Value>& inputs);
@@ -61,6 +67,8 @@ class ABREAST_PUBLIC Model {
   }
 
   std::vector<int64_t> shape_of(Value value) const;
+  // Of every weight, under the name that it is saved by, in the order in which they were added.
+  std::vector<std::pair<std::string, std::vector<int64_t>>> weight_shapes() const;
   // Where a scope has put a layer, or "" if that is left to the planner.
   std::string device_of(const std::string& layer) const;
 

@@ -27,6 +27,10 @@ struct ABREAST_PUBLIC Data {
 
   int64_t size;
   std::function<Batch(const std::vector<Sample>&)> fetch;
+  // For a model with a sequence(): a sample's steps. Batches are then made of similar lengths.
+  std::function<int64_t(const Sample&)> length;
+  // If set, it is shown the outputs of all samples, in whichever worker has them.
+  std::function<void(const std::vector<Sample>&, const Tensors& outputs)> watch;
 };
 
 // The loss of some of a batch's samples.
@@ -41,6 +45,15 @@ struct LossValue {
   at::Tensor count;
 };
 using LossFunction = std::function<LossValue(const Tensors& outputs, const Tensors& labels)>;
+
+// A score that is the sum of all totals over the sum of all counts, however the samples are shared.
+struct Metric {
+  std::string name;
+  LossFunction measure;
+};
+
+// Makes a text of each sample's outputs, which are on the host.
+using Reader = std::function<std::string(int64_t sample, const Tensors& outputs)>;
 
 struct Trained {
   std::string report;  // the text of report.json
@@ -62,7 +75,12 @@ class ABREAST_PUBLIC Trainer {
 
   // Without a function, the loss is that of the option "loss".
   Trained fit(Model& model, const Data& data, const LossFunction& loss = {},
-              const std::optional<Data>& validation = {});
+              const std::optional<Data>& validation = {}, const std::vector<Metric>& metrics = {});
+  // In a Command that predicts. It returns in one worker alone, with every sample's text.
+  std::vector<std::string> predict(Model& model, const Data& data, const Reader& read);
+
+  // Any worker may add a line to the progress messages and the report.
+  void tell(const std::string& message);
 
   // Among the workers that are training.
   int rank() const;

@@ -41,8 +41,22 @@ def native_worker() -> list[str]:
     return ["/usr/bin/env", f"LD_LIBRARY_PATH={library_path()}", str(HOME / "bin/abreast-worker")]
 
 
-def command() -> None:
-    """The `abreast` command."""
-    program = str(HOME / "bin" / "abreast")
+def command(name: str = "abreast") -> None:
+    program = HOME / "bin" / name
+    if not program.exists():
+        print(
+            f"error: this Abreast was built without {name}, whose libraries were missing\n"
+            "hint: install those that docs/recipes.md names, and build Abreast again",
+            file=sys.stderr,
+        )
+        sys.exit(2)
     variables = os.environ | {"LD_LIBRARY_PATH": library_path()}
-    os.execve(program, [program, *sys.argv[1:]], variables)
+    os.execve(program, [str(program), *sys.argv[1:]], variables)
+
+
+def detect_command() -> None:
+    command("abreast-detect")
+
+
+def speech_command() -> None:
+    command("abreast-speech")

@@ -18,8 +18,8 @@ Chronicle::Chronicle(const Job& job, Console& console)
 
 void Chronicle::note(Event event) {
   const auto is = [&](const char* kind) { return event.kind == kind; };
-  const bool is_note =
-      is("advice") || is("rebalanced") || is("resumed") || is("restarted") || is("monitor");
+  const bool is_note = is("note") || is("advice") || is("rebalanced") || is("resumed") ||
+                       is("restarted") || is("monitor");
   // These begin with the device's name themselves, or are told by whoever catches them.
   const bool names_device = !event.device.empty() && !is("fault") && !is("replanned");
   if (!is("error") && !is("interrupted")) {

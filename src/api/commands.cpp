@@ -145,6 +145,17 @@ void pack_predictions(const Planned& planned, const SharedFile& loose, int descr
   write_zip(descriptor, members, loose.name);
 }
 
+std::optional<RunReport> run_without_files(Task task, const Options& options,
+                                           const Environment& environment) {
+  std::optional<RunReport> report;
+  run_task(task, options, environment,
+           [&](const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle) {
+             Launcher(prepared, fleet, chronicle, environment.console, {}).run();
+             report = chronicle.report("finished");
+           });
+  return report;
+}
+
 }  // namespace
 
 std::optional<RunReport> train(const Options& options, const Environment& environment) {
@@ -157,16 +168,11 @@ std::optional<RunReport> train(const Options& options, const Environment& enviro
 }
 
 std::optional<RunReport> evaluate(const Options& options, const Environment& environment) {
-  std::optional<RunReport> report;
-  run_task(Task::evaluate, options, environment,
-           [&](const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle) {
-             Launcher(prepared, fleet, chronicle, environment.console, {}).run();
-             report = chronicle.report("finished");
-           });
-  return report;
+  return run_without_files(Task::evaluate, options, environment);
 }
 
 std::optional<RunReport> predict(const Options& options, const Environment& environment) {
+  if (options.own.is_program) return run_without_files(Task::predict, options, environment);
   std::optional<RunReport> report;
   run_task(Task::predict, options, environment,
            [&](const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle) {

@@ -81,6 +81,7 @@ Facts run_facts(const Options& options, const Job& job, const Files& files) {
   add(facts, "--class-weight", job.class_weights);
   add(facts, "--freeze", job.overrides.frozen);
   add(facts, "--loss-weights", job.overrides.loss_weights);
+  if (job.overrides.shows_gradient_norm) facts["--show-gradient-norm"] = "given";
   if (!job.shuffle) facts["--no-shuffle"] = "given";
   add(facts, "--validation-split", options.validation_split);
   add(facts, "--optimizer", job.overrides.optimizer);
@@ -102,6 +103,9 @@ Facts job_facts(Facts facts, const Options& options, const Job& job, int tasks) 
   add(facts, "--learning-rate", job.overrides.learning_rate);
   add(facts, "--schedule", job.overrides.schedule);
   add(facts, "the clipping", job.overrides.clipping);
+  if (job.overrides.precision) facts["--precision"] = precision_name(*job.overrides.precision);
+  if (job.overrides.has_half_gradients) facts["--half-gradients"] = "given";
+  if (job.overrides.larc > 0) facts["--larc"] = fmt::format("{}", job.overrides.larc);
   add(facts, "--early-stopping", job.monitoring.stop_patience);
   add(facts, "--min-delta", job.monitoring.min_delta);
   add(facts, "--plateau-factor", job.monitoring.plateau_factor);

@@ -77,7 +77,7 @@ class Opener {
 
   keras::ModelSource open_tensors(const std::string& path) {
     return {
-        .name = path,
+        .name = options_.own.has_weights ? "" : path,
         .weights =
             inputs_.descriptors.emplace_back(open_input(inputs_.paths.emplace_back(path))).get()};
   }

@@ -149,6 +149,11 @@ std::vector<Option> training_options() {
       {"clipnorm", "F", train, "Clip the norm of each weight's gradient", clip("clipnorm")},
       {"global-clipnorm", "F", train, "Clip the norm of all of them together",
        clip("global_clipnorm")},
+      {"larc", "ETA", train,
+       "Scale each weight's gradient so that a step is at most ETA of its norm",
+       [](O o, Text t) { o.overrides.larc = amount(t); }},
+      {"show-gradient-norm", "", train, "Add it to the scores, as it is before any clipping",
+       [](O o, Text t) { o.overrides.shows_gradient_norm = truth(t); }},
       {"loss", "LIST", labelled,
        "By its Keras name, for all outputs or for each (default: as compiled)",
        [](O o, Text t) { o.overrides.losses = names(t); }},
@@ -190,6 +195,15 @@ std::vector<Option> running_options() {
          o.batch_norm =
              choice<BatchNorm>(t, {{"global", BatchNorm::global}, {"local", BatchNorm::local}});
        }},
+      {"precision", "fp32|bf16|fp16", all,
+       "Of products and convolutions (default: as the layers' policies say)",
+       [](O o, Text t) {
+         const auto named = [](Precision one) { return std::pair(precision_name(one), one); };
+         o.overrides.precision = choice<Precision>(
+             t, {named(Precision::fp32), named(Precision::bf16), named(Precision::fp16)});
+       }},
+      {"half-gradients", "", train, "Sum the replicas' gradients in bfloat16, for slow links",
+       [](O o, Text t) { o.overrides.has_half_gradients = truth(t); }},
       {"transport", "shm|gloo|nccl", all, "How workers talk (default: the fastest that can)",
        [](O o, Text t) {
          const auto named = [](Transport way) { return std::pair(transport_name(way), way); };
@@ -298,7 +312,7 @@ void Option::set(Options& options, std::string_view text) const {
     parse(options, text);
     options.given.emplace_back(name);
   } catch (const Error& error) {
-    throw bad_input("--{}: {}", name, error.what()).with_hint(error.hint());
+    throw bad_input("{}: {}", spelling(), error.what()).with_hint(error.hint());
   }
 }
 
@@ -312,12 +326,12 @@ std::vector<Option> options_for(Task task) {
   return options;
 }
 
-std::vector<Option> options_for_programs() {
-  std::vector<Option> options = options_for(Task::train);
+std::vector<Option> options_for_programs(Task task) {
+  std::vector<Option> options = options_for(task);
   const std::vector<Option> of_files = data_options();
   std::erase_if(options, [&](const Option& option) {
     if (option.name == "validation-split" || option.name == "class-weight") return false;
-    return option.name == "save-format" ||
+    return option.name == "save-format" || (option.name == "out" && task != Task::train) ||
            std::ranges::count(of_files, option.name, &Option::name) > 0;
   });
   return options;
@@ -355,7 +369,8 @@ void check_options(Task task, const Options& options) {
              !own.has_model && (task == Task::train || task == Task::evaluate));
   check_data(options.validation, options, "--val-", /*needs_labels=*/!own.has_model);
   check_needs(options);
-  if (task == Task::train || task == Task::predict) require(options.out, "--out");
+  if (task == Task::train || (task == Task::predict && !own.is_program))
+    require(options.out, "--out");
   const bool has_shares = options.even_shares || !options.shares.empty();
   if (!options.plan.empty() && (has_shares || !options.place.empty() || options.micro_batches)) {
     throw bad_input("--plan leaves nothing for --shares, --place or --micro-batches to decide");

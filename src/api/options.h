@@ -33,8 +33,9 @@ struct OwnParts {
   bool has_data = false;
   bool is_program = false;  // the whole program runs in each worker, and goes on after training
   bool is_out_temporary = false;
-  std::string model_name;  // in place of that of a file which the user never saw
-  Facts facts;             // that a checkpoint must share with it
+  bool has_weights = false;  // `weights` is a file that the program made
+  std::string model_name;    // in place of that of a file which the user never saw
+  Facts facts;               // that a checkpoint must share with it
   Reviews reviews = Reviews::none;
 };
 
@@ -103,6 +104,8 @@ struct Option {
   std::function<void(Options&, std::string_view)> parse;
   Repeats repeats = Repeats::no;
 
+  bool is_positional() const { return name.front() >= 'A' && name.front() <= 'Z'; }
+  std::string spelling() const { return (is_positional() ? "" : "--") + std::string(name); }
   // Throws an error that names the option.
   void set(Options& options, std::string_view text) const;
 };
@@ -110,7 +113,7 @@ struct Option {
 std::vector<Option> options_for(Task task);
 
 // Those that make sense for a program with its own model and data.
-std::vector<Option> options_for_programs();
+std::vector<Option> options_for_programs(Task task = Task::train);
 // Those that `abreast run` passes on.
 std::vector<Option> options_for_run();
 

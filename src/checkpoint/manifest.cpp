@@ -49,20 +49,23 @@ std::string manifest_text(const Manifest& manifest) {
                        {"seconds", manifest.epoch_seconds.at(i)},
                        {"scores", scores}});
   }
-  std::string text = to_pretty({{"format", kCheckpointFormat},
-                                {"checksum", kBlank},
-                                {"state_checksum", manifest.state_checksum},
-                                {"run", manifest.run},
-                                {"steps", position.steps},
-                                {"optimizer_iterations", position.optimizer_iterations},
-                                {"micro_batch_size", manifest.micro_batch_size},
-                                {"epoch_totals", totals},
-                                {"epoch_seconds", position.epoch_seconds},
-                                {"monitor",
-                                 {{"best", record_json(position.monitor.best)},
-                                  {"plateau", record_json(position.monitor.plateau)},
-                                  {"rate_factor", position.monitor.rate_factor}}},
-                                {"history", history}});
+  std::string text = to_pretty(
+      {{"format", kCheckpointFormat},
+       {"checksum", kBlank},
+       {"state_checksum", manifest.state_checksum},
+       {"run", manifest.run},
+       {"steps", position.steps},
+       {"optimizer_iterations", position.optimizer_iterations},
+       {"micro_batch_size", manifest.micro_batch_size},
+       {"epoch_totals", totals},
+       {"epoch_seconds", position.epoch_seconds},
+       {"monitor",
+        {{"best", record_json(position.monitor.best)},
+         {"plateau", record_json(position.monitor.plateau)},
+         {"rate_factor", position.monitor.rate_factor}}},
+       {"loss_scale",
+        {{"factor", position.loss_scale.factor}, {"good_steps", position.loss_scale.good_steps}}},
+       {"history", history}});
   return text.replace(text.find(kBlank), kBlank.size(), digest(text));
 }
 
@@ -96,6 +99,9 @@ Manifest read_manifest(std::string text, const std::string& name) {
     position.monitor = {read_record(monitor["best"]), read_record(monitor["plateau"]),
                         monitor["rate_factor"].amount()};
   }
+  if (file.has("loss_scale"))
+    position.loss_scale = {std::max(1.0, file["loss_scale"]["factor"].amount()),
+                           file["loss_scale"]["good_steps"].integer(0, kMost)};
   for (const Field& total : file["epoch_totals"].items()) {
     position.epoch_totals.push_back(read_exact(total));
   }

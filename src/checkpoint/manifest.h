@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/facts.h"
+#include "checkpoint/loss_scale.h"
 #include "report/report.h"
 
 namespace abreast {
@@ -33,6 +34,7 @@ struct Position {
   std::vector<double> epoch_totals;  // a sum and a count for each score, over this epoch so far
   double epoch_seconds = 0;
   MonitorState monitor;
+  LossScale loss_scale;
 };
 
 struct Manifest {

@@ -17,10 +17,11 @@ constexpr int64_t kMostHeaderBytes = 100'000'000;  // the format's own limit
 
 }  // namespace
 
-TensorFile TensorFile::create(int descriptor, std::string name,
-                              const std::vector<Tensor>& tensors) {
+TensorFile TensorFile::create(int descriptor, std::string name, const std::vector<Tensor>& tensors,
+                              const Notes& notes) {
   TensorFile file(descriptor, std::move(name));
   nlohmann::json header = nlohmann::json::object();
+  if (!notes.empty()) header["__metadata__"] = file.notes_ = notes;
   int64_t end = 0;
   for (const auto& [key, shape, is_bytes] : tensors) {
     const int64_t begin = std::exchange(end, end + element_count(shape) * (is_bytes ? 1 : kFloat));
@@ -52,7 +53,10 @@ TensorFile TensorFile::open(int descriptor, std::string name) {
 
   const Json header = parse_json(text, file.name_);
   for (const auto& [key, field] : Field(header, file.name_).entries()) {
-    if (key == "__metadata__") continue;
+    if (key == "__metadata__") {
+      for (const auto& [topic, note] : field.entries()) file.notes_[topic] = note.text();
+      continue;
+    }
     const std::string type = field["dtype"].text();
     if (type != "F32" && type != "U8") continue;  // whoever asks for it is refused
     const std::vector<Field> offsets = field["data_offsets"].items();
@@ -63,6 +67,13 @@ TensorFile TensorFile::open(int descriptor, std::string name) {
     for (const Field& size : field["shape"].items()) place.shape.push_back(size.integer(0));
   }
   return file;
+}
+
+std::vector<TensorFile::Tensor> TensorFile::tensors() const {
+  std::vector<Tensor> all;
+  all.reserve(places_.size());
+  for (const auto& [name, place] : places_) all.push_back({name, place.shape, place.is_bytes});
+  return all;
 }
 
 bool TensorFile::contains(const Tensor& tensor) const {

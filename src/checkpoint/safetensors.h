@@ -19,8 +19,11 @@ class TensorFile {
     bool is_bytes = false;  // these must come last, so that the others stay aligned
   };
 
+  using Notes = std::map<std::string, std::string>;  // the format's metadata
+
   // Writes the header for these into an empty file. `name` is for errors.
-  static TensorFile create(int descriptor, std::string name, const std::vector<Tensor>& tensors);
+  static TensorFile create(int descriptor, std::string name, const std::vector<Tensor>& tensors,
+                           const Notes& notes = {});
   static TensorFile open(int descriptor, std::string name);
 
   // Both take the index of the first element, in row-major order, and throw unless the file has a
@@ -28,6 +31,8 @@ class TensorFile {
   void write(const Tensor& tensor, int64_t first, std::span<const float> values) const;
   void read(const Tensor& tensor, int64_t first, std::span<float> values) const;
 
+  std::vector<Tensor> tensors() const;
+  const Notes& notes() const { return notes_; }
   bool contains(const Tensor& tensor) const;
   int64_t offset_of(const Tensor& tensor, int64_t element) const;
 
@@ -48,6 +53,7 @@ class TensorFile {
   std::string name_;
   int64_t header_bytes_ = 0;
   std::map<std::string, Place> places_;
+  Notes notes_;
 };
 
 }  // namespace abreast

@@ -29,14 +29,22 @@ constexpr const char* kRunPurpose =
 constexpr const char* kDoctorPurpose =
     "Examine this host and its links, or manifests and logs: abreast doctor [FILE...]";
 constexpr const char* kReportPurpose = "Show how a run stands or went: abreast report DIR";
+constexpr const char* kCompletionPurpose =
+    "Print completion for bash and zsh: source <(abreast completion)";
+
+constexpr const char* kCompletionScript =
+#include "cli/completion.inc"
+    ;
 
 std::string overview() {
   std::string text = "Usage: abreast COMMAND MODEL [OPTIONS]\n\nCommands:\n";
   for (const Command& command : kCommands) {
     text += fmt::format("  {:<10} {}\n", command.name, command.purpose);
   }
-  for (const auto& [name, purpose] :
-       {std::pair("run", kRunPurpose), {"doctor", kDoctorPurpose}, {"report", kReportPurpose}}) {
+  for (const auto& [name, purpose] : {std::pair("run", kRunPurpose),
+                                      {"doctor", kDoctorPurpose},
+                                      {"report", kReportPurpose},
+                                      {"completion", kCompletionPurpose}}) {
     text += fmt::format("  {:<10} {}\n", name, purpose);
   }
   return text + "\n`abreast COMMAND --help` lists a command's options.\n";
@@ -64,7 +72,7 @@ void read_config(const std::string& path, const std::vector<Option>& known, cons
       const bool repeats = option->repeats != Repeats::no;
       if (!repeats && std::ranges::count(seen, name) > 0) throw bad_input("{} is set twice", name);
       seen.push_back(name);
-      if (option->repeats == Repeats::yes && app.count("--" + name) > 0) continue;
+      if (option->repeats == Repeats::yes && app.count(option->spelling()) > 0) continue;
       const std::vector<std::string>& values = items.front().inputs;
       for (const std::string& value :
            repeats ? values : std::vector{fmt::format("{}", fmt::join(values, ","))}) {
@@ -81,8 +89,13 @@ bool parse(CLI::App& app, const std::vector<Option>& known, std::span<const std:
            Options& options) {
   app.get_formatter()->column_width(36);
   for (const Option& option : known) {
-    const std::string flag = fmt::format("--{}", option.name);
-    if (option.value_name.empty()) {
+    const std::string flag = option.spelling();
+    if (option.is_positional()) {
+      app.add_option(flag)
+          ->description(option.help)
+          ->expected(1, option.repeats == Repeats::no ? 1 : -1)
+          ->allow_extra_args(option.repeats != Repeats::no);
+    } else if (option.value_name.empty()) {
       app.add_flag(flag)->description(option.help);
     } else {
       app.add_option(flag)
@@ -107,7 +120,7 @@ bool parse(CLI::App& app, const std::vector<Option>& known, std::span<const std:
   }
   if (!known.empty() && app.count("--config") > 0) read_config(config, known, app, options);
   for (const Option& option : known) {
-    for (const std::string& value : app.get_option(fmt::format("--{}", option.name))->results()) {
+    for (const std::string& value : app.get_option(option.spelling())->results()) {
       option.set(options, value);
     }
   }
@@ -156,6 +169,12 @@ Invocation parse_report(std::span<const std::string> arguments) {
   return invocation;
 }
 
+Invocation parse_completion(std::span<const std::string> arguments) {
+  Options none;
+  CLI::App app(kCompletionPurpose, "abreast completion");
+  return {.answer = parse(app, {}, arguments, none) ? kCompletionScript : app.help()};
+}
+
 Invocation parse_run(std::span<const std::string> arguments) {
   const auto dashes = std::ranges::find(arguments, "--");
   Invocation invocation;
@@ -188,6 +207,7 @@ Invocation parse_arguments(std::span<const std::string> arguments) {
   if (first == "--version") return {.answer = "abreast " ABREAST_VERSION "\n"};
   if (first == "doctor") return parse_doctor(arguments.subspan(1));
   if (first == "report") return parse_report(arguments.subspan(1));
+  if (first == "completion") return parse_completion(arguments.subspan(1));
   if (first == "run") return parse_run(arguments.subspan(1));
   const auto* command = std::ranges::find(kCommands, first, &Command::name);
   if (command != kCommands.end()) return parse_command(*command, arguments.subspan(1));
@@ -196,12 +216,11 @@ Invocation parse_arguments(std::span<const std::string> arguments) {
       .with_hint("see `abreast --help`");
 }
 
-Invocation parse_program_arguments(const std::string& name, std::span<const std::string> arguments,
-                                   Options options) {
+Invocation parse_program_arguments(const ProgramSyntax& syntax,
+                                   std::span<const std::string> arguments, Options options) {
   Invocation invocation{.options = std::move(options)};
-  CLI::App app("", name);
-  if (!parse(app, options_for_programs(), arguments, invocation.options))
-    invocation.answer = app.help();
+  CLI::App app(syntax.purpose, syntax.name);
+  if (!parse(app, syntax.options, arguments, invocation.options)) invocation.answer = app.help();
   return invocation;
 }
 

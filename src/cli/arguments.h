@@ -28,8 +28,15 @@ struct Invocation {
 // `arguments` do not include the program's name.
 Invocation parse_arguments(std::span<const std::string> arguments);
 
-// Those of a user's program, on top of the options that it has set itself.
-Invocation parse_program_arguments(const std::string& name, std::span<const std::string> arguments,
-                                   Options options);
+// What a user's program takes. An option whose name is in capitals is given by its place.
+struct ProgramSyntax {
+  std::string name;
+  std::string purpose;
+  std::vector<Option> options;
+};
+
+// On top of the options that it has set itself.
+Invocation parse_program_arguments(const ProgramSyntax& syntax,
+                                   std::span<const std::string> arguments, Options options);
 
 }  // namespace abreast

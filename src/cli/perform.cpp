@@ -66,7 +66,8 @@ std::string perform(Invocation invocation, const std::vector<std::string>& worke
   Options& options = invocation.options;
   apply_outer_options(invocation.task, options);
   std::optional<TemporaryFolder> folder;
-  options.own.is_out_temporary = options.own.is_program && options.out.empty();
+  options.own.is_out_temporary =
+      options.own.is_program && invocation.task == Task::train && options.out.empty();
   if (options.own.is_out_temporary) options.out = folder.emplace().path();
 
   const Environment environment{.worker_command = worker_command, .console = console};
@@ -78,7 +79,11 @@ std::string perform(Invocation invocation, const std::vector<std::string>& worke
   if (invocation.task != Task::evaluate) {
     const auto command = invocation.task == Task::train ? train : predict;
     const std::optional<RunReport> report = command(options, environment);
-    return report && !report->devices.empty() ? device_table(*report) : "";
+    std::string table = report && !report->devices.empty() ? device_table(*report) : "";
+    // What a program prints of its predictions is the result.
+    if (invocation.task == Task::train || !options.own.is_program) return table;
+    if (!table.empty()) console.say(trim(table));
+    return "";
   }
   const std::optional<RunReport> report = evaluate(options, environment);
   if (!report) return "";
@@ -103,8 +108,8 @@ void supervise_program(const std::vector<std::string>& command,
                        const std::function<Invocation()>& read_options) {
   const int status = exit_status([&](Console& console) {
     Invocation invocation = read_options();
-    invocation.options.own = {
-        .has_code = true, .has_model = true, .has_data = true, .is_program = true};
+    OwnParts& own = invocation.options.own;
+    own.has_code = own.has_model = own.has_data = own.is_program = true;
     return perform(std::move(invocation), command, console);
   });
   // The program's own handlers have run in its workers.

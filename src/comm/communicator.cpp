@@ -14,8 +14,8 @@ void require(bool condition, std::string_view operation, std::string_view need) 
 
 Pending Communicator::all_reduce(const at::Tensor& tensor) {
   require(tensor.is_contiguous(), "all_reduce", "a contiguous tensor");
-  require(tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble, "all_reduce",
-          "float32 or float64");
+  require(tensor.is_floating_point() && tensor.scalar_type() != at::kHalf, "all_reduce",
+          "bfloat16, float32 or float64");
   return tensor.numel() == 0 ? Pending() : start_all_reduce(tensor);
 }
 

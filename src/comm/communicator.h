@@ -51,7 +51,7 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // Sums float32 or float64 in place. Every rank gets the same bits.
+  // Sums bfloat16, float32 or float64 in place. Every rank gets the same bits.
   Pending all_reduce(const at::Tensor& tensor);
   // The same, but only part r of size() equal parts is sure to hold the sum on rank r.
   Pending reduce_scatter(const at::Tensor& tensor);

@@ -36,9 +36,10 @@ class SharedMemoryCommunicator final : public Communicator {
   // What a rank has come for. A broadcast's root is added to the last.
   static constexpr int kSumFloats = 0;
   static constexpr int kSumDoubles = 1;
-  static constexpr int kScatter = 2;
-  static constexpr int kGather = 3;
-  static constexpr int kBroadcast = 4;
+  static constexpr int kSumHalves = 2;
+  static constexpr int kScatter = 3;
+  static constexpr int kGather = 4;
+  static constexpr int kBroadcast = 5;
 
   // Ranks that disagree would otherwise pass the barrier, and go on with each other's wrong bytes.
   void meet(int operation, size_t bytes) {
@@ -81,10 +82,13 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
   Pending start_all_reduce(const at::Tensor& tensor) override {
-    const bool is_float = tensor.scalar_type() == at::kFloat;
-    in_rounds(
-        is_float ? kSumFloats : kSumDoubles, bytes_of(tensor), true,
-        [&](size_t, std::span<char> piece) { is_float ? sum<float>(piece) : sum<double>(piece); });
+    const auto in_type = [&]<typename T>(auto call, T) {
+      in_rounds(call, bytes_of(tensor), true,
+                [&](size_t, std::span<char> piece) { sum<T>(piece); });
+    };
+    if (tensor.scalar_type() == at::kFloat) in_type(kSumFloats, 0.0F);
+    if (tensor.scalar_type() == at::kDouble) in_type(kSumDoubles, 0.0);
+    if (tensor.scalar_type() == at::kBFloat16) in_type(kSumHalves, at::BFloat16(0));
     return {};
   }
 

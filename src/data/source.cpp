@@ -38,8 +38,27 @@ Portion Source::example() const {
 
 Batches::Batches(const Source& source, int64_t batch_size, uint64_t seed, bool shuffles)
     : source_(source), random_(RandomKey(seed).with("data")) {
-  if (!source.batch)
-    order_.emplace(source.samples, batch_size, shuffles ? std::optional(seed) : std::nullopt);
+  if (source.batch) return;
+  BatchOrder::Length length;
+  if (source.length_of) {
+    length = [&source, random = random_](int64_t epoch, int64_t sample) {
+      return source.length_of(sample, random.with(epoch));
+    };
+  }
+  order_.emplace(source.samples, batch_size, shuffles ? std::optional(seed) : std::nullopt, length);
+  if (length) order_for_lengths_ = order_;
+}
+
+int64_t Batches::length_of(BatchOrder& order, int64_t step) const {
+  if (!source_.length_of) return 0;
+  int64_t longest = 1;
+  for (const int64_t sample : order.samples_of(step, {0, order.size_of(step)}))
+    longest = std::max(longest, source_.length_of(sample, random_.with(step / steps_per_epoch())));
+  return round_up(longest, source_.length_multiple);
+}
+
+Extent Batches::extent_of(int64_t step) {
+  return {size_of(step), order_for_lengths_ ? length_of(*order_for_lengths_, step) : 0};
 }
 
 const Portion& Batches::whole(int64_t step) {
@@ -51,7 +70,7 @@ const Portion& Batches::whole(int64_t step) {
 Portion Batches::gather(int64_t step, const Want& want, bool pins) {
   if (!order_) return rows_of(whole(step), want.positions);
   return source_.fetch({order_->samples_of(step, want.positions), want,
-                        random_.with(step / steps_per_epoch()), pins});
+                        random_.with(step / steps_per_epoch()), pins, length_of(*order_, step)});
 }
 
 }  // namespace abreast

@@ -20,6 +20,12 @@ struct Want {
 struct Portion {
   Tensors inputs;
   Targets targets;
+  std::function<void(const Tensors& outputs)> witness;  // may be empty
+};
+
+struct Extent {
+  int64_t samples = 0;
+  int64_t length = 0;  // that its sequences are padded to, if that varies
 };
 
 // Calls change(tensor) on each that is defined.
@@ -33,13 +39,17 @@ struct Source {
   struct Request {
     std::vector<int64_t> samples;
     Want want;
-    RandomKey random;   // depends on the seed and the epoch alone
-    bool pins = false;  // whether pinned memory would save a copy
+    RandomKey random;    // depends on the seed and the epoch alone
+    bool pins = false;   // whether pinned memory would save a copy
+    int64_t length = 0;  // of the whole batch; see Extent
   };
 
   Samples samples;
   std::function<Portion(const Request&)> fetch;
   bool allows_threads = false;  // whether `fetch` may run ahead on a thread of its own
+  // If the samples are sequences that differ in length. `random` is that of the requests.
+  std::function<int64_t(int64_t sample, RandomKey random)> length_of;
+  int64_t length_multiple = 1;
 
   // Every worker asks for every batch. Those of an epoch come in order, but maybe not from its
   // start.
@@ -61,15 +71,19 @@ class Batches {
   int64_t size_of(int64_t step) {
     return order_ ? order_->size_of(step) : abreast::size_of(whole(step));
   }
+  // This alone may be called while another thread gathers.
+  Extent extent_of(int64_t step);
   // On the host.
   Portion gather(int64_t step, const Want& want, bool pins);
 
  private:
   const Portion& whole(int64_t step);
+  int64_t length_of(BatchOrder& order, int64_t step) const;
 
   const Source& source_;
   RandomKey random_;
   std::optional<BatchOrder> order_;
+  std::optional<BatchOrder> order_for_lengths_;
   std::pair<int64_t, Portion> last_{-1, {}};
 };
 

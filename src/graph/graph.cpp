@@ -86,6 +86,10 @@ Element Graph::element(ValueId value) const {
   return found == elements.end() ? Element() : found->second;
 }
 
+bool Graph::needs_loss_scale() const {
+  return std::ranges::count(nodes, Precision::fp16, &Node::precision) > 0;
+}
+
 int64_t Graph::weight_count() const {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) {
@@ -104,6 +108,13 @@ std::vector<ParameterId> Graph::parts_of(ParameterId id) const {
     if (parameters[other].part && parameters[other].part->whole == id) parts.push_back(other);
   }
   return parts.empty() ? std::vector{id} : parts;
+}
+
+Shape Graph::shape_at(ValueId value, int64_t length) const {
+  Shape shape = values[value];
+  if (length > 0 && sequences.values.contains(value))
+    shape.front() = shape.front() * length / sequences.most_steps;
+  return shape;
 }
 
 }  // namespace abreast

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include <map>
 #include "base/shape.h"
+#include "graph/precision.h"
 
 namespace abreast {
 
@@ -89,6 +91,15 @@ struct Node {
   std::vector<ParameterId> parameters;  // other nodes may use the same ones
   // Nodes with the same recipe and shapes cost the same. Empty if nothing is known of it.
   std::string recipe;
+  Precision precision = Precision::fp32;
+};
+
+// The values whose first axis is time, if batches may differ in length. They are declared for the
+// longest batch, and shrink in proportion. The graph's last input is then the mask of real steps.
+struct Sequences {
+  int64_t most_steps = 0;
+  int64_t multiple = 1;  // of which a batch's length must be one, for all their sizes to be whole
+  std::set<ValueId> values;
 };
 
 // Nodes in topological order, and the values that flow between them.
@@ -99,6 +110,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  Sequences sequences;
+  bool has_half_gradients = false;  // as they travel between replicas: bfloat16
 
   ValueId add_input(Shape shape);
   // Returns the existing parameter if one has this name, which is how weights are tied.
@@ -112,6 +125,9 @@ struct Graph {
   std::vector<bool> values_needing_gradients() const;
   bool has_gradient(NodeId id, const std::vector<bool>& needing_gradients) const;
   Element element(ValueId value) const;
+  // In a batch of this length; 0 stands for the longest.
+  Shape shape_at(ValueId value, int64_t length) const;
+  bool needs_loss_scale() const;
   int64_t weight_count() const;
   int64_t sample_bytes(ValueId value) const;
   // The parameters that hold this one's values: itself, or the parts that it was split into.

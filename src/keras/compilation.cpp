@@ -23,7 +23,7 @@ std::vector<Json> flattened(const Json& wrapped) {
 }
 
 // "CosineDecay(decay_steps=1000, alpha=0.1)", as Python would call it.
-Json parse_schedule(const std::string& text, double learning_rate) {
+Json parse_schedule(const std::string& text, double learning_rate, int64_t run_steps) {
   const size_t open = text.find('(');
   if (open == std::string::npos || !text.ends_with(')')) {
     throw bad_input("--schedule: expected a call such as CosineDecay(decay_steps=1000), not '{}'",
@@ -37,6 +37,15 @@ Json parse_schedule(const std::string& text, double learning_rate) {
   }
   Json config = parse_json("{" + members + "}", "--schedule");
   const std::string name(trim(text.substr(0, open)));
+  if (config.contains("warmup_steps") && !config.contains("warmup_target")) {
+    config["warmup_target"] = learning_rate;
+    config.emplace("initial_learning_rate", 0);
+  }
+  if (const Json warm_up = config.value("warmup_steps", Json(0));
+      (name == "CosineDecay" || name == "PolynomialDecay") && run_steps > 0 &&
+      warm_up.is_number()) {
+    config.emplace("decay_steps", std::max<int64_t>(1, run_steps - warm_up.get<int64_t>()));
+  }
   if (name != "PiecewiseConstantDecay") config.emplace("initial_learning_rate", learning_rate);
   return {{"module", "keras.optimizers.schedules"},
           {"class_name", name},
@@ -80,6 +89,13 @@ Compilation::Compilation(const Archive& archive, std::vector<Output> outputs,
     : archive_(archive), outputs_(std::move(outputs)), overrides_(overrides) {
   Json arguments = archive.config->value("compile_config", Json());
   if (!arguments.is_object()) arguments = Json::object();
+  if (Json& given = arguments["optimizer"];
+      given.is_object() && given.value("class_name", "").starts_with(kScaler)) {
+    scaler_ = std::make_shared<const Json>(given.at("config"));
+    given = scaler_->at("inner_optimizer");
+  } else if (archive.config->dump().find("\"mixed_float16\"") != std::string::npos) {
+    scaler_ = std::make_shared<const Json>(Json::object());  // as compile() would add one
+  }
   if (overrides.optimizer || arguments["optimizer"].is_null()) {
     arguments["optimizer"] = overrides.optimizer.value_or("rmsprop");  // compile()'s default
   }
@@ -184,8 +200,22 @@ Settings Compilation::optimizer() const {
   }
   if (overrides_.schedule)
     set("learning_rate",
-        parse_schedule(*overrides_.schedule, read_optimizer(settings).learning_rate));
+        parse_schedule(*overrides_.schedule, read_optimizer(settings).learning_rate,
+                       overrides_.run_steps));
   return settings;
+}
+
+OptimizerSpec Compilation::optimizer_spec() const {
+  OptimizerSpec spec = read_optimizer(optimizer());
+  spec.larc = overrides_.larc;
+  if (!scaler_) return spec;
+  Settings scaler(Json{{"class_name", kScaler}, {"config", *scaler_}}, "optimizer");
+  scaler.allow_only("dynamic", {"true"});
+  spec.first_loss_scale.factor =
+      std::max(1.0, scaler.number("initial_scale", spec.first_loss_scale.factor));
+  if (scaler.has("dynamic_growth_steps"))
+    spec.growth_steps = scaler.positive("dynamic_growth_steps");
+  return spec;
 }
 
 std::vector<HeadSpec> Compilation::heads(const CustomCode* custom, bool has_own_loss) const {
@@ -220,13 +250,18 @@ std::vector<HeadSpec> Compilation::heads(const CustomCode* custom, bool has_own_
   return heads;
 }
 
-Json Compilation::arguments(const std::string& optimizer_class, double learning_rate) const {
+Json Compilation::arguments(const OptimizerSpec& spec, SaveFormat format) const {
   Json arguments = *arguments_;
   Json& saved = arguments["optimizer"] = optimizer().with("name", optimizer().kind());
-  if (Json& rate = saved["config"]["learning_rate"]; !rate.is_object()) rate = learning_rate;
+  if (Json& rate = saved["config"]["learning_rate"]; !rate.is_object()) rate = spec.learning_rate;
   saved["module"] = "keras.optimizers";
-  saved["class_name"] = optimizer_class;
+  saved["class_name"] = spec.class_name;
   saved["registered_name"] = nullptr;
+  if (!scaler_ || format != SaveFormat::keras) return arguments;
+  saved["config"] = {{"inner_optimizer", Json(saved)},
+                     {"initial_scale", spec.first_loss_scale.factor},
+                     {"dynamic_growth_steps", spec.growth_steps}};
+  saved["class_name"] = kScaler;
   return arguments;
 }
 

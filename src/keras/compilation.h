@@ -4,6 +4,7 @@
 #include "keras/archive.h"
 #include "keras/overrides.h"
 #include "model/head.h"
+#include "model/optimizer.h"
 
 namespace abreast::keras {
 
@@ -12,16 +13,17 @@ class Compilation {
  public:
   Compilation(const Archive& archive, std::vector<Output> outputs, const Overrides& overrides);
 
-  Settings optimizer() const;
+  OptimizerSpec optimizer_spec() const;
   // For each output that has a loss or a metric.
   std::vector<HeadSpec> heads(const CustomCode* custom = nullptr, bool has_own_loss = false) const;
-  // Whether the archive's optimizer state belongs to optimizer().
+  // Whether the archive's optimizer state belongs to that optimizer.
   bool keeps_optimizer() const { return !overrides_.optimizer; }
 
-  // To save. The optimizer is named as Keras spells it, and has this rate unless it has a schedule.
-  Json arguments(const std::string& optimizer_class, double learning_rate) const;
+  // To save, with the optimizer as it now is.
+  Json arguments(const OptimizerSpec& spec, SaveFormat format) const;
 
  private:
+  Settings optimizer() const;
   std::vector<Json> by_output(const Json& wrapped, const char* key) const;
   Json for_outputs(const std::vector<Json>& values) const;
   Json listed_metrics(const std::vector<std::string>& values) const;
@@ -32,6 +34,7 @@ class Compilation {
   std::vector<Output> outputs_;
   Overrides overrides_;
   std::shared_ptr<const Json> arguments_;
+  std::shared_ptr<const Json> scaler_;  // the options of the one around the optimizer, if any
 };
 
 }  // namespace abreast::keras

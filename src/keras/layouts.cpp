@@ -56,15 +56,19 @@ WeightSources find_grouped_weights(const Archive& archive, const Architecture& a
   return sources;
 }
 
+bool has_scaler(const Archive& archive) {
+  return archive.weights->count("optimizer/inner_optimizer/vars") > 0;
+}
+
 std::vector<std::string> optimizer_arrays(const Archive& archive) {
   std::vector<std::string> paths;
   if (archive.legacy_root) {
     paths = archive.weights->texts("optimizer_weights", "weight_names");
     for (std::string& path : paths) path.insert(0, "optimizer_weights/");
   }
-  for (int64_t i = 0, count = archive.weights->count("optimizer/vars"); i < count; ++i) {
-    paths.push_back(fmt::format("optimizer/vars/{}", i));
-  }
+  const char* group = has_scaler(archive) ? "optimizer/inner_optimizer/vars" : "optimizer/vars";
+  for (int64_t i = 0, count = archive.weights->count(group); i < count; ++i)
+    paths.push_back(fmt::format("{}/{}", group, i));
   return paths;
 }
 
@@ -159,6 +163,12 @@ StoredState find_optimizer_state(const Archive& archive, const Architecture& arc
   if (first != paths.begin()) state.iterations = archive.weights->read_integer(paths.front());
   if (paths.empty() || (first != paths.begin() && state.iterations <= 0))
     return {};  // it was never fitted
+  // In Keras 3, the scaler's own begin with an iteration and a rate that it does not use.
+  if (has_scaler(archive) && !archive.is_from_keras_2()) {
+    state.loss_scale = {
+        std::max(1.0, static_cast<double>(archive.weights->read_integer("optimizer/vars/3"))),
+        std::max<int64_t>(0, archive.weights->read_integer("optimizer/vars/2"))};
+  }
 
   const std::vector<Slot> slots =
       slots_in_order(architecture, optimizer, archive.has_old_optimizer);

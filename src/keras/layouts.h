@@ -42,6 +42,7 @@ std::vector<Slot> slots_in_order(const Architecture& architecture, const Optimiz
 
 struct StoredState {
   int64_t iterations = 0;
+  std::optional<LossScale> loss_scale;
   std::vector<std::pair<Slot, StoredArray>> slots;
   std::string warning;  // if the archive has state that does not fit
 };

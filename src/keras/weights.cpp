@@ -30,19 +30,21 @@ class Saver {
     if (gatherer_.is_receiver()) file_.emplace(descriptor);
   }
 
-  void save_keras_3() {
-    int next = 0;
-    const auto variable = [&] { return fmt::format("optimizer/vars/{}", next++); };
-    if (file_) {
-      file_->add_group("vars");
-      file_->add_number(variable(), optimizer_.iterations());
-      const OptimizerSpec& spec = optimizer_.spec();
-      if (!spec.schedule) file_->add_number(variable(), static_cast<float>(spec.learning_rate));
-    }
+  void save_keras_3(const Json& config) {
+    if (file_) file_->add_group("vars");
     for (const DeclaredWeight& weight : model_.architecture.weights) {
       save_weight(weight.layer_group + '/' + weight.path, weight.parameter);
     }
-    for (const Slot& slot : slots()) save_slot(variable(), slot);
+    // A scaler has four variables of its own, and then a second copy of the inner optimizer's.
+    const bool has_scaler = config["compile_config"]["optimizer"]["class_name"] == kScaler;
+    if (has_scaler && file_) {
+      file_->add_number("optimizer/vars/0", int64_t{0});
+      file_->add_number("optimizer/vars/1", 0.0F);
+      file_->add_number("optimizer/vars/2", optimizer_.loss_scale.good_steps);
+      file_->add_number("optimizer/vars/3", static_cast<float>(optimizer_.loss_scale.factor));
+    }
+    save_optimizer("optimizer/vars", has_scaler ? 4 : 0);
+    if (has_scaler) save_optimizer("optimizer/inner_optimizer/vars", 0);
     if (file_) file_->finish();
   }
 
@@ -74,6 +76,15 @@ class Saver {
  private:
   std::vector<Slot> slots() const {
     return slots_in_order(model_.architecture, optimizer_.spec(), false);
+  }
+
+  void save_optimizer(const char* group, int next) {
+    const auto variable = [&] { return fmt::format("{}/{}", group, next++); };
+    const OptimizerSpec& spec = optimizer_.spec();
+    if (file_) file_->add_number(variable(), optimizer_.iterations());
+    if (file_ && !spec.schedule)
+      file_->add_number(variable(), static_cast<float>(spec.learning_rate));
+    for (const Slot& slot : slots()) save_slot(variable(), slot);
   }
 
   void save_legacy_optimizer() {
@@ -139,6 +150,7 @@ void load_weights(const WeightSources& sources, const ModelState& model, uint64_
 
 void load_optimizer_state(const StoredState& state, const ModelState& model, Optimizer& optimizer) {
   optimizer.set_iterations(state.iterations);
+  if (state.loss_scale) optimizer.loss_scale = *state.loss_scale;
   for (const auto& [slot, array] : state.slots) {
     if (model.graph.parameters[slot.parameter].role != Parameter::Role::trainable) continue;
     for (const ParameterId id : model.graph.parts_of(slot.parameter)) {
@@ -153,7 +165,7 @@ void load_optimizer_state(const StoredState& state, const ModelState& model, Opt
 void save_weights(const ModelState& model, const Optimizer& optimizer, SaveFormat format,
                   const Json& config, StateGatherer gatherer, int descriptor) {
   Saver saver(model, optimizer, std::move(gatherer), descriptor);
-  format == SaveFormat::h5 ? saver.save_legacy(config) : saver.save_keras_3();
+  format == SaveFormat::h5 ? saver.save_legacy(config) : saver.save_keras_3(config);
 }
 
 }  // namespace abreast::keras

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/shape.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/matmul.cpp"
 #include <hwy/foreach_target.h>
@@ -36,7 +38,12 @@ void multiply_edge(Product p, int64_t columns) {
   for (int64_t row = 0; row < p.rows; ++row) std::copy_n(edge[row], columns, result[row]);
 }
 
-void multiply_slab(const Matmul& slab) {
+// A transposed left matrix has a line of the cache for each step of the depth, all perhaps in one
+// set. So this many of its rows at a time are copied together.
+constexpr int64_t kStripRows = 48;
+
+// The slab's right matrix is padded to whole vectors, though its columns may not be.
+void multiply_rows(const Product& slab) {
   const int64_t whole = slab.columns / kColumnMultiple * kColumnMultiple;
   for (int64_t row = 0; row < slab.rows; row += kBlockRows) {
     const auto block = [&](int64_t column) {
@@ -44,7 +51,7 @@ void multiply_slab(const Matmul& slab) {
       return Product{.rows = std::min<int64_t>(kBlockRows, slab.rows - row),
                      .depth = slab.depth,
                      .columns = whole,
-                     .left = as_is({slab.left[row], slab.left.stride}),
+                     .left = slab.left.from(row, 0),
                      .right = slab.right.from_column(column),
                      .addend = {adds ? slab.addend[row] + column : nullptr, slab.addend.stride},
                      .result = {slab.result[row] + column, slab.result.stride}};
@@ -52,7 +59,8 @@ void multiply_slab(const Matmul& slab) {
     // The rows are too short for the processor to see where they lead.
     for (int64_t next = row + kBlockRows; next < std::min(slab.rows, row + 2 * kBlockRows);
          ++next) {
-      for (int64_t i = 0; i < slab.depth; i += kColumnMultiple) hwy::Prefetch(slab.left[next] + i);
+      for (int64_t i = 0; slab.left.column_stride == 1 && i < slab.depth; i += kColumnMultiple)
+        hwy::Prefetch(slab.left.from(next, i).data);
       for (int64_t i = 0; i < slab.columns; i += kColumnMultiple)
         hwy::Prefetch(slab.result[next] + i);
     }
@@ -61,27 +69,58 @@ void multiply_slab(const Matmul& slab) {
   }
 }
 
+void copy_rows(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to) {
+  const int64_t whole = columns / kLanes * kLanes;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < whole; i += kLanes) {
+      hwy::Prefetch(from[std::min(row + 8, rows - 1)] + i);
+      hn::StoreU(hn::LoadU(Floats(), from[row] + i), Floats(), to[row] + i);
+    }
+    for (int64_t i = whole; i < columns; ++i) to[row][i] = from[row][i];
+  }
+}
+
+void multiply_slab(const Product& slab, float* strip) {
+  if (slab.left.column_stride % (2 * kColumnMultiple) != 0) return multiply_rows(slab);
+  for (int64_t row = 0; row < slab.rows; row += kStripRows) {
+    Product part = slab;
+    part.rows = std::min(kStripRows, slab.rows - row);
+    copy_rows({slab.left.from(row, 0).data, slab.left.column_stride}, slab.depth, part.rows,
+              {strip, kStripRows});
+    part.left = transposed({strip, kStripRows});
+    part.result.data = slab.result[row];
+    if (slab.addend.data != nullptr) part.addend.data = slab.addend[row];
+    multiply_rows(part);
+  }
+}
+
+void pack(Strided from, int64_t rows, int64_t columns, Rows<float> to) {
+  from.column_stride == 1 ? copy_rows({from.data, from.row_stride}, rows, columns, to)
+                          : transpose({from.data, from.column_stride}, columns, rows, to);
+  for (int64_t row = 0; row < rows && columns < padded(columns); ++row)
+    std::fill(to[row] + columns, to[row] + padded(columns), 0.0F);
+}
+
 void matmul_in_slabs(const Matmul& p, float* scratch) {
+  const int64_t slab_depth = padded(divide_up(p.depth, divide_up(p.depth, kSlabDepth)));
   for (int64_t column = 0; column < p.columns; column += kSlabColumns) {
     const int64_t columns = std::min(kSlabColumns, p.columns - column);
-    const Rows<float> packed{scratch, spread(columns)};
+    const Rows<float> packed{scratch + slab_depth * kStripRows, spread(columns)};
     const Rows<float> result = p.result.from_column(column);
-    for (int64_t k = 0; k < p.depth; k += kSlabDepth) {
-      const int64_t depth = std::min(kSlabDepth, p.depth - k);
-      for (int64_t i = 0; i < depth; ++i) {
-        std::fill(std::copy_n(p.right[k + i] + column, columns, packed[i]),
-                  packed[i] + padded(columns), 0.0F);
-      }
+    for (int64_t k = 0; k < p.depth; k += slab_depth) {
+      const int64_t depth = std::min(slab_depth, p.depth - k);
+      pack(p.right.from(k, column), depth, columns, packed);
       Rows<const float> addend = result.read_only();
       if (k == 0) addend = p.addend.data == nullptr ? p.addend : p.addend.from_column(column);
-      multiply_slab(
-          {p.rows, depth, columns, p.left.from_column(k), packed.read_only(), addend, result});
+      multiply_slab({p.rows, depth, columns, p.left.from(0, k), packed.read_only(), addend, result},
+                    scratch);
     }
   }
 }
 
 int64_t slab_size(int64_t depth, int64_t columns) {
-  return std::min(depth, kSlabDepth) * spread(std::min(columns, kSlabColumns));
+  return std::min(padded(depth), kSlabDepth) *
+         (kStripRows + spread(std::min(columns, kSlabColumns)));
 }
 
 }  // namespace

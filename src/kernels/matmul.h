@@ -10,12 +10,13 @@
 namespace abreast::kernels {
 
 // result = left * right + addend. The addend may be absent, one repeated row, or the result itself.
+// Either factor may be transposed.
 struct Matmul {
   int64_t rows = 0;
   int64_t depth = 0;
   int64_t columns = 0;
-  Rows<const float> left;
-  Rows<const float> right;
+  Strided left;
+  Strided right;
   Rows<const float> addend;
   Rows<float> result;
 };

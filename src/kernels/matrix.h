@@ -28,12 +28,17 @@ struct Rows {
 };
 
 void transpose(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to);
+void add_to(float* sum, const float* more, int64_t count);
 
 // A matrix that is read one element at a time, and so may be transposed for free.
 struct Strided {
   const float* data = nullptr;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+
+  Strided from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
 };
 
 inline Strided as_is(Rows<const float> matrix) {

@@ -26,6 +26,7 @@ struct LayerUse {
   std::string scope;  // that its weights go by. Using one again shares them.
   Flows inputs;
   std::map<std::string, Flows> keywords;
+  Precision precision = Precision::fp32;  // of its dtype policy
 
   // What it inherits from the models and wrappers around it.
   bool trainable = true;

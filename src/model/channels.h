@@ -10,13 +10,27 @@ namespace abreast {
 struct Shifted {
   at::Tensor values;
   at::Tensor shift;
+  at::Tensor mask;  // (outer, 1, 1), if rows with a 0 are to count for nothing
 };
 
-// Two rows: the sums of u, and of u v.
-at::Tensor channel_sums(const Shifted& u, const Shifted& v);
+// A ReLU, maybe leaky, that follows a Shifted times `slope`, plus `shift`. The inner size must
+// be 1.
+struct Rectifier {
+  double leak = 0;
+  at::Tensor slope;
+  at::Tensor shift;  // may be undefined
+};
 
-// x slope + shift, plus extra factor if those are defined.
+// Two rows: the sums of u, and of u v. With a rectifier of v, u is first taken back through it.
+at::Tensor channel_sums(const Shifted& u, const Shifted& v,
+                        const std::optional<Rectifier>& rectifier = {});
+
+// x slope + shift, and then the rectifier.
 at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
-                        const at::Tensor& extra = {}, const at::Tensor& factor = {});
+                        const std::optional<Rectifier>& rectifier = {});
+// x slope + shift where x is not masked, plus `factor` times what the rectifier of x leaves of dy.
+at::Tensor map_gradient(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
+                        const at::Tensor& dy, const at::Tensor& factor,
+                        const std::optional<Rectifier>& rectifier);
 
 }  // namespace abreast

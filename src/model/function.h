@@ -17,6 +17,7 @@ class Function : public Operation {
 
   Tensors forward(Call& call, const Tensors& inputs) const override;
   Tensors backward(Call& call, const Tensors& output_gradients) const override;
+  bool takes_half(c10::Device /*device*/) const override { return true; }
 
  private:
   Body body_;

@@ -38,7 +38,7 @@ class Head {
   const std::optional<Loss>& loss() const { return loss_; }
   double loss_weight() const { return loss_weight_; }
   // Each with whether it takes the samples' weights.
-  const std::vector<std::pair<Metric, bool>>& metrics() const { return metrics_; }
+  const std::vector<std::pair<MetricRule, bool>>& metrics() const { return metrics_; }
 
   Shape label_shape() const { return shape_for(labels_); }
   // How many classes the labels tell apart, or 0 if they are no classes.
@@ -77,7 +77,7 @@ class Head {
   Shape own_label_shape_;
   std::optional<Loss> loss_;
   double loss_weight_;
-  std::vector<std::pair<Metric, bool>> metrics_;
+  std::vector<std::pair<MetricRule, bool>> metrics_;
   Labels labels_ = Labels::any;
   std::optional<Activation> link_;
   std::optional<Constant> class_weights_;

@@ -95,7 +95,8 @@ LayerBuilder::Values LayerBuilder::emit(std::shared_ptr<Operation> operation, Va
   Node node{.layers = {use_.name},
             .operation = std::move(operation),
             .inputs = std::move(inputs),
-            .parameters = std::move(weights)};
+            .parameters = std::move(weights),
+            .precision = use_.precision};
   node.recipe = fmt::format("{} #{}", settings_.recipe(), graph().nodes.size() - first_node_);
   return graph().add_node(std::move(node), outputs);
 }

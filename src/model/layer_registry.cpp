@@ -18,11 +18,15 @@ const std::map<std::string, LayerKind>& registry() {
   return all;
 }
 
-void check_policy(Settings& settings) {
+Precision read_policy(Settings& settings) {
   Settings policy = settings.nested("dtype", "float32");
-  if (const std::string type = policy.text("name", policy.class_name()); type != "float32") {
-    throw bad_input("{}: dtype={} is not supported; only float32 is", settings.owner(), type);
-  }
+  const std::string type = policy.text("name", policy.class_name());
+  if (type == "float32") return Precision::fp32;
+  if (type == "mixed_bfloat16") return Precision::bf16;
+  if (type == "mixed_float16") return Precision::fp16;
+  throw bad_input(
+      "{}: dtype={} is not supported; only float32, mixed_bfloat16 and mixed_float16 are",
+      settings.owner(), type);
 }
 
 }  // namespace
@@ -58,23 +62,24 @@ Flows add_layer(Assembly& assembly, Settings settings, LayerUse use) {
   const auto entry = registry().find(settings.class_name());
   if (entry == registry().end()) throw bad_input("{} is not supported", settings.owner());
   settings.skip({"name"});
-  if (!entry->first.starts_with(kOperationPrefix)) check_policy(settings);
+  if (!entry->first.starts_with(kOperationPrefix)) use.precision = read_policy(settings);
   LayerBuilder builder(assembly, std::move(use), settings);
   if (entry->second.masks == Masks::keep) builder.set_mask(builder.mask());
   return builder.finish(entry->second.build(builder));
 }
 
-ValueId add_layer(Graph& graph, const std::string& name, Settings settings,
-                  const std::vector<ValueId>& inputs) {
+ValueId add_layer(Graph& graph, const std::string& name, Settings settings, const Flows& inputs) {
   Assembly assembly{graph};
   assembly.add_inner = [&](const Json& layer, LayerUse use) {
     return add_layer(assembly, Settings(layer, "layer"), std::move(use));
   };
-  LayerUse use{.name = name, .scope = name};
-  for (const ValueId input : inputs) use.inputs.push_back({input});
-  const Flows outputs = add_layer(assembly, std::move(settings), std::move(use));
-  if (outputs.size() > 1 || outputs.front().mask || !assembly.penalties.empty()) {
-    throw internal_error("'{}' gives more than one value, and needs an Assembly", name);
+  const Flows outputs =
+      add_layer(assembly, std::move(settings), {.name = name, .scope = name, .inputs = inputs});
+  if (outputs.size() > 1 || !assembly.penalties.empty() ||
+      (outputs.front().mask && !inputs.front().mask)) {
+    throw bad_input(
+        "'{}' gives more than one value, a mask or a penalty, which only a Keras model can take",
+        name);
   }
   return outputs.front().value;
 }

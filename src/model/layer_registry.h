@@ -20,8 +20,8 @@ std::string describe_built_ins();
 // Adds one use of a built-in layer to the graph, and returns its outputs.
 Flows add_layer(Assembly& assembly, Settings settings, LayerUse use);
 
-// For a plain layer with one output. Using a name again shares that layer's weights.
-ValueId add_layer(Graph& graph, const std::string& name, Settings settings,
-                  const std::vector<ValueId>& inputs);
+// For a plain layer with one output, whose mask is let go. Using a name again shares that layer's
+// weights.
+ValueId add_layer(Graph& graph, const std::string& name, Settings settings, const Flows& inputs);
 
 }  // namespace abreast

@@ -12,10 +12,10 @@ using X = const at::Tensor&;
 using P = const Estimate&;
 using Sums = std::span<const double>;
 
-Metric mean_of(const Criterion& criterion, bool is_better_higher) {
-  Metric metric{.labels = criterion.labels,
-                .is_better_higher = is_better_higher,
-                .ignored_class = criterion.ignored_class};
+MetricRule mean_of(const Criterion& criterion, bool is_better_higher) {
+  MetricRule metric{.labels = criterion.labels,
+                    .is_better_higher = is_better_higher,
+                    .ignored_class = criterion.ignored_class};
   metric.sums = [=](P p, X y, at::Tensor weights) {
     const at::Tensor values = criterion.values(p, y);
     if (criterion.ignored_class) {
@@ -78,12 +78,12 @@ at::Tensor confusion(X guesses, X labels, X weights) {
                        weights);
 }
 
-std::optional<Metric> find_count(Settings& settings, int64_t columns) {
+std::optional<MetricRule> find_count(Settings& settings, int64_t columns) {
   const std::string kind = settings.kind();
   const std::vector<std::string> counts{"truepositives", "falsepositives", "falsenegatives",
                                         "truenegatives"};
   const auto index = std::ranges::find(counts, kind) - counts.begin();
-  Metric metric{.is_better_higher = !kind.starts_with("false"), .size = 4};
+  MetricRule metric{.is_better_higher = !kind.starts_with("false"), .size = 4};
   metric.result = [=](Sums sums) { return sums[index]; };
   if (kind == "precision" || kind == "recall") {
     metric.result = [miss = kind == "precision" ? 1 : 2](Sums sums) {
@@ -103,7 +103,7 @@ std::optional<Metric> find_count(Settings& settings, int64_t columns) {
   return metric;
 }
 
-Metric f_score(Settings& settings, int64_t columns) {
+MetricRule f_score(Settings& settings, int64_t columns) {
   const std::string average = settings.text("average", "");
   if (average.empty() && columns > 1) {
     throw bad_input("{} gives a score for each class", settings.owner())
@@ -112,7 +112,7 @@ Metric f_score(Settings& settings, int64_t columns) {
   settings.allow_only("average", {R"("micro")", R"("macro")", R"("weighted")"});
   const double beta = settings.number("beta", 1);
   const double threshold = settings.number("threshold", NAN);
-  Metric metric{.size = 4 * columns};
+  MetricRule metric{.size = 4 * columns};
   metric.sums = [=](P p, X y, X weights) {
     X x = p.output();
     const at::Tensor guesses = std::isnan(threshold)
@@ -148,14 +148,14 @@ double precision_area(double hits_before, double guesses_before, double hits, do
 }
 
 // The sums are the weights of the negatives and of the positives between each two thresholds.
-Metric area_under_curve(Settings& settings) {
+MetricRule area_under_curve(Settings& settings) {
   const int64_t bins = settings.integer("num_thresholds", 200) - 1;
   if (bins < 1 || bins > 1'000'000) throw settings.unsupported("num_thresholds");
   settings.allow_only("curve", {R"("ROC")", R"("PR")"});
   settings.allow_only("summation_method", {R"("interpolation")"});
   settings.allow_only("multi_label", {"false"});
   const bool from_logits = settings.flag("from_logits", false);
-  Metric metric{.size = 2 * bins};
+  MetricRule metric{.size = 2 * bins};
   metric.sums = [=](P p, X y, X weights) {
     const at::Tensor x = from_logits ? p.output().sigmoid() : p.output();
     const at::Tensor bin = x.nan_to_num().mul_(bins).ceil_().clamp_(1, bins).sub_(1);
@@ -182,10 +182,10 @@ Metric area_under_curve(Settings& settings) {
   return metric;
 }
 
-Metric r2_score(Settings& settings, int64_t columns) {
+MetricRule r2_score(Settings& settings, int64_t columns) {
   settings.allow_only("class_aggregation", {R"("uniform_average")"});
   settings.allow_only("num_regressors", {"0"});
-  Metric metric{.size = 4 * columns};
+  MetricRule metric{.size = 4 * columns};
   metric.sums = [](P p, X labels, X weights) {
     const at::Tensor y = labels.to(at::kDouble);
     return sum_by_column({y.new_ones(y.sizes()), y, y.square(), y.sub(p.output()).square()},
@@ -205,7 +205,8 @@ Metric r2_score(Settings& settings, int64_t columns) {
   return metric;
 }
 
-std::optional<Metric> find_metric(Settings& settings, const Shape& output, const Shape& labels) {
+std::optional<MetricRule> find_metric(Settings& settings, const Shape& output,
+                                      const Shape& labels) {
   const std::string kind = settings.kind();
   if (const auto accuracy = find_accuracy(settings, output, labels))
     return mean_of(*accuracy, true);
@@ -214,7 +215,7 @@ std::optional<Metric> find_metric(Settings& settings, const Shape& output, const
   if (kind == "f1score" || kind == "fbetascore") return f_score(settings, output.back());
   if (kind == "r2score") return r2_score(settings, output.back());
   if (kind == "rootmeansquarederror") {
-    Metric metric =
+    MetricRule metric =
         mean_of({.values = [](P p, X y) { return p.output().sub(y).square().mean(-1); }}, false);
     metric.result = [](Sums sums) { return std::sqrt(ratio(sums[0], sums[1])); };
     return metric;
@@ -230,14 +231,14 @@ std::optional<Metric> find_metric(Settings& settings, const Shape& output, const
 
 }  // namespace
 
-Metric read_metric(Settings settings, const Shape& output, const Shape& labels,
-                   const OwnCriteria& own) {
+MetricRule read_metric(Settings settings, const Shape& output, const Shape& labels,
+                       const OwnCriteria& own) {
   if (const std::optional<Criterion> criterion = own ? own(settings) : std::nullopt) {
-    Metric metric = mean_of(*criterion, /*is_better_higher=*/false);
+    MetricRule metric = mean_of(*criterion, /*is_better_higher=*/false);
     metric.name = settings.text("name", settings.class_name());
     return metric;
   }
-  std::optional<Metric> metric = find_metric(settings, output, labels);
+  std::optional<MetricRule> metric = find_metric(settings, output, labels);
   if (!metric) {
     throw bad_input("{} is not supported", settings.owner())
         .with_hint("name others with --metrics, or give --metrics none; docs/keras.md lists them");

@@ -8,7 +8,7 @@
 namespace abreast {
 
 // A score that follows from sums, and so is exact however the samples are shared.
-struct Metric {
+struct MetricRule {
   std::string name;
   Labels labels = Labels::any;
   bool is_better_higher = true;
@@ -21,8 +21,8 @@ struct Metric {
 };
 
 // The shapes, of one sample, decide what "accuracy" means.
-Metric read_metric(Settings settings, const Shape& output, const Shape& labels,
-                   const OwnCriteria& own = {});
+MetricRule read_metric(Settings settings, const Shape& output, const Shape& labels,
+                       const OwnCriteria& own = {});
 
 // As Keras divides: by 0, the result is 0.
 inline double ratio(double numerator, double denominator) {

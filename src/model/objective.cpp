@@ -34,12 +34,9 @@ Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
 
 Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<OwnScore> own,
                      Tensors example_labels)
-    : own_(std::move(own)), example_labels_(std::move(example_labels)) {
-  if (const auto found = std::ranges::find_if(graph.parameters, is_regularized);
-      found != graph.parameters.end()) {
-    throw bad_input("{} has a regularizer, which needs a built-in loss", found->name)
-        .with_hint("use the weight decay of adamw");
-  }
+    : own_(std::move(own)),
+      example_labels_(std::move(example_labels)),
+      is_penalized_(std::ranges::any_of(graph.parameters, is_regularized)) {
   for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
   add_gauges();
 }
@@ -84,6 +81,18 @@ void Objective::add_gauges() {
     for (const auto& [weight, term] : terms) total += weight * term(sums);
     return total;
   };
+}
+
+void Objective::show_gradient_norm() {
+  const int64_t place = norm_place_.emplace(std::exchange(sum_count_, sum_count_ + 2));
+  gauges_.push_back({std::string(kGradientNorm), false,
+                     [=](Sums sums) { return ratio(sums[place], sums[place + 1]); }});
+}
+
+void Objective::set_gradient_norm(const at::Tensor& sums, const at::Tensor& norm) const {
+  // A step whose scaled gradients have overflowed does not count.
+  sums[*norm_place_].copy_(norm.nan_to_num(0, 0));
+  sums[*norm_place_ + 1].copy_(norm.isfinite());
 }
 
 void Objective::find_mask_makers(const Graph& graph) {
@@ -189,13 +198,14 @@ Objective::Score Objective::score(const Step& step, const Tensors& outputs,
     }
     sums.push_back(at::stack({total, total.new_full({}, outputs.front().size(0))}));
   }
+  if (norm_place_) sums.push_back(sums.front().new_zeros({2}));
   score.sums = sums.size() == 1 ? sums.front() : at::cat(sums);
   return score;
 }
 
 void Objective::add_weight_penalty(const at::Tensor& sums, const at::Tensor& penalty,
                                    int64_t batch_size) const {
-  if (penalty.defined()) sums[sum_count_ - 2].add_(penalty, batch_size);
+  if (penalty.defined()) sums[norm_place_.value_or(sum_count_) - 2].add_(penalty, batch_size);
 }
 
 }  // namespace abreast

@@ -48,6 +48,12 @@ class Objective {
   // factor that the gradients then need, from the whole batch's sums.
   at::Tensor correction(const at::Tensor& sums, int64_t batch_size) const;
 
+  static constexpr std::string_view kGradientNorm = "gradient_norm";
+  // Adds a score of that name, which is the mean over the steps.
+  void show_gradient_norm();
+  bool shows_gradient_norm() const { return norm_place_.has_value(); }
+  void set_gradient_norm(const at::Tensor& sums, const at::Tensor& norm) const;
+
   const std::vector<Head>& heads() const { return heads_; }
   Head& head(size_t index) { return heads_[index]; }
   // "loss" comes first.
@@ -79,7 +85,8 @@ class Objective {
   std::vector<OwnScore> own_;
   Tensors example_labels_;
   size_t penalties_ = 0;
-  bool is_penalized_ = false;  // then the last two sums are the penalties and the samples
+  bool is_penalized_ = false;  // then the penalties and the samples are two sums, after the heads'
+  std::optional<int64_t> norm_place_;  // of the last two
   std::vector<Gauge> gauges_;
   int64_t sum_count_ = 0;
   std::vector<ValueId> inputs_;

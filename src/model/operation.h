@@ -8,6 +8,7 @@
 
 #include "base/random.h"
 #include "base/shape.h"
+#include "graph/precision.h"
 
 namespace abreast {
 
@@ -21,6 +22,8 @@ struct Step {
   RandomKey random;        // depends on the seed and the step's number, never on the worker
   int64_t batch_size = 0;  // over all replicas; to an operation, that of the micro-batch
   Range positions;         // this worker's samples within the batch; may be empty
+  int64_t length = 0;      // that the batch's sequences are padded to, if that varies
+  double loss_scale = 1;
 };
 
 // One run of one node, from its forward pass to its backward pass.
@@ -33,6 +36,7 @@ struct Call {
   Communicator* batch_group = nullptr;  // who shares the batch's statistics; null for nobody
   Tensors statistics;  // of the batch; already set if this run recomputes an earlier one
   Tensors saved;       // the operation's own, for its backward pass
+  Precision precision = Precision::fp32;
 };
 
 // What a node computes. Tensors have the batch as their first axis. An operation must
@@ -54,6 +58,10 @@ class Operation {
   virtual void forward_without_samples(Call& /*call*/) const {}
   virtual void backward_without_samples(Call& /*call*/) const {}
 
+  // Whether it follows a call's precision there. It then runs under autocast, and each tensor that
+  // it takes or gives may be in float32 or in half precision.
+  virtual bool takes_half(c10::Device /*device*/) const { return false; }
+
   // Whether its outputs' shapes may follow its inputs' from step to step.
   virtual bool has_open_shapes() const { return false; }
   // A few samples of each input, if it might refuse made-up ones.
@@ -73,6 +81,7 @@ class Identity final : public Operation {
  public:
   Tensors forward(Call& /*call*/, const Tensors& inputs) const override { return inputs; }
   Tensors backward(Call& /*call*/, const Tensors& gradients) const override { return gradients; }
+  bool takes_half(c10::Device /*device*/) const override { return true; }
 };
 
 }  // namespace abreast

@@ -65,7 +65,10 @@ OptimizerSpec read_optimizer(Settings settings) {
 }
 
 Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
-    : spec_(std::move(spec)), store_(store), slots_(spec_.rule->slot_count()) {
+    : loss_scale(spec.first_loss_scale),
+      spec_(std::move(spec)),
+      store_(store),
+      slots_(spec_.rule->slot_count()) {
   for (std::vector<at::Tensor>& slot : slots_) {
     for (const ParameterStore::Flat& bucket : store.buckets()) {
       const bool is_held = bucket.values.defined();
@@ -77,7 +80,7 @@ Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
 }
 
 void Optimizer::step() {
-  const double rate = spec_.schedule ? spec_.schedule(iterations_) : spec_.learning_rate;
+  const double rate = this->rate();
   ++iterations_;
   if (spec_.own) {
     spec_.own->step(rate);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/loss_scale.h"
 #include "model/parameter_store.h"
 #include "model/schedule.h"
 #include "model/update_rule.h"
@@ -28,7 +29,10 @@ struct OptimizerSpec {
   double learning_rate = 0;  // at first
   RateSchedule schedule;     // empty if that is constant
   Clipping clipping;
+  double larc = 0;  // its eta; 0 for none
   double weight_decay = 0;
+  LossScale first_loss_scale;
+  int64_t growth_steps = 2000;  // of the loss scale
   std::shared_ptr<const UpdateRule> rule;
   std::shared_ptr<const OwnOptimizer> own;  // in place of the rule, which then has no slots
 
@@ -46,6 +50,8 @@ class Optimizer {
   void step();
 
   const OptimizerSpec& spec() const { return spec_; }
+  // Of the next step.
+  double rate() const { return spec_.schedule ? spec_.schedule(iterations_) : spec_.learning_rate; }
   void set_learning_rate(double rate) { spec_.learning_rate = rate; }
   int64_t iterations() const { return iterations_; }
   void set_iterations(int64_t iterations) { iterations_ = iterations; }
@@ -53,6 +59,8 @@ class Optimizer {
   // that cover it all once.
   StateRun own_run(int slot, ParameterId id) const { return run_on(store_.id(), slot, id); }
   std::vector<StateRun> runs(int slot, ParameterId id) const;
+
+  LossScale loss_scale;  // used if the graph needs one
 
  private:
   StateRun run_on(int device, int slot, ParameterId id) const;

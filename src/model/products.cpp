@@ -8,7 +8,8 @@ namespace {
 
 // With a side below one vector, copying the operands into shape would cost more than the product.
 bool suits_our_kernel(const at::Tensor& rows, const at::Tensor& kernel) {
-  return rows.is_cpu() && kernel.numel() >= kLeastKernelElements &&
+  return rows.is_cpu() && rows.scalar_type() == at::kFloat &&
+         kernel.numel() >= kLeastKernelElements &&
          std::min({rows.size(0), kernel.size(0), kernel.size(1)}) >= kernels::kColumnMultiple;
 }
 
@@ -19,7 +20,12 @@ kernels::Rows<T> rows_of(const at::Tensor& matrix, int64_t row, int64_t column) 
   return {matrix.data_ptr<float>() + row * stride + column, stride};
 }
 
-// The tensors are contiguous. The threads divide the result's longer side.
+kernels::Strided strided(const at::Tensor& matrix) {
+  return {matrix.const_data_ptr<float>(), matrix.stride(0), matrix.stride(1)};
+}
+
+// The tensors are contiguous, or the factors the transposes of such. The threads divide the
+// result's longer side.
 void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend,
               const at::Tensor& result) {
   constexpr int64_t kUnit = kernels::kColumnMultiple;
@@ -32,22 +38,12 @@ void multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor&
     const Range mine{units.begin * kUnit, std::min(length, units.end * kUnit)};
     const Range rows = by_rows ? mine : Range{0, result.size(0)};
     const Range columns = by_rows ? Range{0, result.size(1)} : mine;
-    kernels::matmul(
-        {rows.size(), left.size(1), columns.size(), rows_of<const float>(left, rows.begin, 0),
-         rows_of<const float>(right, 0, columns.begin),
-         rows_of<const float>(addend, rows.begin, columns.begin),
-         rows_of<float>(result, rows.begin, columns.begin)},
-        rows_of<float>(scratch, part, 0).data);
+    kernels::matmul({rows.size(), left.size(1), columns.size(), strided(left).from(rows.begin, 0),
+                     strided(right).from(0, columns.begin),
+                     rows_of<const float>(addend, rows.begin, columns.begin),
+                     rows_of<float>(result, rows.begin, columns.begin)},
+                    rows_of<float>(scratch, part, 0).data);
   });
-}
-
-// Faster than LibTorch's, whose reads of a power-of-two width fall on one set of the cache.
-at::Tensor transposed(const at::Tensor& matrix) {
-  const at::Tensor from = matrix.contiguous();
-  at::Tensor to = from.new_empty({from.size(1), from.size(0)});
-  kernels::transpose(rows_of<const float>(from, 0, 0), from.size(0), from.size(1),
-                     rows_of<float>(to, 0, 0));
-  return to;
 }
 
 }  // namespace
@@ -61,7 +57,9 @@ at::Tensor linear_forward(const at::Tensor& x, const at::Tensor& kernel, const a
 
 void add_kernel_gradient(const at::Tensor& sum, const at::Tensor& x, const at::Tensor& dy) {
   if (suits_our_kernel(x, sum)) {
-    multiply(transposed(x), dy.contiguous(), sum, sum);
+    multiply(x.contiguous().t(), dy.contiguous(), sum, sum);
+  } else if (x.scalar_type() != sum.scalar_type()) {
+    sum.add_(x.t().mm(dy));
   } else {
     sum.addmm_(x.t(), dy);
   }
@@ -69,13 +67,7 @@ void add_kernel_gradient(const at::Tensor& sum, const at::Tensor& x, const at::T
 
 at::Tensor product_with_transpose(const at::Tensor& x, const at::Tensor& kernel,
                                   const at::Tensor& bias) {
-  if (!suits_our_kernel(x, kernel))
-    return bias.defined() ? bias.addmm(x, kernel.t()) : x.mm(kernel.t());
-  // Either the kernel or the other two must be transposed; it is done to the smaller.
-  if (kernel.numel() <= x.size(0) * (kernel.size(0) + kernel.size(1)))
-    return linear_forward(x, transposed(kernel), bias);
-  const at::Tensor y = transposed(linear_forward(kernel, transposed(x), {}));
-  return bias.defined() ? y.add_(bias) : y;
+  return linear_forward(x, kernel.t(), bias);
 }
 
 at::Tensor with_rows_of(const at::Tensor& model, const at::Tensor& matrix) {

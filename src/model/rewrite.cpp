@@ -6,7 +6,8 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "model/layers/gru_stack.h"
+#include "model/layers/batch_normalization.h"
+#include "model/layers/rnn_stack.h"
 
 namespace abreast {
 namespace {
@@ -60,6 +61,8 @@ void add_in_parts(Graph& graph, const Node& node, int count) {
     Shape output = shape;
     output.back() = widths.emplace_back(columns.size());
     join.inputs.push_back(graph.add_node(part, {output}).front());
+    if (graph.sequences.values.contains(node.outputs.front()))
+      graph.sequences.values.insert(join.inputs.back());
   }
   join.operation = std::make_shared<JoinColumns>(widths);
   graph.nodes.push_back(join);
@@ -76,7 +79,8 @@ Graph rewritten(Graph graph, const Rewrites& rewrites) {
       graph.nodes.push_back(node);
     }
   }
-  fuse_gru_stacks(graph, rewrites.kept_apart);
+  fuse_rectifiers(graph);
+  fuse_rnn_stacks(graph, rewrites.kept_apart);
   return graph;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <ATen/ops/stack.h>
 #include "comm/communicator.h"
 
 namespace abreast {
@@ -11,12 +12,53 @@ bool learns_here(const Graph& graph, const ParameterStore& store, ParameterId id
   return graph.parameters[id].role == Parameter::Role::trainable && store.value(id).defined();
 }
 
-// The part of a parameter's gradient that this worker will apply.
-at::Tensor own_gradient(const ParameterStore& store, ParameterId id) {
+// The part of a parameter, or of its gradient, that this worker updates.
+at::Tensor own_part(const ParameterStore& store, ParameterId id,
+                    at::Tensor ParameterStore::Flat::* array) {
   const auto& [index, elements] = store.place(id);
   const ParameterStore::Flat& bucket = store.buckets()[index];
   const Range own = intersection(elements, store.updated_by(bucket, store.id()));
-  return bucket.gradients.slice(0, own.begin, own.end);
+  return (bucket.*array).slice(0, own.begin, own.end);
+}
+
+constexpr auto kValues = &ParameterStore::Flat::values;
+constexpr auto kGradients = &ParameterStore::Flat::gradients;
+
+template <typename Visit>
+void for_each_gradient(const Graph& graph, const ParameterStore& store, const Visit& visit) {
+  for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
+    if (learns_here(graph, store, id)) visit(id, own_part(store, id, kGradients));
+  }
+}
+
+// A split parameter has one norm.
+ParameterId whole_of(const Graph& graph, ParameterId id) {
+  return graph.parameters[id].part ? graph.parameters[id].part->whole : id;
+}
+
+// By parameter.
+at::Tensor squared_norms(const Graph& graph, const ParameterStore& store,
+                         at::Tensor ParameterStore::Flat::* array, Communicator& everyone) {
+  std::vector<at::Tensor> squares(graph.parameters.size(), at::zeros({}, store.options()));
+  for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
+    if (!learns_here(graph, store, id) ||
+        !(store.is_sharded() || store.run(id).device == store.id()))
+      continue;
+    const at::Tensor own = own_part(store, id, array);
+    at::Tensor& sum = squares[whole_of(graph, id)];
+    sum = graph.parameters[id].part ? sum.add(own.dot(own)) : own.dot(own);
+  }
+  at::Tensor all = at::stack(squares).to(at::kDouble);
+  everyone.all_reduce(all).wait();
+  return all;
+}
+
+void scale_gradients(const Graph& graph, const ParameterStore& store,
+                     const at::Tensor& by_parameter) {
+  const at::Tensor factors = by_parameter.to(at::kFloat).expand({std::ssize(graph.parameters)});
+  for_each_gradient(graph, store, [&](ParameterId id, const at::Tensor& own) {
+    own.mul_(factors[whole_of(graph, id)]);
+  });
 }
 
 }  // namespace
@@ -83,55 +125,59 @@ bool is_regularized(const Parameter& parameter) {
   return parameter.role == Parameter::Role::trainable && parameter.regularizer != Regularizer();
 }
 
-at::Tensor regularize(const Graph& graph, const ParameterStore& store, bool training) {
-  // A piece at a time, because the plan has left no room for a copy of a large parameter.
-  constexpr int64_t kPiece = 1 << 18;
+at::Tensor weight_penalty(const Graph& graph, const ParameterStore& store) {
   at::Tensor total;
   for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
     if (!is_regularized(graph.parameters[id]) || !store.value(id).defined()) continue;
     const at::Tensor weights = store.run(id).tensor;
-    const Regularizer& regularizer = graph.parameters[id].regularizer;
-    for (int64_t first = 0; weights.defined() && first < weights.numel(); first += kPiece) {
-      const at::Tensor piece = weights.slice(0, first, first + kPiece);
-      const at::Tensor penalty = penalty_of(regularizer, piece).sum(at::kDouble);
-      total = total.defined() ? total.add_(penalty) : penalty;
-      if (!training) continue;
-      const at::Tensor gradient = store.gradient(id).view(-1).slice(0, first, first + kPiece);
-      gradient.add_(piece, 2 * regularizer.l2);
-      if (regularizer.l1 != 0) gradient.add_(piece.sign(), regularizer.l1);
-    }
+    if (!weights.defined()) continue;
+    const auto [l1, l2] = graph.parameters[id].regularizer;
+    if (!total.defined()) total = weights.new_zeros({}, at::kDouble);
+    if (l1 != 0) total.add_(weights.norm(1), l1);
+    if (l2 != 0) total.add_(weights.dot(weights), l2);
   }
   return total;
+}
+
+void add_penalty_gradients(const Graph& graph, const ParameterStore& store) {
+  // A piece at a time, because the plan has left no room for a copy of a large parameter.
+  constexpr int64_t kPiece = 1 << 18;
+  for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
+    if (!is_regularized(graph.parameters[id]) || !store.value(id).defined()) continue;
+    const auto [l1, l2] = graph.parameters[id].regularizer;
+    const at::Tensor weights = own_part(store, id, kValues);
+    const at::Tensor gradient = own_part(store, id, kGradients).add_(weights, 2 * l2);
+    for (int64_t first = 0; l1 != 0 && first < weights.numel(); first += kPiece)
+      gradient.slice(0, first, first + kPiece)
+          .add_(weights.slice(0, first, first + kPiece).sign(), l1);
+  }
+}
+
+at::Tensor gradient_norm(const Graph& graph, const ParameterStore& store, Communicator& everyone) {
+  return squared_norms(graph, store, kGradients, everyone).sum().sqrt_();
 }
 
 void clip_gradients(const Graph& graph, const ParameterStore& store, Clipping clipping,
                     Communicator& everyone) {
   if (clipping.kind == Clipping::Kind::none) return;
-  // A split parameter has one norm, and so have all if it is global.
-  const auto norm_of = [&](ParameterId id) {
-    if (clipping.kind == Clipping::Kind::global_norm) return 0;
-    return graph.parameters[id].part ? graph.parameters[id].part->whole : id;
-  };
-  const auto for_each_gradient = [&](const auto& visit) {
-    for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
-      if (learns_here(graph, store, id)) visit(id, own_gradient(store, id));
-    }
-  };
   if (clipping.kind == Clipping::Kind::value) {
-    for_each_gradient(
-        [&](ParameterId, const at::Tensor& own) { own.clamp_(-clipping.limit, clipping.limit); });
+    for_each_gradient(graph, store, [&](ParameterId, const at::Tensor& own) {
+      own.clamp_(-clipping.limit, clipping.limit);
+    });
     return;
   }
-  const at::Tensor squares =
-      at::zeros({std::ssize(graph.parameters)}, store.options().dtype(at::kDouble));
-  for_each_gradient([&](ParameterId id, const at::Tensor& own) {
-    if (store.is_sharded() || store.run(id).device == store.id())
-      squares[norm_of(id)].add_(own.dot(own));
-  });
-  everyone.all_reduce(squares).wait();
-  const at::Tensor factors =
-      squares.sqrt_().div_(clipping.limit).clamp_min_(1).reciprocal_().to(at::kFloat);
-  for_each_gradient([&](ParameterId id, const at::Tensor& own) { own.mul_(factors[norm_of(id)]); });
+  const at::Tensor norms = clipping.kind == Clipping::Kind::global_norm
+                               ? gradient_norm(graph, store, everyone)
+                               : squared_norms(graph, store, kGradients, everyone).sqrt_();
+  scale_gradients(graph, store, norms.div_(clipping.limit).clamp_min_(1).reciprocal_());
+}
+
+void clip_rates(const Graph& graph, const ParameterStore& store, double eta, double rate,
+                Communicator& everyone) {
+  if (eta == 0) return;
+  const at::Tensor allowed = squared_norms(graph, store, kValues, everyone).sqrt_().mul_(eta);
+  const at::Tensor wanted = squared_norms(graph, store, kGradients, everyone).sqrt_().mul_(rate);
+  scale_gradients(graph, store, allowed.div(wanted).clamp_max_(1).masked_fill_(allowed.eq(0), 1));
 }
 
 void constrain(const Graph& graph, const ParameterStore& store) {

@@ -25,13 +25,19 @@ at::Tensor penalty_of(const Regularizer& regularizer, const at::Tensor& x);
 
 bool is_regularized(const Parameter& parameter);
 
-// Returns the penalty on the weights for which this worker answers, or nothing. In training it adds
-// their gradients too, so it comes before any bucket is reduced.
-at::Tensor regularize(const Graph& graph, const ParameterStore& store, bool training);
+// That on the weights for which this worker answers, or nothing.
+at::Tensor weight_penalty(const Graph& graph, const ParameterStore& store);
 
-// After the buckets are reduced. `everyone` is all the plan's workers, and all call this.
+// These come after the buckets are reduced. `everyone` is all the plan's workers, and all call
+// them.
+void add_penalty_gradients(const Graph& graph, const ParameterStore& store);
+at::Tensor gradient_norm(const Graph& graph, const ParameterStore& store, Communicator& everyone);
 void clip_gradients(const Graph& graph, const ParameterStore& store, Clipping clipping,
                     Communicator& everyone);
+// Layer-wise adaptive rate clipping, after You, Gitman and Ginsburg (2017): no gradient times the
+// rate may be longer than `eta` times its weight, unless that is zero.
+void clip_rates(const Graph& graph, const ParameterStore& store, double eta, double rate,
+                Communicator& everyone);
 
 // After the update, when every holder has all of each parameter.
 void constrain(const Graph& graph, const ParameterStore& store);

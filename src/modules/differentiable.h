@@ -18,6 +18,32 @@ struct OperationUse {
   std::function<at::Tensor(const Tensors&)> plain;
 };
 
+// Shows an operation the tensor as it lies in memory. Were autograd to see these views, a ReLU in
+// place after it would cost several copies.
+class ChannelsLast final : public Operation {
+ public:
+  explicit ChannelsLast(std::shared_ptr<const Operation> inner) : inner_(std::move(inner)) {}
+
+  Tensors forward(Call& call, const Tensors& inputs) const override {
+    return moved(inner_->forward(call, moved(inputs, 1, -1)), -1, 1);
+  }
+  Tensors backward(Call& call, const Tensors& gradients) const override {
+    return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1);
+  }
+  void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
+  void backward_without_samples(Call& call) const override {
+    inner_->backward_without_samples(call);
+  }
+
+ private:
+  static Tensors moved(Tensors tensors, int64_t from, int64_t to) {
+    if (tensors.front().defined()) tensors.front() = tensors.front().movedim(from, to);
+    return tensors;
+  }
+
+  std::shared_ptr<const Operation> inner_;
+};
+
 // Leaves the call's statistics in `use`.
 at::Tensor apply_differentiably(OperationUse& use, const at::Tensor& input, const Tensors& weights);
 

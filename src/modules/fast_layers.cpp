@@ -1,14 +1,16 @@
 #include "modules/fast_layers.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/linear_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/stack.h>
 
-#include <ATen/Context.h>
-#include "model/layers/gru_stack.h"
+#include "model/layers/rnn_stack.h"
 #include "model/products.h"
+#include "model/sliding.h"
 #include "modules/differentiable.h"
 #include "modules/sharing.h"
 
@@ -28,6 +30,16 @@ bool is_plain(const at::Tensor& tensor) {
          !tensor.is_nested() &&
          !(tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_).has_any(kOthers) &&
          tensor.numel() > 0 && !tensor._fw_grad(0).defined();
+}
+
+bool suits(const std::optional<at::Tensor>& bias, const at::Tensor& weight) {
+  return !bias || !bias->defined() ||
+         (is_plain(*bias) && bias->is_contiguous() &&
+          bias->sizes() == at::IntArrayRef{weight.size(0)});
+}
+
+Tensors with_bias(const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+  return bias && bias->defined() ? Tensors{weight, *bias} : Tensors{weight};
 }
 
 // MKL keeps its fastest code for Intel's processors, and there it beats ours.
@@ -76,11 +88,11 @@ at::Tensor gates_as_columns(const at::Tensor& rows) {
 at::Tensor gru_layer(const at::Tensor& x, at::TensorList weights) {
   Tensors converted{gates_as_columns(weights[0]), gates_as_columns(weights[1])};
   if (weights.size() > 2) converted.push_back(gates_as_columns(at::stack(weights.slice(2), 1)));
-  const GruStack::Form form{{{weights[1].size(1), weights.size() > 2}}, /*return_sequences=*/true};
-  OperationUse use{std::make_shared<GruStack>(form)};
+  const RnnStack::Form form{{{weights[1].size(1), weights.size() > 2}}, /*return_sequences=*/true};
+  OperationUse use{std::make_shared<RnnStack>(form)};
   use.plain = [form](const Tensors& given) {
     const c10::impl::IncludeDispatchKeyGuard not_ours(c10::DispatchKey::Tracer);
-    return library_gru(form, given.front(), {given.begin() + 1, given.end()});
+    return library_rnn(form, given.front(), {given.begin() + 1, given.end()});
   };
   return apply_differentiably(use, x, converted);
 }
@@ -89,19 +101,45 @@ at::Tensor gru_layer(const at::Tensor& x, at::TensorList weights) {
 
 at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias) {
-  const bool has_bias = bias && bias->defined();
   const bool is_ours = is_plain(x) && is_plain(weight) && weight.dim() == 2 &&
                        weight.is_contiguous() && x.dim() > 1 && x.size(-1) == weight.size(1) &&
-                       weight.numel() >= kLeastKernelElements &&
-                       (!has_bias || (is_plain(*bias) && bias->is_contiguous() &&
-                                      bias->sizes() == at::IntArrayRef{weight.size(0)}));
+                       weight.numel() >= kLeastKernelElements && suits(bias, weight);
   if (!is_ours) return library::linear(x, weight, bias);
   static const auto linear = std::make_shared<const Linear>();
   OperationUse use{linear};
   use.plain = [](const Tensors& given) {
     return library::linear(given[0], given[1], given.size() > 2 ? given[2] : at::Tensor());
   };
-  return apply_differentiably(use, x, has_bias ? Tensors{weight, *bias} : Tensors{weight});
+  return apply_differentiably(use, x, with_bias(weight, bias));
+}
+
+// Only with the channels last, since callers may count on the result having the input's layout.
+at::Tensor fast_conv2d(const at::Tensor& x, const at::Tensor& weight,
+                       const std::optional<at::Tensor>& bias, at::IntArrayRef strides,
+                       at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
+  const auto plain = [=, strides = strides.vec(), padding = padding.vec(),
+                      dilation = dilation.vec()](const at::Tensor& input, const at::Tensor& kernel,
+                                                 const std::optional<at::Tensor>& shift) {
+    return library::conv2d(input, kernel, shift, strides, padding, dilation, groups);
+  };
+  const auto slides = [&](int axis) {
+    return strides[axis] > 0 && padding[axis] >= 0 && padding[axis] < weight.size(2 + axis) &&
+           x.size(2 + axis) + 2 * padding[axis] >= weight.size(2 + axis);
+  };
+  const bool is_ours =
+      is_plain(x) && is_plain(weight) && x.dim() == 4 && weight.dim() == 4 && groups == 1 &&
+      !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast) &&
+      x.size(1) == weight.size(1) && dilation.equals({1, 1}) && strides.size() == 2 &&
+      padding.size() == 2 && slides(0) && slides(1) && suits(bias, weight);
+  if (!is_ours) return plain(x, weight, bias);
+  const auto sliding = std::make_shared<Sliding>(
+      Sliding::Form{strides.vec(), padding.vec(), padding.vec()}, nullptr);
+  OperationUse use{std::make_shared<ChannelsLast>(sliding)};
+  use.plain = [=](const Tensors& given) {
+    return plain(given[0], given[1].permute({3, 2, 0, 1}),
+                 given.size() > 2 ? given[2] : at::Tensor());
+  };
+  return apply_differentiably(use, x, with_bias(weight.permute({2, 3, 1, 0}).contiguous(), bias));
 }
 
 std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tensor& state,

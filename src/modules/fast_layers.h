@@ -2,7 +2,7 @@
 
 #include "model/operation.h"
 
-// at::linear and at::gru on a CPU, by way of our kernels wherever those apply.
+// at::linear, at::conv2d and at::gru on a CPU, by way of our kernels wherever those apply.
 namespace abreast {
 
 at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
@@ -12,5 +12,9 @@ std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tenso
                                             at::TensorList weights, bool has_biases, int64_t layers,
                                             double dropout, bool training, bool is_bidirectional,
                                             bool is_batch_first);
+
+at::Tensor fast_conv2d(const at::Tensor& x, const at::Tensor& weight,
+                       const std::optional<at::Tensor>& bias, at::IntArrayRef strides,
+                       at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups);
 
 }  // namespace abreast

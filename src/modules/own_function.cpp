@@ -31,6 +31,7 @@ class OwnFunction final : public Operation {
     for (const ParameterId id : node_.parameters) parameters_.push_back(graph.parameters[id]);
   }
 
+  bool takes_half(c10::Device /*device*/) const override { return true; }
   bool has_open_shapes() const override { return true; }
   Tensors example_inputs() const override { return node_.example_inputs; }
 

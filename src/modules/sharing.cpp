@@ -30,32 +30,6 @@ struct NotedLoss {
 };
 thread_local NotedLoss noted;
 
-// Shows an operation the tensor as it lies in memory. Were autograd to see these views, a ReLU in
-// place after it would cost several copies.
-class ChannelsLast final : public Operation {
- public:
-  explicit ChannelsLast(std::shared_ptr<const Operation> inner) : inner_(std::move(inner)) {}
-
-  Tensors forward(Call& call, const Tensors& inputs) const override {
-    return moved(inner_->forward(call, moved(inputs, 1, -1)), -1, 1);
-  }
-  Tensors backward(Call& call, const Tensors& gradients) const override {
-    return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1);
-  }
-  void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
-  void backward_without_samples(Call& call) const override {
-    inner_->backward_without_samples(call);
-  }
-
- private:
-  static Tensors moved(Tensors tensors, int64_t from, int64_t to) {
-    if (tensors.front().defined()) tensors.front() = tensors.front().movedim(from, to);
-    return tensors;
-  }
-
-  std::shared_ptr<const Operation> inner_;
-};
-
 at::Tensor batch_norm(const at::Tensor& x, Optional weight, Optional bias, Optional mean,
                       Optional variance, bool training, double momentum, double epsilon,
                       bool uses_cudnn) {
@@ -131,6 +105,7 @@ void take_over_operators() {
       kernels->impl("nll_loss_nd", nll_loss);
       kernels->impl("cross_entropy_loss", cross_entropy);
       if (key != c10::DispatchKey::AutogradCPU) continue;
+      kernels->impl("conv2d", fast_conv2d);
       kernels->impl("linear", fast_linear);
       kernels->impl("gru.input", fast_gru);
     }

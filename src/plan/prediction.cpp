@@ -129,7 +129,8 @@ class Predictor {
     const double traffic =
         network.all_reduce_seconds(ring, std::ssize(devices), trainable_bytes) - empty;
     const double gathering = plan_.shard_optimizer ? traffic / 2 + buckets * latency : 0;
-    const double reducing = (plan_.shard_optimizer ? traffic / 2 : traffic) + buckets * latency;
+    const bool is_halved = plan_.shard_optimizer || model_.graph().has_half_gradients;
+    const double reducing = (is_halved ? traffic / 2 : traffic) + buckets * latency;
     const double hidden =
         plan_.overlap && buckets > 1 ? std::min(reducing, times.backward) * (1 - 1 / buckets) : 0;
     times.reduce = reducing - hidden + gathering + latency;  // the last is for the loss's sum

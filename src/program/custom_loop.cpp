@@ -38,14 +38,17 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
   take_batch_size(job_, setup.batch_size);
   origin_ = own_origin(job_, std::move(setup.model));
   keras::Architecture& architecture = origin_->model.architecture;
+  override_precision(architecture.graph, job_.overrides);
+  if (!architecture.graph.sequences.values.empty())
+    throw bad_input("a model with a sequence() needs fit(), and not a loop");
   const OwnScore loss{"loss", [this](const Tensors& outputs, const Tensors& labels) {
                         return loss_(outputs, labels);
                       }};
   objective_.emplace(architecture.graph, std::vector<HeadSpec>(), std::vector{loss},
                      setup.example_labels);
   const OwnCode own{.optimizer = setup.optimizer, .learning_rate = setup.learning_rate};
-  OptimizerSpec spec = read_optimizer(
-      keras::Compilation(origin_->archive, {{}}, overrides_for(job_, own)).optimizer());
+  OptimizerSpec spec =
+      keras::Compilation(origin_->archive, {{}}, overrides_for(job_, own)).optimizer_spec();
   spec.own = setup.optimizer;
   if (spec.own) spec.class_name = "its own optimizer";
 
@@ -69,6 +72,7 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
   optimizer_.emplace(spec, model_->store());
   if (saved_step_ > 0) load_checkpoint(job_.files.checkpoint, *model_, *optimizer_, nullptr);
   optimizer_->set_iterations(job_.position.optimizer_iterations);
+  optimizer_->loss_scale = job_.position.loss_scale;
   worker_.journal.set_step(worker_.step = saved_step_);
   rebalancing_.emplace(worker_, model_->plan(), decision_->stored.devices);
   tally_ = Tally(*objective_, job_.position.epoch_totals);
@@ -80,13 +84,13 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
 }
 
 void CustomLoop::refuse_unused_options(bool is_free_form) const {
-  for (const char* name :
-       {"epochs", "steps", "no-shuffle", "loss", "loss-weights", "metrics", "class-weight",
-        "validation-split", "validate-every", "early-stopping", "reduce-on-plateau", "keep-best"}) {
+  for (const char* name : {"epochs", "steps", "no-shuffle", "loss", "loss-weights", "metrics",
+                           "class-weight", "validation-split", "validate-every", "early-stopping",
+                           "reduce-on-plateau", "keep-best", "show-gradient-norm"}) {
     if (job_.was_given(name)) throw bad_input("--{} has no effect on a loop of your own", name);
   }
   for (const char* name : {"place", "plan", "micro-batches", "freeze", "schedule", "clipvalue",
-                           "clipnorm", "global-clipnorm"}) {
+                           "clipnorm", "global-clipnorm", "larc", "precision", "half-gradients"}) {
     if (is_free_form && job_.was_given(name))
       throw bad_input("--{} needs the step call, and this loop runs the model itself", name);
   }
@@ -154,7 +158,7 @@ at::Tensor CustomLoop::step(Loss loss, const Portion& batch, bool may_save) {
   const int64_t size = size_of(batch);
   loss_ = std::move(loss);
   begin_step(fingerprint(batch.inputs.front()), may_save);
-  const at::Tensor sums = model_->train_on(size, portions_of(batch, worker_),
+  const at::Tensor sums = model_->train_on({size}, portions_of(batch, worker_),
                                            RandomKey(job_.seed).with("step").with(worker_.step),
                                            *objective_, *optimizer_);
   add_loss(sums);
@@ -171,7 +175,7 @@ Tensors CustomLoop::predict(const Tensors& inputs) {
   Tensors outputs;
   for (const ValueId output : graph.outputs)
     outputs.push_back(at::zeros(batched(size, graph.values[output]), model_->store().options()));
-  model_->predict_on(size, portions_of(batch, worker_), [&](const Executor::Part& part) {
+  model_->predict_on({size}, portions_of(batch, worker_), [&](const Executor::Part& part) {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (part.outputs[i].sizes().slice(1) != outputs[i].sizes().slice(1))
         throw bad_input("predict needs outputs of the shapes that the first step gave");
@@ -213,7 +217,7 @@ ProgramWorker::Result CustomLoop::finish() {
   program_.roll_call(Errand::finish);
   save();
   return program_.conclude(hand_over(worker_, {}, [&](int descriptor) {
-    save_parameters(*model_, descriptor);
+    save_parameters(*model_, origin_->model.notes, descriptor);
     return Saved();
   }));
 }

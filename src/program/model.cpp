@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/overloaded.h"
 #include "base/text.h"
 #include "cluster/device.h"
 #include "model/elements.h"
@@ -25,14 +26,26 @@ void add_name(Model::Parts& parts, const std::string& name) {
   if (!parts.device.empty()) parts.model.placement.push_back({name, parts.device});
 }
 
+Json described(const std::string& kind, const Arguments& settings) {
+  Json config = Json::object();
+  const Overloaded to_json{[](const std::shared_ptr<const Object>& inner) {
+                             return described(inner->kind, inner->settings);
+                           },
+                           [](const auto& value) { return Json(value); }};
+  for (const auto& [key, argument] : settings) config[key] = std::visit(to_json, argument.value);
+  return {{"class_name", kind}, {"config", config}};
+}
+
 ValueId as_float(Graph& graph, const std::string& layer, ValueId input) {
   if (type_of(graph, input) == at::kFloat) return input;
   const auto cast = std::make_shared<Function>(
       [](const Tensors& x, const Tensors&) { return Tensors{x[0].to(at::kFloat)}; });
-  return graph
-      .add_node({.layers = {layer}, .operation = cast, .inputs = {input}},
-                {Shape(graph.values[input])})
-      .front();
+  const ValueId output = graph
+                             .add_node({.layers = {layer}, .operation = cast, .inputs = {input}},
+                                       {Shape(graph.values[input])})
+                             .front();
+  if (graph.sequences.values.contains(input)) graph.sequences.values.insert(output);
+  return output;
 }
 
 at::Tensor outside_allocator(const at::Tensor& tensor) {
@@ -75,6 +88,7 @@ OwnModel Model::Parts::finished() const {
   OwnModel own = model;
   if (own.architecture.outputs.empty())
     throw bad_input("{} has no output", own.name).with_hint("call output() on it");
+  sequences.finish(own.architecture.graph);
   own.initialize = [this](ParameterId id, const at::Tensor& value) {
     return held.contains(id) && value.copy_(held.at(id).first).defined();
   };
@@ -94,6 +108,17 @@ Value Model::input(const std::vector<int64_t>& shape, at::ScalarType type) {
   return {graph.inputs.back()};
 }
 
+Value Model::sequence(int64_t most_steps, const std::vector<int64_t>& step_shape,
+                      at::ScalarType type) {
+  const Value added = input(batched(most_steps, step_shape), type);
+  parts_->sequences.add_input(parts_->model.architecture.graph, added.id);
+  return added;
+}
+
+void Model::note(const std::string& topic, const std::string& text) {
+  parts_->model.notes[topic] = text;
+}
+
 void Model::output(Value value) {
   keras::Architecture& architecture = parts_->model.architecture;
   const std::string name = fmt::format("output_{}", architecture.outputs.size());
@@ -105,17 +130,17 @@ void Model::output(Value value) {
 Value Model::layer(const std::string& kind, const Arguments& settings,
                    const std::vector<Value>& inputs) {
   keras::Architecture& architecture = parts_->model.architecture;
-  Json config{{"name", fmt::format("{}_{}", lowercase(kind), architecture.layers.size())}};
-  for (const auto& [key, argument] : settings)
-    std::visit([&, &name = key](const auto& value) { config[name] = value; }, argument.value);
-  Settings read(Json{{"class_name", kind}, {"config", config}}, "layer");
+  Json description = described(kind, settings);
+  description["config"].emplace("name",
+                                fmt::format("{}_{}", lowercase(kind), architecture.layers.size()));
+  Settings read(description, "layer");
   const std::string name = read.text("name", "");
   std::vector<ValueId> ids;
   ids.reserve(inputs.size());
   for (const Value input : inputs)
     ids.push_back(as_float(architecture.graph, name, checked(architecture.graph, input)));
   add_name(*parts_, name);
-  return {add_layer(architecture.graph, name, read, ids)};
+  return {parts_->sequences.add_layer(architecture.graph, name, read, ids)};
 }
 
 std::vector<Value> Model::module(const std::string& name, const Module& module,
@@ -146,6 +171,8 @@ std::vector<Value> Model::module(const std::string& name, const Module& module,
   Tensors examples;
   for (const Value input : inputs) {
     node.inputs.push_back(checked(graph, input));
+    if (graph.sequences.values.contains(input.id))
+      throw bad_input("the module '{}' cannot take a sequence(), whose padding it would see", name);
     examples.push_back(made_up_samples(graph, input.id).clone());
   }
   node.example_outputs = module.forward(examples, /*training=*/false);
@@ -164,6 +191,13 @@ std::vector<Value> Model::module(const std::string& name, const Module& module,
 std::vector<int64_t> Model::shape_of(Value value) const {
   const Graph& graph = parts_->model.architecture.graph;
   return graph.values[checked(graph, value)];
+}
+
+std::vector<std::pair<std::string, std::vector<int64_t>>> Model::weight_shapes() const {
+  std::vector<std::pair<std::string, Shape>> shapes;
+  for (const Parameter& parameter : parts_->model.architecture.graph.parameters)
+    shapes.emplace_back(parameter.name, parameter.shape);
+  return shapes;
 }
 
 std::string Model::device_of(const std::string& layer) const {

@@ -2,6 +2,7 @@
 
 #include <abreast/model.h>
 
+#include "program/sequences.h"
 #include "worker/own_code.h"
 
 namespace abreast {
@@ -10,6 +11,7 @@ struct Model::Parts {
   OwnModel model;
   std::string device;  // of the innermost scope
   std::map<ValueId, bool> gives_logits;
+  SequenceBuilder sequences;
 
   // A module's tensor, and its first values, which are kept outside any memory limit.
   struct Held {

@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 
+#include <abreast/arguments.h>
 #include "modules/sharing.h"
 
 namespace abreast {
@@ -76,6 +77,12 @@ void ProgramWorker::exit_with(int status, ProgramWorker& program) {
 void ProgramWorker::fail() {
   try {
     throw;
+  } catch (const BadInput& error) {
+    try {
+      throw bad_input("{}", error.what()).with_hint(error.hint());
+    } catch (const Error&) {
+      process_.fail();
+    }
   } catch (const std::exception& error) {
     const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
     if (dynamic_cast<const Error*>(&error) != nullptr ||
@@ -147,7 +154,7 @@ Tensors ProgramWorker::gather(const at::Tensor& tensor) {
 
 void ProgramWorker::begin_training() {
   if (std::exchange(has_trained_, true))
-    throw bad_input("a program that is its own worker can train only once");
+    throw bad_input("a program that is its own worker can train or predict only once");
 }
 
 void ProgramWorker::follow_lead() {
@@ -157,14 +164,19 @@ void ProgramWorker::follow_lead() {
   dup2(is_lead ? standard_output_.get() : nowhere.get(), STDOUT_FILENO);
 }
 
-ProgramWorker::Result ProgramWorker::conclude(Descriptor file) {
+void ProgramWorker::dismiss_others() {
   Worker& self = worker();
   if (self.id != self.lead) leave();
   follow_lead();
-  weights_ = std::move(file);
-  const Reply reply = std::get<Reply>(self.ask(Review{.kind = Review::Kind::result}));
   self.team = {self.id};
-  self.memory.set_limit(self.idle_bytes + self.memory.used_bytes() + self.memory.available_bytes());
+  self.lift_memory_limit();
+  return_to_program();
+}
+
+ProgramWorker::Result ProgramWorker::conclude(Descriptor file) {
+  dismiss_others();
+  weights_ = std::move(file);
+  const Reply reply = std::get<Reply>(worker().ask(Review{.kind = Review::Kind::result}));
   return_to_program();
   return {reply.report, descriptor_path(weights_.get())};
 }

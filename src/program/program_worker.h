@@ -40,6 +40,9 @@ class ProgramWorker {
   // worker.
   Result conclude(Descriptor file);
 
+  // Only the lead returns, and is then alone.
+  void dismiss_others();
+
   [[noreturn]] void leave() { process_.finish(); }
   // With the exception that is being handled.
   [[noreturn]] void fail();

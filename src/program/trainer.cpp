@@ -1,13 +1,13 @@
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <abreast/trainer.h>
+#include <abreast/weights.h>
 
-#include "base/overloaded.h"
 #include "base/text.h"
-#include "checkpoint/safetensors.h"
 #include "cli/perform.h"
 #include "modules/sharing.h"
 #include "program/custom_loop.h"
+#include "program/launching.h"
 #include "program/model_parts.h"
 #include "worker/model_job.h"
 #include "worker/own_feeding.h"
@@ -19,38 +19,22 @@ ProgramWorker& program() {
   return *ProgramWorker::join();
 }
 
-std::vector<std::string> own_command() {
-  std::vector<std::string> words;
-  const std::string all = read_text("/proc/self/cmdline").value();
-  for (size_t begin = 0; begin < all.size(); begin += words.back().size() + 1)
-    words.emplace_back(all.c_str() + begin);
-  words.front() = std::filesystem::read_symlink("/proc/self/exe");
-  return words;
-}
-
-Options read_options(const Arguments& arguments) {
-  const std::vector<Option> known = options_for_programs();
-  Options options;
-  for (auto [name, argument] : arguments) {
-    std::ranges::replace(name, '_', '-');
-    const Overloaded spell{
-        [](const Shape& sizes) { return fmt::format("{}", fmt::join(sizes, ",")); },
-        [](const auto& value) { return fmt::format("{}", value); }};
-    find_option(known, name).set(options, std::visit(spell, argument.value));
-  }
-  return options;
-}
-
 Source source_of(const Data& data) {
   if (data.size < 1) throw bad_input("the data has no samples");
   Source source{.samples = {{0, data.size}}, .allows_threads = true};
-  source.fetch = [fetch = data.fetch](const Source::Request& request) {
+  if (data.length) {
+    source.length_of = [length = data.length](int64_t index, RandomKey random) {
+      return length({index, random.bits(index)});
+    };
+  }
+  source.fetch = [fetch = data.fetch, watch = data.watch](const Source::Request& request) {
     std::vector<Data::Sample> samples;
     samples.reserve(request.samples.size());
     for (const int64_t index : request.samples)
       samples.push_back({index, request.random.bits(index)});
     const Batch batch = fetch(samples);
     Portion portion{batch.inputs, {batch.labels}};
+    if (watch) portion.witness = [=](const Tensors& outputs) { watch(samples, outputs); };
     if (size_of(portion) != std::ssize(samples))
       throw bad_input("the data was asked for {}, and gave {}",
                       format_count(std::ssize(samples), "sample"), size_of(portion));
@@ -68,21 +52,36 @@ CustomLoop::Loss measuring(LossFunction loss) {
 }
 
 Trained read_result(const ProgramWorker::Result& result, Model::Parts& parts) {
-  const Descriptor file = open_input(result.weights);
-  const TensorFile tensors = TensorFile::open(file.get(), "the trained weights");
-  const auto mapping = std::make_shared<Mapping>(file.get(), Mapping::Access::copy);
-  Trained trained{result.report};
-  const std::vector<Parameter>& parameters = parts.model.architecture.graph.parameters;
-  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    const Parameter& parameter = parameters[id];
-    char* values = mapping->data() + tensors.offset_of({parameter.name, parameter.shape}, 0);
-    const at::Tensor& weight = trained.weights[parameter.name] =
-        at::from_blob(values, parameter.shape, [mapping](void*) {});
-    if (!parts.held.contains(id)) continue;
-    parts.held[id].tensor.set_data(weight);
-    parts.held[id].tensor.requires_grad_(parameter.role == Parameter::Role::trainable);
+  Trained trained{result.report, read_weights(result.weights).arrays};
+  for (const auto& [id, held] : parts.held) {
+    const Parameter& parameter = parts.model.architecture.graph.parameters[id];
+    held.tensor.set_data(trained.weights.at(parameter.name));
+    held.tensor.requires_grad_(parameter.role == Parameter::Role::trainable);
   }
   return trained;
+}
+
+void begin(Task task, std::string_view call) {
+  if (program().job().task != task)
+    throw bad_input("{} does not go with this command's kind of work", call);
+  program().begin_training();
+}
+
+// Each worker has some, as records of a sample's index, a size, and that many bytes.
+std::vector<std::string> gather_texts(const std::string& records, int64_t count) {
+  const at::Tensor mine = at::empty({std::ssize(records)}, at::kByte);
+  std::ranges::copy(records, mine.data_ptr<uint8_t>());
+  std::vector<std::string> texts(count);
+  for (const at::Tensor& theirs : program().gather(mine)) {
+    for (std::string_view rest(static_cast<const char*>(theirs.const_data_ptr()), theirs.nbytes());
+         !rest.empty();) {
+      std::array<int64_t, 2> head{};
+      rest.remove_prefix(rest.copy(reinterpret_cast<char*>(head.data()), sizeof head));
+      texts.at(head[0]) = rest.substr(0, head[1]);
+      rest.remove_prefix(head[1]);
+    }
+  }
+  return texts;
 }
 
 }  // namespace
@@ -105,23 +104,66 @@ Trainer::Trainer(const Arguments& options) {
 Trainer::Trainer(int argc, char** argv, const Arguments& options) {
   if (ProgramWorker::join() != nullptr) return;
   supervise_program(own_command(), [&] {
-    return parse_program_arguments(argv[0], std::vector<std::string>(argv + 1, argv + argc),
+    return parse_program_arguments({argv[0], "", options_for_programs()},
+                                   std::vector<std::string>(argv + 1, argv + argc),
                                    read_options(options));
   });
 }
 
 Trained Trainer::fit(Model& model, const Data& data, const LossFunction& loss,
-                     const std::optional<Data>& validation) {
-  program().begin_training();
+                     const std::optional<Data>& validation, const std::vector<Metric>& metrics) {
+  begin(Task::train, "fit()");
+  const Graph& graph = model.parts().model.architecture.graph;
+  const auto is_sequence = [&](ValueId value) { return graph.sequences.values.contains(value); };
+  if (!loss && (!metrics.empty() || std::ranges::any_of(graph.outputs, is_sequence)))
+    throw bad_input(
+        "metrics that are functions, and outputs that are sequences, need a loss that is a "
+        "function");
   OwnCode own{.model = [&](const Portion&) { return model.parts().finished(); }};
   own.data = source_of(data);
   if (validation && program().job().validation_split)
     throw bad_input("give data to validate on, or --validation-split, but not both");
   if (validation) own.validation = source_of(*validation);
   if (loss) own.scores.push_back({"its own loss", measuring(loss)});
+  for (const Metric& metric : metrics)
+    own.scores.push_back({metric.name, measuring(metric.measure)});
   std::optional<Descriptor> weights = run_own_job(program().job(), program().worker(), own);
   if (!weights) program().leave();
   return read_result(program().conclude(std::move(*weights)), model.parts());
+}
+
+std::vector<std::string> Trainer::predict(Model& model, const Data& data, const Reader& read) {
+  begin(Task::predict, "predict()");
+  std::string records;
+  Data watched = data;
+  watched.watch = [&](const std::vector<Data::Sample>& samples, const Tensors& outputs) {
+    if (data.watch) data.watch(samples, outputs);
+    Tensors all = outputs;
+    for (at::Tensor& output : all) output = output.cpu();
+    for (int64_t row = 0; row < std::ssize(samples); ++row) {
+      Tensors own = all;
+      for (at::Tensor& output : own) output = output[row];
+      const std::string text = read(samples[row].index, own);
+      const std::array<int64_t, 2> head{samples[row].index, std::ssize(text)};
+      records.append(reinterpret_cast<const char*>(head.data()), sizeof head).append(text);
+      program().worker().journal.tick();
+    }
+  };
+  const OwnCode own{.model = [&](const Portion&) { return model.parts().finished(); },
+                    .data = source_of(watched),
+                    .takes_outputs = true};
+  run_own_job(program().job(), program().worker(), own);
+  const Worker& worker = program().worker();
+  if (!std::ranges::binary_search(worker.team, worker.id)) program().leave();
+  worker.lift_memory_limit();
+  std::vector<std::string> texts = gather_texts(records, data.size);
+  program().dismiss_others();
+  return texts;
+}
+
+void Trainer::tell(const std::string& message) {
+  const Worker& worker = program().worker();
+  worker.send(Event{"note", "", worker.step, message});
 }
 
 int Trainer::rank() const {

@@ -123,7 +123,7 @@ void read_parameter(const TensorFile& file, const std::string& name, const Graph
   });
 }
 
-void save_parameters(const ModelPart& model, int descriptor) {
+void save_parameters(const ModelPart& model, const TensorFile::Notes& notes, int descriptor) {
   const Graph& graph = model.graph();
   std::vector<TensorFile::Tensor> tensors;
   for (const Parameter& parameter : graph.parameters) {
@@ -131,7 +131,7 @@ void save_parameters(const ModelPart& model, int descriptor) {
   }
   StateGatherer gatherer = model.gatherer();
   std::optional<TensorFile> file;
-  if (gatherer.is_receiver()) file = TensorFile::create(descriptor, "the weights", tensors);
+  if (gatherer.is_receiver()) file = TensorFile::create(descriptor, "the weights", tensors, notes);
   for (ParameterId whole = 0; whole < std::ssize(tensors);
        ++whole) {  // parts come after all of these
     const auto write = [&](int64_t first, std::span<const float> piece) {
@@ -180,6 +180,7 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
   worker.journal.enter(Phase::saving);
   check_finite(graph, model.store(), position.steps);
   position.optimizer_iterations = optimizer.iterations();
+  position.loss_scale = optimizer.loss_scale;
   // Coming after the check, this also keeps the lead from saving what another has refused.
   const std::vector<DeviceUsage> usage = gather_usage(model);
 

@@ -22,7 +22,7 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
 
 // The parameters alone, under their own names. Every worker of the plan calls it, and the lead
 // writes.
-void save_parameters(const ModelPart& model, int descriptor);
+void save_parameters(const ModelPart& model, const TensorFile::Notes& notes, int descriptor);
 // Fills a run of the parameter `id`, which may be a part of the tensor `name`.
 void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
                     ParameterId id, const StateRun& run);

@@ -1,6 +1,9 @@
 #include "worker/executor.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
+#include <cmath>
 
 namespace abreast {
 namespace {
@@ -67,6 +70,7 @@ std::vector<Want> Executor::wants(int64_t batch_size, bool training) {
 void Executor::begin(const Step& step, Inputs inputs) {
   if (!actions_.empty()) throw internal_error("a step began before the last one had ended");
   step_ = step;
+  mailbox_.set_length(step.length);
   inputs_ = std::move(inputs);
   actions_ = schedule(step.batch_size, step.training);
 }
@@ -104,7 +108,9 @@ void Executor::backward(const Tensors& output_gradients) {
   }
   ValueMap gradients;
   for (size_t i = 0; i < graph_.outputs.size(); ++i) {
-    add_gradient(gradients, graph_.outputs[i], output_gradients[i]);
+    const at::Tensor& given = output_gradients[i];
+    add_gradient(gradients, graph_.outputs[i],
+                 step_.loss_scale == 1 || !given.defined() ? given : given.mul(step_.loss_scale));
   }
   run_backward(actions_.front(), std::move(gradients));
   actions_ = actions_.subspan(1);
@@ -145,6 +151,14 @@ void Executor::start_reducing(int bucket) {
   const ParameterStore::Flat& flat = store_.buckets()[bucket];
   if (!flat.gradients.defined()) return;
   Communicator& group = *groups_.at(flat.devices);
+  if (graph_.has_half_gradients && group.size() > 1) {
+    const at::Tensor half = flat.gradients.to(at::kBFloat16);
+    reductions_.emplace_back([&flat, half, sum = group.all_reduce(half)]() mutable {
+      sum.wait();
+      flat.gradients.copy_(half);
+    });
+    return;
+  }
   reductions_.push_back(store_.is_sharded() ? group.reduce_scatter(flat.gradients)
                                             : group.all_reduce(flat.gradients));
 }
@@ -154,6 +168,9 @@ void Executor::reduce() {
   for (const int bucket : program_.late_buckets) start_reducing(bucket);
   if (plan_.batch_norm == BatchNorm::local) average_statistics();
   for (Pending& reduction : std::exchange(reductions_, {})) reduction.wait();
+  for (const ParameterStore::Flat& flat : store_.buckets()) {
+    if (step_.loss_scale != 1 && flat.gradients.defined()) flat.gradients.div_(step_.loss_scale);
+  }
 }
 
 // Each replica moved the averages by its own samples. Their mean, weighted by those, keeps the
@@ -173,9 +190,27 @@ void Executor::average_statistics() {
   }
 }
 
+// Each worker sees only its own stages and shards, so they vote. This waits for the device.
+bool Executor::skips_update(Optimizer& optimizer, Communicator& everyone) const {
+  const at::Tensor total = at::zeros({1}, store_.options());
+  for (const ParameterStore::Flat& flat : store_.buckets()) {
+    if (flat.gradients.defined()) total.add_(flat.gradients.sum());
+  }
+  everyone.all_reduce(total).wait();
+  const bool has_overflowed = !std::isfinite(total.item<float>());
+  // With no scale left to blame, the fault must show.
+  const bool skips = has_overflowed && optimizer.loss_scale.factor > 1;
+  optimizer.loss_scale.follow(has_overflowed, optimizer.spec().growth_steps);
+  if (skips) store_.clear_gradients();
+  return skips;
+}
+
 void Executor::update(Optimizer& optimizer) {
   journal_.enter(Phase::compute);
-  clip_gradients(graph_, store_, optimizer.spec().clipping, *groups_.at(plan_.devices()));
+  Communicator& everyone = *groups_.at(plan_.devices());
+  if (graph_.needs_loss_scale() && skips_update(optimizer, everyone)) return;
+  clip_gradients(graph_, store_, optimizer.spec().clipping, everyone);
+  clip_rates(graph_, store_, optimizer.spec().larc, optimizer.rate(), everyone);
   optimizer.step();
   if (store_.is_sharded()) gather_shards();
   constrain(graph_, store_);

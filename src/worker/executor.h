@@ -52,6 +52,7 @@ class Executor {
   void backward(const Tensors& output_gradients);
   // Leaves the sum of all replicas' gradients with whoever updates them.
   void reduce();
+  // Under a loss scale, all workers skip it if any gradient has overflowed.
   void update(Optimizer& optimizer);
 
  private:
@@ -60,6 +61,7 @@ class Executor {
   std::optional<Want> want_of(const Action& action) const;
   void run_forward(const Action& action);
   void run_backward(const Action& action, ValueMap gradients);
+  bool skips_update(Optimizer& optimizer, Communicator& everyone) const;
   void start_reducing(int bucket);
   void average_statistics();
   void gather_shards();

@@ -30,6 +30,7 @@ class Fitting {
     if (saved_step_ > 0) {
       load_checkpoint(job.files.checkpoint, model_, optimizer_, best_ ? &*best_ : nullptr);
       optimizer_.set_iterations(job.position.optimizer_iterations);
+      optimizer_.loss_scale = job.position.loss_scale;
     }
     optimizer_.set_learning_rate(lowered_rate(job.monitoring, state_, first_rate_));
     worker_.journal.set_step(worker_.step = saved_step_);
@@ -39,8 +40,8 @@ class Fitting {
     const int64_t length = batches_.steps_per_epoch();
     const int64_t epochs = divide_up(last_step_, length);
     const RandomKey random = RandomKey(job_.seed).with("step");
-    const auto take_step = [&](int64_t size, const ModelPart::Portions& portions) {
-      return model_.train_on(size, portions, random.with(worker_.step), objective_, optimizer_);
+    const auto take_step = [&](Extent extent, const ModelPart::Portions& portions) {
+      return model_.train_on(extent, portions, random.with(worker_.step), objective_, optimizer_);
     };
     Position start = job_.position;
     Outcome outcome = consult(Review::Kind::begin) ? Outcome::stopped_early : Outcome::goes_on;
@@ -107,7 +108,9 @@ class Fitting {
       const std::optional<Scores> held_out =
           loops_.validate(*validation_, objective_, "validation in " + pass.title, attend);
       if (!held_out) return Outcome::interrupted;
-      for (const auto& [name, value] : *held_out) scores.emplace_back("val_" + name, value);
+      for (const auto& [name, value] : *held_out) {
+        if (name != Objective::kGradientNorm) scores.emplace_back("val_" + name, value);
+      }
     }
     if (job_.monitoring.plateau_patience)
       scores.emplace_back("learning_rate", optimizer_.spec().learning_rate);
@@ -203,7 +206,8 @@ std::pair<Gauge, std::string> monitored(const Monitoring& monitoring, const Obje
   std::vector<std::string> names;
   for (const Gauge& gauge : objective.gauges()) {
     if (names.emplace_back(gauge.name) == wanted ||
-        (has_validation && names.emplace_back("val_" + gauge.name) == wanted)) {
+        (has_validation && gauge.name != Objective::kGradientNorm &&
+         names.emplace_back("val_" + gauge.name) == wanted)) {
       return {gauge, wanted};
     }
   }

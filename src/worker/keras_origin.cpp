@@ -94,7 +94,7 @@ class KerasOrigin final : public Origin {
 
   Json trained_config(const keras::Compilation& compilation, const OptimizerSpec& spec) const {
     Json config = config_;
-    config["compile_config"] = compilation.arguments(spec.class_name, spec.learning_rate);
+    config["compile_config"] = compilation.arguments(spec, job_.save_format);
     // Without an input, Keras would not build the model, and so could not load its weights.
     if (Json& inside = config["config"];
         config["class_name"] == "Sequential" && inside["layers"][0]["class_name"] != "InputLayer") {

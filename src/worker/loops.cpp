@@ -52,8 +52,9 @@ bool Loops::run(Pass& pass, int64_t end, const Attend& attend) {
       loader = model_.load(pass.batches, {worker_.step, end}, pass.trained);
     }
     worker_.journal.set_step(++worker_.step);
-    const int64_t size = wait_for([&] { return pass.batches.size_of(worker_.step - 1); });
-    if (const at::Tensor sums = pass.take_step(size, next_portion); sums.defined()) {
+    const Extent extent = wait_for([&] { return pass.batches.extent_of(worker_.step - 1); });
+    const int64_t size = extent.samples;
+    if (const at::Tensor sums = pass.take_step(extent, next_portion); sums.defined()) {
       pass.tally.add(worker_.step, sums);
     }
     const bool is_last = worker_.step == end;
@@ -91,7 +92,7 @@ std::optional<Scores> Loops::validate(const Source& data, const Objective& objec
   Tally tally(objective);
   const Pace::Time start = Pace::now();
   while (++done <= steps) {
-    tally.add(done, model_.test_on(batches.size_of(done - 1), next_portion, objective));
+    tally.add(done, model_.test_on(batches.extent_of(done - 1), next_portion, objective));
     if (done == steps) tally.settle();
     if (!attend(tally.take_requests())) return std::nullopt;
     if (!pace_.is_news_due()) continue;
@@ -110,8 +111,8 @@ std::optional<Scores> Loops::validate(const Source& data, const Objective& objec
 
 void Loops::evaluate(const Source& data, const Objective& objective) {
   Batches batches(data, model_.plan().batch_size, 0, /*shuffles=*/false);
-  const auto take_step = [&](int64_t size, const ModelPart::Portions& portions) {
-    return model_.test_on(size, portions, objective);
+  const auto take_step = [&](Extent extent, const ModelPart::Portions& portions) {
+    return model_.test_on(extent, portions, objective);
   };
   Pass pass{"evaluate",          batches,          {0, batches.steps_per_epoch()},
             /*trained=*/nullptr, Tally(objective), take_step};
@@ -120,18 +121,31 @@ void Loops::evaluate(const Source& data, const Objective& objective) {
   worker_.announce(EpochEnded{record, pass.title, pass.seconds});
 }
 
-void Loops::predict(const Source& data, int64_t samples, const SharedFile& output) {
-  Predictions predictions(model_, output, samples);
-  const auto take_step = [&](int64_t size, const ModelPart::Portions& portions) {
-    model_.predict_on(size, portions, [&](const Executor::Part& part) { predictions.add(part); });
-    predictions.end_batch(size);
+void Loops::pass_through(const Source& data,
+                         const std::function<void(Extent, const ModelPart::Portions&)>& step) {
+  const auto take_step = [&](Extent extent, const ModelPart::Portions& portions) {
+    step(extent, portions);
     return at::Tensor();
   };
   Batches batches(data, model_.plan().batch_size, 0, /*shuffles=*/false);
   Pass pass{"predict",           batches, {0, batches.steps_per_epoch()},
             /*trained=*/nullptr, Tally(), take_step};
   run(pass, pass.steps.end, always_go_on);
+}
+
+void Loops::predict(const Source& data, int64_t samples, const SharedFile& output) {
+  Predictions predictions(model_, output, samples);
+  pass_through(data, [&](Extent extent, const ModelPart::Portions& portions) {
+    model_.predict_on(extent, portions, [&](const Executor::Part& part) { predictions.add(part); });
+    predictions.end_batch(extent.samples);
+  });
   predictions.finish();
+}
+
+void Loops::show(const Source& data) {
+  pass_through(data, [&](Extent extent, const ModelPart::Portions& portions) {
+    model_.predict_on(extent, portions, [](const Executor::Part&) {});
+  });
 }
 
 }  // namespace abreast

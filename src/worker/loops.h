@@ -29,7 +29,7 @@ class Loops {
     Range steps;
     const Objective* trained;  // null unless it trains
     Tally tally;
-    std::function<at::Tensor(int64_t size, const ModelPart::Portions&)> take_step;
+    std::function<at::Tensor(Extent, const ModelPart::Portions&)> take_step;
     double seconds = 0;
   };
   // Called after every step, with all workers' requests. It returns whether to go on.
@@ -44,8 +44,13 @@ class Loops {
 
   void evaluate(const Source& data, const Objective& objective);
   void predict(const Source& data, int64_t samples, const SharedFile& output);
+  // For the data's own witnesses, with no file.
+  void show(const Source& data);
 
  private:
+  void pass_through(const Source& data,
+                    const std::function<void(Extent, const ModelPart::Portions&)>& step);
+
   ModelPart& model_;
   Worker& worker_;
   Rebalancing rebalancing_;

@@ -23,7 +23,7 @@ void Mailbox::pass(const Action& action, const ValueMap& results) {
     return Address(piece.stage, action.micro_batch, action.kind == Action::Kind::pass_gradients);
   };
   const auto shape = [&](const Piece& piece) {
-    return batched(piece.positions.size(), graph_.values[piece.value]);
+    return batched(piece.positions.size(), graph_.shape_at(piece.value, length_));
   };
   std::vector<Transfer> sends;
   for (const Piece& piece : action.sends) {
@@ -71,7 +71,7 @@ ValueMap Mailbox::collect(const Action& action) {
       continue;
     }
     if (!sum.defined())
-      sum = tensor.new_zeros(batched(action.positions.size(), graph_.values[value]));
+      sum = tensor.new_zeros(batched(action.positions.size(), graph_.shape_at(value, length_)));
     rows_at(sum, action.positions, positions).add_(tensor);
   }
   return whole;

@@ -17,6 +17,7 @@ class Mailbox {
   // `devices` are the members of `group`, and `store` says which of them this is.
   Mailbox(const Graph& graph, const ParameterStore& store, Communicator& group, Group devices);
 
+  void set_length(int64_t length) { length_ = length; }  // of this step's sequences
   // Begins an action's transfers. What it sends comes from `results`, where a missing gradient
   // stands for zeros.
   void pass(const Action& action, const ValueMap& results);
@@ -38,6 +39,7 @@ class Mailbox {
   const ParameterStore& store_;
   Communicator& group_;
   Group devices_;
+  int64_t length_ = 0;
   std::map<Address, std::vector<Arrival>> arrivals_;
   std::vector<std::pair<std::shared_ptr<Pending>, std::vector<Transfer>>> sends_;
 };

@@ -42,8 +42,13 @@ class ModelJob {
     if (origin_->model.adopt) origin_->model.adopt(model.store());
     Loops loops(model, decision.stored.devices);
     if (job_.task == Task::train) return train(loops);
-    job_.task == Task::evaluate ? loops.evaluate(*data_, *objective_)
-                                : loops.predict(*data_, samples_, job_.files.predictions);
+    if (job_.task == Task::evaluate) {
+      loops.evaluate(*data_, *objective_);
+    } else if (own_.takes_outputs) {
+      loops.show(*data_);
+    } else {
+      loops.predict(*data_, samples_, job_.files.predictions);
+    }
     return Descriptor();
   }
 
@@ -54,6 +59,14 @@ class ModelJob {
   bool spans_scripts() const {
     return job_.reviews != Reviews::none &&
            job_.roster.posts.back().task != job_.roster.posts.front().task;
+  }
+
+  int64_t run_steps() const {
+    if (data_ && data_->batch) return job_.last_step(data_->batches);
+    int64_t samples = 1;  // a plan needs no data
+    if (data_ || job_.files.data)
+      samples = count_of(data_ ? data_->samples : job_.files.data->samples);
+    return job_.last_step(divide_up(samples, job_.planning.request.batch_size));
   }
 
   void take_own_data() {
@@ -80,8 +93,9 @@ class ModelJob {
       if (job_.files.data) inputs = describe_inputs(*job_.files.data);
       origin_ = keras_origin(job_, inputs, own_.custom ? &*own_.custom : nullptr);
     }
+    override_precision(architecture().graph, job_.overrides);
     if (job_.task == Task::predict && architecture().outputs.size() > 1 &&
-        !job_.packs_predictions) {
+        !job_.packs_predictions && !own_.takes_outputs) {
       throw bad_input("{} has {} outputs, and a .npy file holds one", origin_->model.name,
                       architecture().outputs.size())
           .with_hint("give --out a name that ends in .npz");
@@ -92,6 +106,7 @@ class ModelJob {
     std::vector<keras::Output> outputs = architecture().outputs;
     const bool has_own_loss = !own_.scores.empty();
     if (has_own_loss) outputs.resize(1);  // which the metrics go by
+    job_.overrides.run_steps = run_steps();
     compilation_.emplace(origin_->archive, outputs, overrides_for(job_, own_));
     std::vector<HeadSpec> heads =
         compilation_->heads(own_.custom ? &*own_.custom : nullptr, has_own_loss);
@@ -108,7 +123,8 @@ class ModelJob {
       objective_.emplace(architecture().graph, heads, architecture().penalties);
     }
     if (job_.task == Task::evaluate) return;
-    optimizer_ = read_optimizer(compilation_->optimizer());
+    optimizer_ = compilation_->optimizer_spec();
+    if (job_.overrides.shows_gradient_norm) objective_->show_gradient_norm();
     optimizer_->own = own_.optimizer;
     if (own_.optimizer) optimizer_->class_name = "its own optimizer";
   }
@@ -161,6 +177,10 @@ class ModelJob {
     };
     std::string line = fmt::format("{}: {}", origin_->model.name,
                                    format_count(architecture().graph.weight_count(), "weight"));
+    for (const Precision half : {Precision::bf16, Precision::fp16}) {
+      if (std::ranges::count(architecture().graph.nodes, half, &Node::precision) > 0)
+        line += fmt::format(", in {}", precision_name(half));
+    }
     if (optimizer_) {
       const auto& heads = objective_->heads();
       std::string loss = format_count(std::ssize(heads), "output");
@@ -169,7 +189,8 @@ class ModelJob {
       } else if (heads.size() == 1) {
         loss = heads[0].loss()->name;
       }
-      line += fmt::format("; {} at {:.3g} on {}", optimizer_->class_name, optimizer_->learning_rate,
+      line += fmt::format("; {} {} {:.3g} on {}", optimizer_->class_name,
+                          optimizer_->schedule ? "scheduled from" : "at", optimizer_->learning_rate,
                           loss);
     }
     if (data_) line += "; " + (data_->batch ? amount(*data_) : format_count(samples_, "sample"));
@@ -186,6 +207,10 @@ class ModelJob {
     for (const std::string& warning : origin_->warnings)
       message.events.push_back({"warning", "", 0, warning});
     if (!classes_.empty()) message.classes_json = classes_text(classes_);
+    // The profile is of the longest samples.
+    const double fullness = data_ ? mean_fullness(*data_, architecture().graph) : 1;
+    message.predicted_samples_per_second /= fullness;
+    message.layout.single_samples_per_second /= fullness;
     if (job_.task != Task::predict) return;
     const std::vector<Range> places = prediction_places(architecture().graph, samples_);
     for (size_t i = 0; i < places.size(); ++i)

@@ -46,10 +46,11 @@ at::Tensor ModelPart::score(const Step& step, const Portions& portions,
     portion = portions(want);
     return std::move(portion.inputs);
   });
-  const at::Tensor penalty = regularize(graph_, store_, step.training);
+  const at::Tensor penalty = weight_penalty(graph_, store_);
   at::Tensor tally;
   while (std::optional<Executor::Part> part = executor_.forward()) {
     const auto [sums, gradients] = objective.score(step, part->outputs, portion.targets);
+    if (portion.witness) portion.witness(part->outputs);
     part.reset();
     tally = tally.defined() ? tally.add_(sums) : sums;
     if (step.training) executor_.backward(gradients);
@@ -72,33 +73,48 @@ at::Tensor ModelPart::sum_over_peers(const at::Tensor& tally) {
   return all;
 }
 
-at::Tensor ModelPart::train_on(int64_t size, const Portions& portions, RandomKey random,
+at::Tensor ModelPart::train_on(Extent extent, const Portions& portions, RandomKey random,
                                const Objective& objective, Optimizer& optimizer) {
   const at::Tensor tally =
-      score({.training = true, .random = random, .batch_size = size}, portions, objective);
+      score({.training = true,
+             .random = random,
+             .batch_size = extent.samples,
+             .length = extent.length,
+             .loss_scale = graph_.needs_loss_scale() ? optimizer.loss_scale.factor : 1},
+            portions, objective);
   executor_.reduce();
-  if (!objective.has_own_loss()) {
-    executor_.update(optimizer);
-    return sum_over_peers(tally);
-  }
   at::Tensor sums = sum_over_peers(tally);
-  const at::Tensor factor = objective.correction(sums, size);
-  for (const ParameterStore::Flat& bucket : store_.buckets()) {
-    if (bucket.gradients.defined() && (!factor.is_cpu() || factor.item<float>() != 1))
-      bucket.gradients.mul_(factor);
-  }
+  if (objective.has_own_loss()) correct_gradients(objective.correction(sums, extent.samples));
+  add_penalty_gradients(graph_, store_);
+  if (objective.shows_gradient_norm())
+    objective.set_gradient_norm(sums, gradient_norm(graph_, store_, peers_));
   executor_.update(optimizer);
   return sums;
 }
 
-at::Tensor ModelPart::test_on(int64_t size, const Portions& portions, const Objective& objective) {
-  return sum_over_peers(score({.batch_size = size}, portions, objective));
+void ModelPart::correct_gradients(const at::Tensor& factor) const {
+  if (factor.is_cpu() && factor.item<float>() == 1) return;
+  for (const ParameterStore::Flat& bucket : store_.buckets()) {
+    if (bucket.gradients.defined()) bucket.gradients.mul_(factor);
+  }
 }
 
-void ModelPart::predict_on(int64_t size, const Portions& portions,
+at::Tensor ModelPart::test_on(Extent extent, const Portions& portions, const Objective& objective) {
+  return sum_over_peers(
+      score({.batch_size = extent.samples, .length = extent.length}, portions, objective));
+}
+
+void ModelPart::predict_on(Extent extent, const Portions& portions,
                            const std::function<void(const Executor::Part&)>& take) {
-  executor_.begin({.batch_size = size}, [&](const Want& want) { return portions(want).inputs; });
-  while (const std::optional<Executor::Part> part = executor_.forward()) take(*part);
+  Portion portion;
+  executor_.begin({.batch_size = extent.samples, .length = extent.length}, [&](const Want& want) {
+    portion = portions(want);
+    return std::move(portion.inputs);
+  });
+  while (const std::optional<Executor::Part> part = executor_.forward()) {
+    if (portion.witness) portion.witness(part->outputs);
+    take(*part);
+  }
   // With no collective to keep them in step, the lead's progress would not be the job's.
   peers_.all_reduce(at::zeros({1}, store_.options())).wait();
 }

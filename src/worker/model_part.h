@@ -30,13 +30,13 @@ class ModelPart {
 
   std::unique_ptr<Loader> load(Batches& batches, Range steps, const Objective* trained);
 
-  // Each takes one step on the next batch, which has `size` samples. The first two return the sums
+  // Each takes one step on the next batch. The first two return the sums
   // and counts of the whole batch, and then the workers' requests.
   using Portions = std::function<Portion(const Want&)>;
-  at::Tensor train_on(int64_t size, const Portions& portions, RandomKey random,
+  at::Tensor train_on(Extent extent, const Portions& portions, RandomKey random,
                       const Objective& objective, Optimizer& optimizer);
-  at::Tensor test_on(int64_t size, const Portions& portions, const Objective& objective);
-  void predict_on(int64_t size, const Portions& portions,
+  at::Tensor test_on(Extent extent, const Portions& portions, const Objective& objective);
+  void predict_on(Extent extent, const Portions& portions,
                   const std::function<void(const Executor::Part&)>& take);
 
   // Counts those samples of such a batch that pass through this device.
@@ -47,6 +47,7 @@ class ModelPart {
  private:
   at::Tensor score(const Step& step, const Portions& portions, const Objective& objective);
 
+  void correct_gradients(const at::Tensor& factor) const;
   at::Tensor sum_over_peers(const at::Tensor& tally);
   int64_t own_samples(int64_t size) const;
 

@@ -7,6 +7,7 @@
 
 #include "data/prefetcher.h"
 #include "model/elements.h"
+#include "model/precision.h"
 #include "worker/arena.h"
 #include "worker/stopwatch.h"
 
@@ -103,7 +104,7 @@ class NodeProfiler {
  private:
   std::string signature(size_t id) const {
     const Node& node = graph_.nodes[id];
-    std::string text = node.recipe;
+    std::string text = node.recipe + std::string(precision_name(node.precision));
     for (const ValueId input : node.inputs) {
       text += format_shape(graph_.values[input]) + (needs_gradient_[input] ? "+" : "-");
     }
@@ -164,7 +165,7 @@ class NodeProfiler {
     memory_.reset_peak();
     Tensors inputs = made_up(node.inputs, samples, node.operation->example_inputs());
     double start = work_seconds(device_);
-    Tensors outputs = node.operation->forward(call, inputs);
+    Tensors outputs = run_forward(graph_, node, call, inputs);
     Reading reading{.forward_seconds = work_seconds(device_) - start};
 
     holding = {};
@@ -194,7 +195,7 @@ class NodeProfiler {
     if (call.backward_follows) {
       const Tensors gradients = made_up(node.outputs, samples);
       start = work_seconds(device_);
-      node.operation->backward(call, gradients);
+      run_backward(graph_, node, call, gradients);
       reading.backward_seconds = work_seconds(device_) - start;
     }
     reading.scratch_bytes = static_cast<double>(memory_.peak_bytes() - idle - kept);

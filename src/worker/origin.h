@@ -33,6 +33,11 @@ class Origin {
   explicit Origin(const keras::ModelSource& source) : archive(source) {}
 };
 
+inline void override_precision(Graph& graph, const keras::Overrides& overrides) {
+  for (Node& node : graph.nodes) node.precision = overrides.precision.value_or(node.precision);
+  graph.has_half_gradients = overrides.has_half_gradients;
+}
+
 // `data` settles the sizes that the model leaves open.
 std::unique_ptr<Origin> keras_origin(const Job& job, const std::vector<keras::InputData>& data,
                                      const keras::CustomCode* custom);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "checkpoint/safetensors.h"
 #include "data/source.h"
 #include "keras/architecture.h"
 #include "model/optimizer.h"
@@ -18,6 +19,7 @@ struct OwnModel {
   keras::Architecture architecture;
   std::vector<bool> gives_logits;  // by output
   std::vector<PlaceRule> placement;
+  TensorFile::Notes notes;  // to save with its weights
 
   // The same model as a node for each layer, with the same parameters and outputs. It throws if
   // there is no such graph, and is empty if there is nothing finer to be had.
@@ -37,7 +39,8 @@ struct OwnCode {
   std::optional<Source> validation;
   std::vector<OwnScore> scores;  // the loss first
   std::shared_ptr<const OwnOptimizer> optimizer;
-  double learning_rate = 0;  // of that, at first
+  double learning_rate = 0;    // of that, at first
+  bool takes_outputs = false;  // of a prediction, through its data's witnesses
 };
 
 bool gives_logits(const OwnModel& model, ValueId output);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/tensor.h>
 #include "base/text.h"
 #include "data/dataset.h"
 #include "model/elements.h"
@@ -58,6 +60,31 @@ void conform_targets(Targets& targets, const Objective& objective) {
   }
 }
 
+// Pads them with zeros to the batch's length, and adds the mask.
+void pad_sequences(Tensors& inputs, const Graph& graph, const std::vector<int64_t>& lengths,
+                   int64_t length) {
+  check_count(inputs, graph.inputs.size() - 1, "input");
+  const auto [shortest, longest] = std::ranges::minmax(lengths);
+  if (shortest < 1 || length > graph.sequences.most_steps) {
+    throw bad_input("a sample has {}, and the model takes from 1 to {}",
+                    format_count(shortest < 1 ? shortest : length, "step"),
+                    graph.sequences.most_steps);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!graph.sequences.values.contains(graph.inputs[i])) continue;
+    if (inputs[i].dim() < 2 || inputs[i].size(1) < longest) {
+      throw bad_input("the data gave the shape {} for samples of up to {}",
+                      format_shape(inputs[i].sizes().vec()), format_count(longest, "step"));
+    }
+    Shape shape = inputs[i].sizes().vec();
+    shape[1] = length;
+    const at::Tensor given = std::exchange(inputs[i], inputs[i].new_zeros(shape));
+    for (int64_t row = 0; row < shape[0]; ++row)
+      inputs[i][row].narrow(0, 0, lengths[row]).copy_(given[row].narrow(0, 0, lengths[row]));
+  }
+  inputs.push_back(at::arange(length).lt(at::tensor(lengths).unsqueeze(1)));
+}
+
 }  // namespace
 
 Portion example_of(const DataSource& files) {
@@ -109,7 +136,7 @@ Source split_off(Source& source, double fraction) {
   return held_out;
 }
 
-void conform_inputs(Tensors& inputs, const Graph& graph) {
+void conform_inputs(Tensors& inputs, const Graph& graph, int64_t length) {
   check_count(inputs, graph.inputs.size(), "input");
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ValueId input = graph.inputs[i];
@@ -119,13 +146,17 @@ void conform_inputs(Tensors& inputs, const Graph& graph) {
     inputs[i] = inputs[i].to(type_of(graph, input));
     if (is_open) continue;
     const keras::InputData data{.name = "the data", .shape = sample_shape(inputs[i])};
-    inputs[i] = inputs[i].reshape(batched(-1, keras::fit_input(graph.values[input], data)));
+    inputs[i] =
+        inputs[i].reshape(batched(-1, keras::fit_input(graph.shape_at(input, length), data)));
   }
 }
 
 void conform(Source& source, const Graph& graph, const Objective* objective) {
-  const auto conformed = [&graph, objective](Portion portion) {
-    conform_inputs(portion.inputs, graph);
+  if (graph.sequences.values.empty() == static_cast<bool>(source.length_of))
+    throw bad_input("a model's sequence() and its data's lengths go together");
+  source.length_multiple = graph.sequences.multiple;
+  const auto conformed = [&graph, objective](Portion portion, int64_t length = 0) {
+    conform_inputs(portion.inputs, graph, length);
     if (objective != nullptr) conform_targets(portion.targets, *objective);
     return portion;
   };
@@ -134,8 +165,15 @@ void conform(Source& source, const Graph& graph, const Objective* objective) {
       return conformed(batch(epoch, index));
     };
   } else {
-    source.fetch = [=, fetch = source.fetch](const Source::Request& request) {
-      return conformed(fetch(request));
+    source.fetch = [=, &graph, fetch = source.fetch,
+                    length_of = source.length_of](const Source::Request& request) {
+      Portion portion = fetch(request);
+      if (length_of) {
+        std::vector<int64_t> lengths = request.samples;
+        for (int64_t& sample : lengths) sample = length_of(sample, request.random);
+        pad_sequences(portion.inputs, graph, lengths, request.length);
+      }
+      return conformed(std::move(portion), request.length);
     };
   }
 }
@@ -156,6 +194,17 @@ int64_t count_samples(const Source& source, Journal& journal) {
   for (int64_t index = 0; index < source.batches; ++index, journal.tick())
     count += source.batch(0, index).inputs.front().size(0);
   return count;
+}
+
+double mean_fullness(const Source& source, const Graph& graph) {
+  if (!source.length_of) return 1;
+  int64_t steps = 0;
+  for (const Range run : source.samples) {
+    for (int64_t sample = run.begin; sample < run.end; ++sample)
+      steps += source.length_of(sample, {});
+  }
+  return static_cast<double>(steps) /
+         static_cast<double>(count_of(source.samples) * graph.sequences.most_steps);
 }
 
 }  // namespace abreast

@@ -20,9 +20,12 @@ void describe_labels(const Portion& example, std::vector<HeadSpec>& heads);
 Source split_off(Source& source, double fraction);
 
 // Gives them the types and shapes that the graph takes, or says why it cannot.
-void conform_inputs(Tensors& inputs, const Graph& graph);
+void conform_inputs(Tensors& inputs, const Graph& graph, int64_t length = 0);
 // From now on the source gives what this graph and objective take, or says why it cannot.
 void conform(Source& source, const Graph& graph, const Objective* objective);
+
+// Of the longest that the graph takes, the part that the samples have on average.
+double mean_fullness(const Source& source, const Graph& graph);
 
 // For data whose batches the supervisor could not know.
 void take_batch_size(Job& job, int64_t size);

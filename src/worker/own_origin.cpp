@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "graph/names.h"
 #include "model/initializers.h"
+#include "model/layers/batch_normalization.h"
 #include "worker/checkpointing.h"
 #include "worker/origin.h"
 
@@ -41,21 +42,29 @@ class OwnOrigin final : public Origin {
 
   Saved save(const ModelPart& part, const Optimizer& /*optimizer*/,
              const keras::Compilation& /*compilation*/, int descriptor) const override {
-    save_parameters(part, descriptor);
+    save_parameters(part, model.notes, descriptor);
     return {};
   }
 
  private:
   void freeze(const std::vector<std::string>& layers) {
-    for (Parameter& parameter : model.architecture.graph.parameters) {
+    Graph& graph = model.architecture.graph;
+    for (Node& node : graph.nodes) {
+      if (std::ranges::find_first_of(node.layers, layers) != node.layers.end())
+        freeze_statistics(graph, node);
+    }
+    for (Parameter& parameter : graph.parameters) {
       const std::string layer = parameter.name.substr(0, parameter.name.find_last_of("./"));
-      if (parameter.role == Parameter::Role::trainable && std::ranges::count(layers, layer) > 0)
+      const std::string wrapper = parameter.name.substr(0, parameter.name.find('/'));
+      if (parameter.role == Parameter::Role::trainable &&
+          std::ranges::count(layers, layer) + std::ranges::count(layers, wrapper) > 0)
         parameter.role = Parameter::Role::frozen;
     }
   }
 
   void match(const keras::ModelSource& file) {
     donor_ = TensorFile::open(file.weights, file.name);
+    if (file.name.empty()) return;  // the program chose these, and says what it likes of them
     const std::vector<Parameter>& all = model.architecture.graph.parameters;
     std::vector<std::string> missing;
     for (const Parameter& parameter : all) {

@@ -5,7 +5,7 @@
 
 #include <set>
 #include "base/text.h"
-#include "model/layers/gru_stack.h"
+#include "model/layers/rnn_stack.h"
 #include "model/rewrite.h"
 #include "plan/describe.h"
 #include "plan/explanation.h"

@@ -5,8 +5,18 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "model/precision.h"
 
 namespace abreast {
+namespace {
+
+// What leaves a stage is of the type that the graph declares.
+ValueMap widened(const Graph& graph, ValueMap values) {
+  for (auto& [value, tensor] : values) tensor = abreast::widened(graph, value, tensor);
+  return values;
+}
+
+}  // namespace
 
 void add_gradient(ValueMap& gradients, ValueId value, const at::Tensor& gradient) {
   if (!gradient.defined()) return;
@@ -34,7 +44,7 @@ bool StageRun::learns(NodeId id) const {
 
 ValueMap StageRun::forward(ValueMap values) {
   if (context_.recompute && step_.training) kept_inputs_ = values;
-  return run_forward(std::move(values), /*saving=*/!context_.recompute);
+  return widened(context_.graph, run_forward(std::move(values), /*saving=*/!context_.recompute));
 }
 
 ValueMap StageRun::run_forward(ValueMap values, bool saving) {
@@ -50,7 +60,7 @@ ValueMap StageRun::run_forward(ValueMap values, bool saving) {
     Tensors inputs;
     for (const ValueId input : node.inputs) inputs.push_back(values.at(input));
     for (const ValueId input : context_.program.last_uses[id]) values.erase(input);
-    const Tensors outputs = node.operation->forward(call, inputs);
+    const Tensors outputs = abreast::run_forward(context_.graph, node, call, std::move(inputs));
     check_outputs(node, outputs);
     for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]] = outputs[i];
   }
@@ -64,7 +74,7 @@ ValueMap StageRun::backward(ValueMap gradients, const std::function<void(NodeId)
     calls_.pop_back();
     after_node(id);
   }
-  return gradients;
+  return widened(context_.graph, std::move(gradients));
 }
 
 void StageRun::run_backward(NodeId id, ValueMap& gradients) {
@@ -86,14 +96,14 @@ void StageRun::run_backward(NodeId id, ValueMap& gradients) {
   if (!node.operation->has_open_shapes() && std::ranges::none_of(arriving, &at::Tensor::defined)) {
     arriving.front() = at::zeros(batched_shape(node.outputs.front()), context_.store.options());
   }
-  const Tensors leaving = node.operation->backward(call, arriving);
+  const Tensors leaving = abreast::run_backward(context_.graph, node, call, std::move(arriving));
   for (size_t i = 0; i < leaving.size(); ++i) {
     if (call.wants_gradient[i]) add_gradient(gradients, node.inputs[i], leaving[i]);
   }
 }
 
 Shape StageRun::batched_shape(ValueId value) const {
-  return batched(step_.positions.size(), context_.graph.values[value]);
+  return batched(step_.positions.size(), context_.graph.shape_at(value, step_.length));
 }
 
 void StageRun::check_outputs(const Node& node, const Tensors& outputs) const {

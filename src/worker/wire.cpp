@@ -7,8 +7,9 @@ namespace abreast {
 
 namespace keras {
 ABREAST_SERIALIZE(ModelSource, name, config, weights, version)
-ABREAST_SERIALIZE(Overrides, optimizer, learning_rate, schedule, clipping, losses, loss_weights,
-                  metrics, frozen)
+ABREAST_SERIALIZE(Overrides, optimizer, learning_rate, schedule, run_steps, clipping, larc,
+                  shows_gradient_norm, losses, loss_weights, metrics, frozen, precision,
+                  has_half_gradients)
 }  // namespace keras
 
 ABREAST_SERIALIZE(Advanced, steps, samples_per_second, progress)
@@ -55,7 +56,9 @@ ABREAST_SERIALIZE(Planning, request, rules, memory_limits, memory_caps, all_core
                   settled)
 ABREAST_SERIALIZE(PlanRequest, batch_size, training, optimizer_slots, can_shard, label_bytes,
                   batch_norm, overlap, micro_batch_size, shares, placement)
-ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor)
+ABREAST_SERIALIZE(LossScale, factor, good_steps)
+ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor,
+                  loss_scale)
 ABREAST_SERIALIZE(Post, task, host, device, memory_limit, key)
 ABREAST_SERIALIZE(Progress, title, step, steps, samples_per_second, seconds, scores)
 ABREAST_SERIALIZE(Range, begin, end)

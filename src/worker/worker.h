@@ -49,6 +49,7 @@ struct Worker {
 
   Draft ask_for_draft(const DraftWanted& wanted) const { return std::get<Draft>(ask(wanted)); }
   void limit_memory(int64_t bytes) const { memory.set_limit(idle_bytes + bytes); }
+  void lift_memory_limit() const { limit_memory(memory.used_bytes() + memory.available_bytes()); }
   // What all workers know alike, only the lead tells.
   void announce(const Message& message) const {
     if (id == lead) send(message);

@@ -43,6 +43,20 @@ TEST(BatchOrder, DependsOnTheSeedAndTheEpochAlone) {
   EXPECT_NE(epoch_of(order, 0), epoch_of(other_seed, 0));
 }
 
+TEST(BatchOrder, GroupsByLengthAndStillSeesEachSampleOnce) {
+  const auto length = [](int64_t /*epoch*/, int64_t sample) { return sample * 37 % 203; };
+  BatchOrder order({{0, 203}}, 8, 1, length);
+  for (int64_t step = 0; step < 25; ++step) {
+    std::vector<int64_t> lengths = order.samples_of(step, {0, 8});
+    for (int64_t& sample : lengths) sample = length(0, sample);
+    EXPECT_LE(std::ranges::max(lengths) - std::ranges::min(lengths), 7 + 3);  // 3 are left over
+  }
+  std::vector<int64_t> seen = epoch_of(order, 0);
+  EXPECT_NE(seen, epoch_of(order, 1));
+  std::ranges::sort(seen);
+  EXPECT_EQ(std::ranges::unique(seen).begin() - seen.begin(), 203);
+}
+
 TEST(Prefetcher, WorksAheadAndPassesErrorsOn) {
   std::counting_semaphore<> made(0);
   Prefetcher<int64_t> prefetcher(100, [&](int64_t index) {

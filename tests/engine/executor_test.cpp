@@ -271,7 +271,7 @@ void take_steps(c10::Device device, const char* optimizer_name, int steps,
   Tally tally(objective);
   worker.clock.switch_to(Activity::compute);
   for (int step = 1; step <= steps; ++step) {
-    tally.add(step, model.train_on(kBatch, next, RandomKey(step), objective, optimizer));
+    tally.add(step, model.train_on({kBatch}, next, RandomKey(step), objective, optimizer));
     after();
   }
   tally.settle();

@@ -1,60 +1,114 @@
 // What the comparison with Keras cannot reach: each instruction set, and random numbers.
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/conv2d.h>
 #include <ATen/ops/ones.h>
 #include <hwy/targets.h>
 
 #include "base/atomic_file.h"
-#include "model/layers/gru_stack.h"
+#include "model/layers/rnn_stack.h"
 #include "model/products.h"
+#include "model/sliding.h"
 #include "support/models.h"
 #include "support/ranks.h"
 
 namespace abreast::testing {
 namespace {
 
-struct GruCase {
+struct RnnCase {
   int64_t samples;
   int64_t steps;
   int64_t features;
-  GruStack::Form form;
+  RnnStack::Form form;
+  bool has_mask = false;
 };
 
 // The output, the input's gradient, and the parameters'.
-Tensors run_gru(const Operation& operation, const GruCase& shape, c10::Device device) {
+Tensors run_rnn(const Operation& operation, const RnnCase& shape, c10::Device device) {
   Call call{.wants_gradient = {true}, .backward_follows = true};
   int64_t inputs = shape.features;
+  const bool is_gru = shape.form.cell == kernels::RnnCell::gru;
   for (const auto& [units, has_bias] : shape.form.layers) {
-    call.parameters.push_back(noise("kernel", {inputs, 3 * units}, 0.3).to(device));
-    call.parameters.push_back(noise("recurrent", {units, 3 * units}, 0.2).to(device));
-    if (has_bias) call.parameters.push_back(noise("bias", {2, 3 * units}, 0.3).to(device));
+    const int64_t columns = (is_gru ? 3 : 4) * units;
+    call.parameters.push_back(noise("kernel", {inputs, columns}, 0.3).to(device));
+    call.parameters.push_back(noise("recurrent", {units, columns}, 0.2).to(device));
+    if (has_bias)
+      call.parameters.push_back(
+          noise("bias", is_gru ? Shape{2, columns} : Shape{columns}, 0.3).to(device));
     inputs = units;
   }
   for (const at::Tensor& weights : call.parameters) {
     call.gradients.push_back(weights.new_full(weights.sizes(), 0.5));  // they must be added to
   }
   const at::Tensor x = noise("x", {shape.samples, shape.steps, shape.features}).to(device);
-  const at::Tensor y = operation.forward(call, {x})[0];
+  Tensors given{x};
+  if (shape.has_mask) {
+    given.push_back(noise("mask", {shape.samples, shape.steps}).gt(0).to(device, at::kFloat));
+    call.wants_gradient.push_back(false);
+  }
+  const at::Tensor y = operation.forward(call, given)[0];
   Tensors results{y, operation.backward(call, {noise("dy", y.sizes().vec()).to(device)})[0]};
   results.insert(results.end(), call.gradients.begin(), call.gradients.end());
   call.backward_follows = false;
-  results.push_back(operation.forward(call, {x})[0]);
+  results.push_back(operation.forward(call, given)[0]);
   return results;
 }
 
-// Against LibTorch's own GRU on the CPU.
-void expect_right_gru(c10::Device device) {
-  for (const GruCase& shape : {GruCase{1, 1, 1, {{{1}}, false}}, GruCase{37, 5, 3, {{{13}}, true}},
-                               GruCase{131, 3, 70, {{{17}, {5, false}, {64}}, false}},
-                               GruCase{64, 14, 1, {{{32}, {64}, {128}}, true}}}) {
-    const Function reference([&](const Tensors& x, const Tensors& weights) {
-      return Tensors{library_gru(shape.form, x[0], weights)};
-    });
-    const Tensors expected = run_gru(reference, shape, c10::kCPU);
-    const Tensors actual = run_gru(GruStack(shape.form), shape, device);
-    for (size_t i = 0; i < expected.size(); ++i) {
-      EXPECT_TRUE(close(actual[i], expected[i])) << shape.samples << " samples, result " << i;
+// Against LibTorch's own on the CPU.
+void expect_right_rnns(c10::Device device) {
+  for (RnnCase shape :
+       {RnnCase{1, 1, 1, {{{1}}, false}}, RnnCase{37, 5, 3, {{{13}}, true}},
+        RnnCase{131, 3, 70, {{{17}, {5, false}, {64}}, false}},
+        RnnCase{64, 14, 1, {{{32}, {64}, {128}}, true}}, RnnCase{7, 23, 5, {{{9}, {20}}, true}},
+        RnnCase{5, 30, 4, {{{19}}, true}, true}, RnnCase{70, 4, 4, {{{6}}, false}, true}}) {
+    for (const auto cell : {kernels::RnnCell::gru, kernels::RnnCell::lstm}) {
+      shape.form.cell = cell;
+      const Function reference([&](const Tensors& x, const Tensors& weights) {
+        return Tensors{library_rnn(shape.form, x[0], weights, x.size() > 1 ? x[1] : at::Tensor())};
+      });
+      const Tensors expected = run_rnn(reference, shape, c10::kCPU);
+      const Tensors actual = run_rnn(RnnStack(shape.form), shape, device);
+      for (size_t i = 0; i < expected.size(); ++i)
+        EXPECT_TRUE(close(actual[i], expected[i])) << shape.samples << " samples, result " << i;
     }
+  }
+}
+
+// Against LibTorch's own, in float64.
+void expect_right_convolutions() {
+  struct Case {
+    Shape x, kernel;
+    Sliding::Form form;
+  };
+  for (const auto& [shape, kernel, form] :
+       {Case{{3, 7, 9, 80}, {3, 3, 80, 112}, {{1, 1}, {1, 1}, {1, 1}}},
+        Case{{9, 14, 11, 16}, {3, 3, 16, 32}, {{1, 1}, {0, 2}, {0, 2}}},
+        Case{{9, 9, 10, 176}, {3, 3, 176, 176}, {{1, 1}, {1, 0}, {1, 0}}},
+        Case{{5, 33, 20, 3}, {5, 4, 3, 21}, {{2, 3}, {1, 0}, {2, 3}}},
+        Case{{8, 11, 11, 32}, {1, 1, 32, 50}, {{1, 1}, {0, 0}, {0, 0}}},
+        Case{{2, 9, 9, 64}, {1, 1, 64, 7}, {{2, 2}, {0, 0}, {0, 0}}}}) {
+    const Function reference([&form = form](const Tensors& x, const Tensors& w) {
+      const at::Tensor padded = at::constant_pad_nd(
+          x[0].movedim(3, 1), {form.before[1], form.after[1], form.before[0], form.after[0]});
+      return Tensors{
+          at::conv2d(padded, w[0].permute({3, 2, 0, 1}), w[1], form.strides).movedim(1, 3)};
+    });
+    const auto run = [&shape = shape, &kernel = kernel](const Operation& operation,
+                                                        at::ScalarType type) {
+      const Tensors weights{noise("kernel", kernel).to(type), noise("bias", {kernel[3]}).to(type)};
+      Call call{.parameters = weights,
+                .gradients = {weights[0].clone(), weights[1].clone()},
+                .wants_gradient = {true},
+                .backward_follows = true};
+      const at::Tensor y = operation.forward(call, {noise("x", shape).to(type)})[0];
+      return Tensors{y, operation.backward(call, {noise("dy", y.sizes().vec()).to(type)})[0],
+                     call.gradients[0], call.gradients[1]};
+    };
+    const Tensors expected = run(reference, at::kDouble);
+    const Tensors actual = run(Sliding(form, nullptr), at::kFloat);
+    for (size_t i = 0; i < expected.size(); ++i)
+      EXPECT_TRUE(close(actual[i], expected[i], 1e-5)) << format_shape(kernel) << ", result " << i;
   }
 }
 
@@ -77,7 +131,8 @@ TEST(Kernels, AreRightOnEveryInstructionSet) {
     const int64_t target = left & -left;
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
-    expect_right_gru(c10::kCPU);
+    expect_right_rnns(c10::kCPU);
+    expect_right_convolutions();
     expect_right_products();
   }
   hwy::SetSupportedTargetsForTest(0);
@@ -87,14 +142,15 @@ TEST(Kernels, AreRightOnAnyNumberOfThreads) {
   const int before = at::get_num_threads();
   for (const int threads : {1, 3}) {
     at::set_num_threads(threads);
-    expect_right_gru(c10::kCPU);
+    expect_right_rnns(c10::kCPU);
+    expect_right_convolutions();
     expect_right_products();
   }
   at::set_num_threads(before);
 }
 
 TEST(FusedGru, SaturatesAndPassesNanOn) {
-  const GruStack gru({{{2}}, false});
+  const RnnStack gru({{{2}}, false});
   Call call{.parameters = {at::ones({1, 6}), at::ones({2, 6}), at::ones({2, 6})}};
   const auto output_for = [&](double x) {
     return gru.forward(call, {at::ones({1, 3, 1}).mul(x)})[0][0][0].item<float>();
@@ -111,7 +167,7 @@ TEST(FusedGru, JoinsOnlyLayersWhoseOutputNobodyElseReads) {
   const ValueId b = layer(graph, "b", "GRU", options, {a});
   const ValueId d = layer(graph, "d", "GRU", options, {layer(graph, "c", "GRU", options, {b})});
   graph.outputs = {layer(graph, "add", "Add", "", {b, d})};
-  fuse_gru_stacks(graph, {});
+  fuse_rnn_stacks(graph, {});
   std::vector<std::vector<std::string>> layers;
   std::ranges::transform(graph.nodes, std::back_inserter(layers), &Node::layers);
   EXPECT_EQ(layers, (std::vector<std::vector<std::string>>{{"a", "b"}, {"c", "d"}, {"add"}}));
@@ -155,8 +211,8 @@ TEST(Registry, IsWhatTheDocsList) {
 
 class LayersTest : public OnEachSetting {};
 
-TEST_P(LayersTest, GruIsRight) {
-  expect_right_gru(bind_device(GetParam().hardware, 0));
+TEST_P(LayersTest, RecurrentStacksAreRight) {
+  expect_right_rnns(bind_device(GetParam().hardware, 0));
 }
 
 TEST_P(LayersTest, DropoutFollowsTheSampleAndNotTheDevice) {

@@ -7,7 +7,7 @@ import pytest
 
 # Keras is the judge, and must not depend on the cards that it judges.
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
-pytest.register_assert_rewrite("doctor", "harness", "jobs", "judge", "modules")
+pytest.register_assert_rewrite("doctor", "harness", "jobs", "judge", "modules", "recipes")
 
 from harness import BUILD, Abreast  # noqa: E402
 from scripts import Scripts  # noqa: E402

@@ -142,7 +142,7 @@ UNSUPPORTED = {
         layers.Dense(2, kernel_regularizer="orthogonal_regularizer")
     ),
     'activation="sparsemax"': with_layer(layers.Activation("sparsemax")),
-    "dtype=mixed_float16": with_layer(layers.Dense(2, dtype="mixed_float16")),
+    "dtype=float16": with_layer(layers.Dense(2, dtype="float16")),
     "renorm=true": with_layer(layers.BatchNormalization(renorm=True)),
     "ops.Cumsum": functional(lambda x: keras.ops.cumsum(x, 1)),
     "axis=0 is not an axis of its samples": functional(lambda x: x - keras.ops.mean(x, 0, True)),

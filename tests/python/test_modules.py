@@ -56,6 +56,25 @@ def test_cnn_with_uneven_shares_and_a_second_fit(tmp_path):
     assert_same_state(saved, expected)
 
 
+def test_convolutions_with_the_channels_last():
+    def make():
+        return nn.Sequential(
+            nn.Conv2d(3, 32, (3, 2), stride=(2, 1), padding=(2, 1)),
+            nn.Tanh(),
+            nn.Conv2d(32, 32, 3, padding=1, bias=False),
+            nn.Tanh(),
+            nn.Conv2d(32, 5, 1),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
+
+    model, (x, y) = seeded(make), images(16)
+    model.register_forward_pre_hook(lambda _, x: x[0].contiguous(memory_format=torch.channels_last))
+    expected = train_plainly(model, x, y, 8, optimizer=lambda m: torch.optim.SGD(m.parameters(), 2))
+    abreast.fit(model, x, y, optimizer="sgd", learning_rate=2, batch_size=8, **IN_ORDER, **on(2))
+    assert_same_state(model, expected)
+
+
 def test_transformer_with_tied_embeddings_and_padding():
     model, (x, y) = seeded(Language), sentences(21)
     expected = train_plainly(model, x, y, 8)

@@ -25,6 +25,11 @@ def run(*words, cwd=None, status=0):
     return result.stdout + result.stderr
 
 
+def assert_has_recipes(prefix):
+    assert "--vocabulary" in run(prefix / "bin" / "abreast-speech", "train", "--help")
+    assert "--anchors" in run(prefix / "bin" / "abreast-detect", "train", "--help")
+
+
 def test_the_cpp_package(tmp_path):
     example = ROOT / "examples" / "cpp"
     assert len((example / "spirals.cpp").read_text().splitlines()) < 40
@@ -44,6 +49,7 @@ def test_the_cpp_package(tmp_path):
     assert report["history"][-1]["accuracy"] > 0.9
     assert all(device["samples"] > 0 for device in report["devices"])
     assert "--memory-limit" in run(tmp_path / "build" / "spirals", "--help")
+    assert_has_recipes(tmp_path / "prefix")
 
 
 @TWO_CORES
@@ -101,6 +107,7 @@ def test_the_wheel(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(architecture((3,), ("Dense", {"units": 3}))))
     job = ["model.json", "--x", "x.npy", "--y", "x.npy", "--out", "run", "--devices", DEVICES]
     assert "2 steps" in run(venv / "bin" / "abreast", "train", *job, cwd=tmp_path)
+    assert_has_recipes(venv)
     script = f"""import abreast, torch
 report = abreast.fit(torch.nn.Linear(3, 3), "x.npy", "x.npy", loss="mse", **{on(2)})
 print(abreast.__file__, [device["samples"] for device in report["devices"]])"""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from keras import callbacks, layers, optimizers
 from keras.optimizers import schedules
+from numpy.linalg import norm
 
 from harness import assert_all_close, assert_close, classes, random
 from jobs import assert_identical, kinds
@@ -72,6 +73,21 @@ def test_clipping_is_by_whole_weights_however_they_are_spread(abreast, kind):
     )
 
 
+def test_larc_and_the_gradient_norm_are_of_whole_weights_however_they_are_spread(abreast):
+    model, eta = classifier(), 0.15
+    model.set_weights([array + 0.1 * (array.ndim == 1) for array in model.get_weights()])
+    options = {"steps": 1, "batch_size": 37, "no_shuffle": True} | spread_out(abreast, model)
+    run = abreast.train(model, X, Y, larc=eta, show_gradient_norm=True, **options)
+    before = model.get_weights()
+    model.train_on_batch(X[:37], Y[:37])
+    steps = [after - first for after, first in zip(model.get_weights(), before, strict=True)]
+    allowed = [eta * norm(w) / norm(step) for w, step in zip(before, steps, strict=True)]
+    assert min(allowed) < 1 < max(allowed)
+    model.set_weights([w + min(1, a) * s for w, a, s in zip(before, allowed, steps, strict=True)])
+    assert_same_weights(run.model, model)
+    assert_close(run.report["history"][0]["gradient_norm"], norm(list(map(norm, steps))) / 0.5)
+
+
 SCHEDULES = [
     schedules.ExponentialDecay(0.5, 2, 0.5, staircase=True),
     schedules.InverseTimeDecay(0.5, 2, 0.5),
@@ -97,6 +113,15 @@ def test_a_schedule_and_clipping_from_the_command_line_are_saved(abreast):
     model.fit(X, Y, shuffle=False, verbose=0)
     loaded = assert_same_weights(run.model, model)
     assert_close(float(loaded.optimizer.learning_rate), float(model.optimizer.learning_rate))
+
+
+def test_a_schedule_warms_up_to_the_rate_and_ends_with_the_run(abreast):
+    given = {"schedule": "CosineDecay(warmup_steps=3)", "epochs": 2}
+    run = abreast.train(classifier(), X, Y, no_shuffle=True, **given)
+    rate = schedules.CosineDecay(0.0, 5, warmup_target=0.5, warmup_steps=3)
+    model = classifier(optimizers.SGD(rate))
+    model.fit(X, Y, epochs=2, shuffle=False, verbose=0)
+    assert_same_weights(run.model, model)
 
 
 WATCHED = {"early_stopping": 5, "reduce_on_plateau": 2, "plateau_factor": 0.5, "keep_best": True}

@@ -17,7 +17,9 @@ inline ValueId layer(Graph& graph, const std::string& name, const std::string& c
                      const std::string& options, const std::vector<ValueId>& inputs) {
   const std::string json =
       fmt::format(R"({{"class_name": "{}", "config": {{{}}}}})", class_name, options);
-  return add_layer(graph, name, Settings::parse(json, "layer"), inputs);
+  Flows flows;
+  for (const ValueId input : inputs) flows.push_back({input});
+  return add_layer(graph, name, Settings::parse(json, "layer"), flows);
 }
 
 // The same on every thread, unlike LibTorch's generator.

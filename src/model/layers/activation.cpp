@@ -56,7 +56,7 @@ const std::map<std::string, at::Tensor (*)(X)>& functions() {
 }
 
 Activation named(const std::string& name) {
-  return {name, functions().at(name)};
+  return {name, functions().at(name), name == "relu" ? std::optional(0.0) : std::nullopt};
 }
 
 Activation relu(Settings& settings) {
@@ -74,9 +74,8 @@ Activation relu(Settings& settings) {
 }
 
 Activation leaky_relu(Settings& settings) {
-  return {"", [slope = settings.number("negative_slope", 0.3)](X x) {
-            return at::leaky_relu(x, slope);
-          }};
+  const double slope = settings.number("negative_slope", 0.3);
+  return {"", [=](X x) { return at::leaky_relu(x, slope); }, slope};
 }
 
 Activation elu(Settings& settings) {

@@ -7,6 +7,7 @@ namespace abreast {
 struct Activation {
   std::string name;  // empty if it has options of its own
   std::function<at::Tensor(const at::Tensor&)> apply;
+  std::optional<double> leak;  // if it is a ReLU, its slope below 0
 };
 
 // The activation in the option `key`: a function's name, or a layer without weights.

@@ -1,10 +1,17 @@
 // Ioffe and Szegedy (2015), with the statistics of the whole batch however it is shared.
 
 #include <ATen/ops/addcmul.h>
+#include <ATen/ops/batch_norm_backward_elemt.h>
+#include <ATen/ops/batch_norm_backward_reduce.h>
+#include <ATen/ops/batch_norm_elemt.h>
+#include <ATen/ops/batch_norm_stats.h>
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/leaky_relu_backward.h>
 #include <ATen/ops/stack.h>
 
 #include "comm/communicator.h"
 #include "model/channels.h"
+#include "model/layers/activation.h"
 #include "model/layers/batch_normalization.h"
 #include "model/layers/layers.h"
 
@@ -39,42 +46,50 @@ class BatchNormalization final : public Operation {
 
   explicit BatchNormalization(const Options& options) : options_(options) {}
 
+  const Options& options() const { return options_; }
+
   Tensors forward(Call& call, const Tensors& inputs) const override {
-    const at::Tensor x = folded(inputs[0]);
-    const at::Tensor mask = inputs.size() > 1 ? inputs[1].reshape({-1, 1, 1}) : at::Tensor();
+    at::Tensor x = folded(inputs[0]);
+    const at::Tensor mask = inputs.size() > 1 ? by_row(inputs[1], x) : at::Tensor();
+    if (takes_half(x.device()) && uses_batch(call) && !mask.defined())
+      return {forward_on_gpu(call, x).reshape(inputs[0].sizes())};
+    x = x.to(at::kFloat);
     const Moments moments = uses_batch(call) ? batch_moments(call, x, mask) : moving_moments(call);
     const at::Tensor inverse = moments.variance.add(options_.epsilon).rsqrt_();
     const at::Tensor factor = options_.scale ? inverse.mul(call.parameters[0]) : inverse;
     if (call.backward_follows) call.saved = {x, moments.mean, inverse, factor, moments.count, mask};
-    const at::Tensor y = map_channels(
-        {x, moments.mean}, factor, options_.center ? call.parameters[beta_index()] : at::Tensor());
+    const at::Tensor y =
+        map_channels({x, moments.mean}, factor, beta(call), rectifier_for(call, factor));
     return {y.reshape(inputs[0].sizes())};
   }
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
+    if (call.saved.size() == kSavedOnGpu) return {backward_on_gpu(call, output_gradients[0])};
     const Shifted centered{call.saved[0], call.saved[1]};
     const at::Tensor& inverse = call.saved[2];
     const at::Tensor& factor = call.saved[3];
     const at::Tensor& mask = call.saved[5];
-    const at::Tensor dy = folded(output_gradients[0]);
+    const at::Tensor dy = folded(output_gradients[0]).to(at::kFloat);
     const at::IntArrayRef shape = output_gradients[0].sizes();
     const bool learns = call.gradients[0].defined();
+    const std::optional<Rectifier> rectifier = rectifier_for(call, factor);
     at::Tensor sums;
-    if (learns || !options_.frozen) sums = channel_sums({dy}, centered);
-    // This replica's part only: reducing the buckets adds up the parts, once.
-    if (learns && options_.scale) call.gradients[0].addcmul_(sums[1], inverse);
-    if (learns && options_.center) call.gradients[beta_index()].add_(sums[0]);
+    if (learns || !options_.frozen) sums = channel_sums({dy}, centered, rectifier);
+    if (learns) add_gradients(call, sums[0], sums[1], inverse);
     if (!call.wants_gradient[0]) return Tensors(1);
-    if (options_.frozen) return {map_channels({dy}, factor, {}).reshape(shape)};
+    if (options_.frozen)
+      return {
+          map_gradient(centered, zero_rows(call, 1)[0], {}, dy, factor, rectifier).reshape(shape)};
 
     if (call.batch_group != nullptr) call.batch_group->all_reduce(sums).wait();
     sums.div_(call.saved[4]).mul_(factor).neg_();
     const at::Tensor slope = sums[1].mul(inverse.square());
-    if (!mask.defined()) return {map_channels(centered, slope, sums[0], dy, factor).reshape(shape)};
-    return {map_channels({dy}, factor, {})
-                .addcmul_(mask, map_channels(centered, slope, sums[0]))
-                .reshape(shape)};
+    return {
+        map_gradient({centered.values, centered.shift, mask}, slope, sums[0], dy, factor, rectifier)
+            .reshape(shape)};
   }
+
+  bool takes_half(c10::Device device) const override { return device.is_cuda(); }
 
   void forward_without_samples(Call& call) const override {
     if (!uses_batch(call) || call.batch_group == nullptr) return;
@@ -87,14 +102,88 @@ class BatchNormalization final : public Operation {
   }
 
  private:
+  static constexpr size_t kSavedOnGpu = 5;
+
+  // By the kernels of SyncBatchNorm, which CUDA alone has.
+  at::Tensor forward_on_gpu(Call& call, const at::Tensor& given) const {
+    const at::Tensor x = given.contiguous();
+    at::Tensor inverse;
+    if (call.statistics.empty()) {
+      Moments moments;
+      std::tie(moments.mean, inverse) = at::batch_norm_stats(x, options_.epsilon);
+      moments.variance = inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0);
+      moments.count = inverse.new_full({options_.channels}, x.size(0) * x.size(2));
+      if (call.batch_group != nullptr) {
+        moments = merge_moments(
+            *call.batch_group,
+            at::stack({moments.count, moments.mean, moments.variance.mul(moments.count)}));
+        inverse.reset();
+      }
+      move_averages(call, moments);
+      call.statistics = {moments.mean, moments.variance, moments.count};
+    }
+    if (!inverse.defined()) inverse = call.statistics[1].add(options_.epsilon).rsqrt_();
+    at::Tensor y = at::batch_norm_elemt(x, gamma(call), beta(call), call.statistics[0], inverse,
+                                        options_.epsilon);
+    if (options_.leak) at::leaky_relu_(y, *options_.leak);
+    if (call.backward_follows)
+      call.saved = {x, call.statistics[0], inverse, call.statistics[2],
+                    options_.leak ? y : at::Tensor()};
+    return y;
+  }
+
+  at::Tensor backward_on_gpu(Call& call, const at::Tensor& arriving) const {
+    const auto& [x, mean, inverse, count, y] =
+        std::tie(call.saved[0], call.saved[1], call.saved[2], call.saved[3], call.saved[4]);
+    at::Tensor dy = folded(arriving).to(x.scalar_type()).contiguous();
+    if (options_.leak) dy = at::leaky_relu_backward(dy, y, *options_.leak, /*self_is_result=*/true);
+    auto [sum, product, unused_1, unused_2] =
+        at::batch_norm_backward_reduce(dy, x, mean, inverse, gamma(call), true, false, false);
+    add_gradients(call, sum, product, inverse);
+    if (!call.wants_gradient[0]) return {};
+    if (call.batch_group != nullptr) {
+      const at::Tensor sums = at::stack({sum, product});
+      call.batch_group->all_reduce(sums).wait();
+      std::tie(sum, product) = std::pair(sums[0], sums[1]);
+    }
+    return at::batch_norm_backward_elemt(dy, x, mean, inverse, gamma(call), sum, product,
+                                         count.narrow(0, 0, 1).to(at::kInt))
+        .reshape(arriving.sizes());
+  }
+
+  // This replica's part only: reducing the buckets adds up the parts, once.
+  void add_gradients(Call& call, const at::Tensor& sum, const at::Tensor& product,
+                     const at::Tensor& inverse) const {
+    if (!call.gradients[0].defined()) return;
+    if (options_.scale) call.gradients[0].addcmul_(product, inverse);
+    if (options_.center) call.gradients[beta_index()].add_(sum);
+  }
+
   static Moments moving_moments(const Call& call) {
     return {call.parameters[call.parameters.size() - 2], call.parameters.back()};
   }
 
   bool uses_batch(const Call& call) const { return call.step.training && !options_.frozen; }
   size_t beta_index() const { return options_.scale ? 1 : 0; }
+  at::Tensor gamma(const Call& call) const {
+    return options_.scale ? call.parameters[0] : at::Tensor();
+  }
+  at::Tensor beta(const Call& call) const {
+    return options_.center ? call.parameters[beta_index()] : at::Tensor();
+  }
+  std::optional<Rectifier> rectifier_for(const Call& call, const at::Tensor& factor) const {
+    if (!options_.leak) return std::nullopt;
+    return Rectifier{*options_.leak, factor, beta(call)};
+  }
   at::Tensor folded(const at::Tensor& x) const {
     return x.reshape({-1, options_.channels, options_.inner});
+  }
+  // A mask may leave out axes before the channels, as one of steps does in a spectrogram.
+  static at::Tensor by_row(const at::Tensor& mask, const at::Tensor& x) {
+    return mask.to(at::kFloat)
+        .reshape({-1, 1})
+        .expand({-1, x.size(0) / mask.numel()})
+        .reshape({-1, 1, 1});
   }
   at::Tensor zero_rows(const Call& call, int64_t rows) const {
     return call.parameters[0].new_zeros({rows, options_.channels});
@@ -108,11 +197,10 @@ class BatchNormalization final : public Operation {
                                  : x.new_full({options_.channels}, x.size(0) * x.size(2));
     const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
     // Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
-    const at::Tensor some = mask.defined() ? x.mul(mask) : x.narrow(0, 0, divide_up(x.size(0), 8));
-    const at::Tensor guess = channel_sums({some}, {some})[0];
+    const at::Tensor some = mask.defined() ? x : x.narrow(0, 0, divide_up(x.size(0), 8));
+    const at::Tensor guess = channel_sums({some, {}, mask}, {some})[0];
     mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
-    const Shifted deviations =
-        mask.defined() ? Shifted{x.sub(guess.unsqueeze(1)).mul_(mask)} : Shifted{x, guess};
+    const Shifted deviations{x, guess, mask};
     const at::Tensor sums = channel_sums(deviations, deviations);
     const at::Tensor error = sums[0].div(divisor);
     const at::Tensor mean = guess.add(error);
@@ -165,7 +253,9 @@ ValueId build(LayerBuilder& layer) {
   LayerBuilder::Values inputs{input};
   if (layer.mask() && !options.frozen) {
     inputs.push_back(*layer.mask());
-    if (options.inner != 1 || layer.shape(inputs[1]) != Shape(shape.begin(), shape.end() - 1)) {
+    const Shape masked = layer.shape(inputs[1]);
+    if (options.inner != 1 || masked.size() >= shape.size() ||
+        !std::equal(masked.begin(), masked.end(), shape.begin())) {
       throw layer.error("with a mask, it must normalise the last axis");
     }
   }
@@ -176,6 +266,37 @@ ValueId build(LayerBuilder& layer) {
 
 std::shared_ptr<Operation> make_batch_normalization(const BatchNormOptions& options) {
   return std::make_shared<BatchNormalization>(options);
+}
+
+void freeze_statistics(Graph& graph, Node& node) {
+  const auto* norm = dynamic_cast<const BatchNormalization*>(node.operation.get());
+  if (norm == nullptr) return;
+  BatchNormOptions options = norm->options();
+  options.frozen = true;
+  node.operation = make_batch_normalization(options);
+  node.recipe += node.recipe.empty() ? "" : " frozen";
+  for (const ParameterId id : node.parameters) graph.parameters[id].role = Parameter::Role::frozen;
+}
+
+void fuse_rectifiers(Graph& graph) {
+  const std::vector<int> uses = graph.use_counts();
+  std::map<ValueId, Node*> normalised;
+  for (Node& node : graph.nodes) {
+    const auto* norm = dynamic_cast<const BatchNormalization*>(node.operation.get());
+    if (norm != nullptr && norm->options().inner == 1 && uses[node.outputs[0]] == 1)
+      normalised[node.outputs[0]] = &node;
+    const auto* activation = dynamic_cast<const ActivationNode*>(node.operation.get());
+    if (activation == nullptr || activation->activation().leak.value_or(-1) < 0 ||
+        !normalised.contains(node.inputs[0]))
+      continue;
+    Node& before = *normalised[node.inputs[0]];
+    BatchNormOptions options = static_cast<const BatchNormalization&>(*before.operation).options();
+    options.leak = activation->activation().leak;
+    before.operation = make_batch_normalization(options);
+    node.operation = std::make_shared<Identity>();
+    for (Node* changed : {&before, &node})
+      changed->recipe += changed->recipe.empty() ? "" : " fused";
+  }
 }
 
 layers::Kinds layers::batch_normalization() {

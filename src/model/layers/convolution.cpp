@@ -3,6 +3,7 @@
 #include "model/layers/activation.h"
 #include "model/layers/layers.h"
 #include "model/layers/window.h"
+#include "model/sliding.h"
 
 namespace abreast::layers {
 namespace {
@@ -69,7 +70,13 @@ ValueId convolution(LayerBuilder& layer, int64_t rank) {
   const auto body = [=](const Tensors& x, const Tensors& w) {
     return slide.convolve(x[0], w[0], last_if(slide.has_bias, w), groups);
   };
-  return layer.compute(body, layer.inputs(), weights, slide.output_shape(filters));
+  if (rank > 2 || groups > 1 || slide.image.has_channels_first() ||
+      std::ranges::max(slide.window.dilation) > 1)
+    return layer.compute(body, layer.inputs(), weights, slide.output_shape(filters));
+  const auto sliding = std::make_shared<Sliding>(
+      Sliding::Form{slide.window.strides, slide.margins.before, slide.margins.after},
+      [=](const Tensors& x, const Tensors& w) { return Tensors{body(x, w)}; });
+  return layer.emit(sliding, layer.inputs(), weights, {slide.output_shape(filters)})[0];
 }
 
 ValueId depthwise(LayerBuilder& layer, int64_t rank) {

@@ -59,9 +59,11 @@ class Dropout final : public Operation {
     kernels::DropoutMask recipe = draws_for(call, key_);
     recipe.threshold = static_cast<uint32_t>(std::ldexp(rate_, 24));
     recipe.kept = static_cast<float>(1 / (1 - rate_));
-    const Shape shape = batched(call.step.positions.size(), mask_shape_);
-    const at::Tensor mask =
-        make_mask(recipe, call.step.positions, element_count(mask_shape_), inputs[0]).view(shape);
+    Shape shape = mask_shape_;
+    if (!shape.empty())
+      shape.front() = std::min(shape.front(), inputs[0].size(1));  // a short batch
+    const at::Tensor mask = make_mask(recipe, call.step.positions, element_count(shape), inputs[0])
+                                .view(batched(call.step.positions.size(), shape));
     if (call.backward_follows) call.saved = {mask};
     return {inputs[0].mul(mask)};
   }

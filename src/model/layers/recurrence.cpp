@@ -1,9 +1,8 @@
 #include "model/layers/recurrence.h"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/lstm.h>
 #include <ATen/ops/stack.h>
-#include <c10/core/GradMode.h>
+
+#include "model/layers/rnn_stack.h"
 
 namespace abreast {
 namespace {
@@ -109,21 +108,10 @@ Tensors Recurrence::operator()(const Tensors& inputs, const Tensors& weights) co
 }
 
 Tensors library_lstm(const Recurrence& form, const Tensors& inputs, const Tensors& weights) {
-  const int64_t rows = weights[0].size(1);
-  const at::Tensor no_bias = weights[0].new_zeros({rows});
-  // As views of one buffer in cuDNN's order, which LibTorch then hands over as it is.
-  const Tensors views = at::cat({weights[0].t().flatten(), weights[1].t().flatten(),
-                                 weights.size() > 2 ? weights[2] : no_bias, no_bias})
-                            .split_with_sizes({weights[0].numel(), weights[1].numel(), rows, rows});
-  const Tensors first = first_states(form, inputs, weights[1].size(0));
-  const auto [sequence, h, c] = at::lstm(
-      inputs[0].transpose(0, 1).contiguous(), {first[0].unsqueeze(0), first[1].unsqueeze(0)},
-      {views[0].view({rows, -1}), views[1].view({rows, -1}), views[2], views[3]},
-      /*has_biases=*/true,
-      /*num_layers=*/1, /*dropout=*/0, /*train=*/c10::GradMode::is_enabled(),
-      /*bidirectional=*/false,
-      /*batch_first=*/false);
-  return with_states(form, form.returns_sequences ? sequence.transpose(0, 1) : h[0], {h[0], c[0]});
+  const Tensors results = library_lstm(inputs[0].transpose(0, 1),
+                                       first_states(form, inputs, weights[1].size(0)), weights);
+  return with_states(form, form.returns_sequences ? results[0].transpose(0, 1) : results[1],
+                     {results[1], results[2]});
 }
 
 }  // namespace abreast

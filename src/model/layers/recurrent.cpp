@@ -1,6 +1,6 @@
-#include "model/layers/gru_stack.h"
 #include "model/layers/layers.h"
 #include "model/layers/recurrence.h"
+#include "model/layers/rnn_stack.h"
 
 namespace abreast::layers {
 namespace {
@@ -60,18 +60,33 @@ LayerBuilder::Values emit_inputs(LayerBuilder& layer, Recurrence& form, int64_t 
   return inputs;
 }
 
+bool has_standard_cell(const Recurrence& form) {
+  return form.activation.name == "tanh" && form.gate_activation.name == "sigmoid" &&
+         !form.has_dropout;
+}
+
+bool is_fused(const Recurrence& form) {
+  return has_standard_cell(form) && (form.reset_after || form.cell == Cell::lstm) &&
+         !form.has_first_states && !form.returns_states;
+}
+
+// Rounding would add up over the steps.
+class InFloat32 final : public Function {
+ public:
+  using Function::Function;
+  bool takes_half(c10::Device /*device*/) const override { return false; }
+};
+
 std::shared_ptr<Operation> fastest_operation(const Recurrence& form, int64_t units, bool has_bias) {
-  const bool is_standard = form.activation.name == "tanh" &&
-                           form.gate_activation.name == "sigmoid" && !form.has_mask &&
-                           !form.has_dropout;
-  if (is_standard && form.reset_after && !form.has_first_states && !form.returns_states) {
-    return std::make_shared<GruStack>(GruStack::Form{{{units, has_bias}}, form.returns_sequences});
+  if (is_fused(form)) {
+    const auto cell = form.cell == Cell::gru ? kernels::RnnCell::gru : kernels::RnnCell::lstm;
+    return std::make_shared<RnnStack>(
+        RnnStack::Form{{{units, has_bias}}, form.returns_sequences, cell});
   }
-  if (is_standard && form.cell == Cell::lstm) {
-    return std::make_shared<Function>(
-        [=](const Tensors& x, const Tensors& w) { return library_lstm(form, x, w); });
-  }
-  return std::make_shared<Function>(form);
+  if (!has_standard_cell(form) || form.has_mask || form.cell != Cell::lstm)
+    return std::make_shared<InFloat32>(form);
+  return std::make_shared<InFloat32>(
+      [=](const Tensors& x, const Tensors& w) { return library_lstm(form, x, w); });
 }
 
 ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
@@ -95,7 +110,11 @@ ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
       layer.emit(fastest_operation(form, units, has_bias), inputs, weights, shapes);
   for (const ValueId state : std::span(outputs).subspan(1)) layer.add_output({state});
   if (!form.returns_sequences) layer.set_mask(std::nullopt);
-  return outputs.front();
+  if (!is_fused(form) || !form.has_mask || !form.zeroes_padding) return outputs.front();
+  const auto zeroed = [=](const Tensors& x) {
+    return x[0].mul(form.returns_sequences ? x[1].unsqueeze(-1) : x[1].slice(1, -1));
+  };
+  return layer.combine(zeroed, {outputs.front(), inputs[1]});
 }
 
 }  // namespace
@@ -107,12 +126,11 @@ Kinds recurrent() {
   return {
       {"GRU", of(Cell::gru), Masks::keep,
        "Not `stateful`. It is fused with the default activations and `reset_after`, unless it has "
-       "a "
-       "mask, recurrent dropout, or states going in or out."},
+       "recurrent dropout, or states going in or out."},
       {"LSTM", of(Cell::lstm), Masks::keep,
-       "Not `stateful`. It runs on oneDNN or cuDNN with the default activations, unless it has a "
-       "mask "
-       "or recurrent dropout."},
+       "Not `stateful`. It is fused with the default activations, unless it has recurrent dropout, "
+       "or "
+       "states going in or out."},
       {"SimpleRNN", of(Cell::simple), Masks::keep, "Not `stateful`"},
   };
 }

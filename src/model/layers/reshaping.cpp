@@ -103,7 +103,13 @@ ValueId emit_reshape(LayerBuilder& layer, const Shape& target) {
     throw layer.error(
         fmt::format("it cannot reshape {} to {}", format_shape(from), format_shape(target)));
   }
-  return layer.map([=](X x) { return x.reshape(batched(x.size(0), shape)); }, layer.input());
+  const bool keeps_steps = !from.empty() && !shape.empty() && from.front() == shape.front();
+  const auto reshaped = [=](X x) {
+    Shape sizes = batched(x.size(0), shape);
+    if (keeps_steps) sizes[1] = x.size(1);  // which a short batch has fewer of
+    return x.reshape(sizes);
+  };
+  return layer.map(reshaped, layer.input());
 }
 
 Kinds reshaping() {

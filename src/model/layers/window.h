@@ -12,6 +12,7 @@ class Image {
   int64_t rank() const { return std::ssize(extent_); }
   const Shape& extent() const { return extent_; }
   int64_t channels() const { return channels_; }
+  bool has_channels_first() const { return channels_first_; }
   // The shape of a sample in the layer's own format.
   Shape shape_of(Shape extent, int64_t channels) const;
 

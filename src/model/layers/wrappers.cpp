@@ -74,6 +74,7 @@ class OverSteps final : public Operation {
   Tensors backward(Call& call, const Tensors& gradients) const override {
     return unfolded(inner_->backward(call, folded(gradients)));
   }
+  bool takes_half(c10::Device device) const override { return inner_->takes_half(device); }
   void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
   void backward_without_samples(Call& call) const override {
     inner_->backward_without_samples(call);

@@ -1,26 +1,28 @@
 #pragma once
 
-// A stack of GRU layers as one kernel: tanh and sigmoid, the reset gate applied after the recurrent
-// product (Cho et al. 2014, arXiv:1406.1078v1), and a zero initial state. It allocates nothing.
+// A stack of GRU or LSTM layers as one kernel: tanh and sigmoid, a GRU's reset gate applied after
+// the recurrent product (Cho et al. 2014, arXiv:1406.1078v1), and zero initial states. It allocates
+// nothing.
 // Calls on different samples may run at once if each has its own scratch and packed gradients.
 
 #include <cstdint>
 
-#include "kernels/gru_layout.h"
+#include "kernels/rnn_layout.h"
 
 namespace abreast::kernels {
 
-struct GruForward {
+struct RnnForward {
   int64_t samples = 0;
   const float* packed = nullptr;
   const float* input = nullptr;  // (samples, steps, inputs)
+  const float* mask = nullptr;   // (samples, steps), or null. A 0 leaves the states as they are.
   float* output = nullptr;       // (samples, steps, units) or (samples, units)
   float* saved = nullptr;        // saved_size for each sample, or for one tile if not `keep`
   bool keep = false;
   float* scratch = nullptr;
 };
 
-struct GruBackward {
+struct RnnBackward {
   int64_t samples = 0;
   const float* packed = nullptr;
   const float* input = nullptr;
@@ -31,7 +33,7 @@ struct GruBackward {
   float* scratch = nullptr;
 };
 
-void gru_forward(const GruLayout& layout, const GruForward& pass);
-void gru_backward(const GruLayout& layout, const GruBackward& pass);
+void rnn_forward(const RnnLayout& layout, const RnnForward& pass);
+void rnn_backward(const RnnLayout& layout, const RnnBackward& pass);
 
 }  // namespace abreast::kernels

@@ -1,0 +1,70 @@
+"""The speed table on this machine's cards: beside eager PyTorch on one, and DDP on several."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+
+from bench import workloads
+from bench.runner import Bench, Command, Result, free_port, run_together
+from bench.speed import TARGETS
+
+OPERATIONS = 1e13  # in the timed steps of a peer
+MOST_STEPS = 500
+
+
+def card_names() -> list[str]:
+    program = (
+        "import torch.cuda as c\nfor i in range(c.device_count()): print(c.get_device_name(i))"
+    )
+    return subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+
+
+def peer_rates(arguments: Command, cards: int) -> list[float]:
+    """In float32, with cuDNN's TF32 as PyTorch has it by default, and under autocast."""
+    ports = ",".join(str(free_port()) for _ in range(cards))
+    common = [sys.executable, "-m", "bench.peers.module_cuda", *arguments, "--ports", ports]
+    printed = run_together([[*common, "--rank", rank] for rank in range(cards)], {})
+    return [Result.parse(line).samples_per_second for line in printed[0].splitlines()]
+
+
+def race(
+    bench: Bench,
+    work: workloads.Workload,
+    ours: Callable[..., Result],
+    arguments: Command,
+    cards: int,
+) -> None:
+    devices = ",".join(f"gpu:{i}" for i in range(cards))
+    # Recurrent layers stay in float32.
+    precisions = ["fp32"] if "Rice" in work.name else ["fp32", "bf16"]
+    rounds = [
+        peer_rates(arguments, cards)
+        + [ours(devices=devices, precision=p).samples_per_second for p in precisions]
+        for _ in range(bench.runs)
+    ]
+    plain, tf32, autocast, rate, *half = map(statistics.median, zip(*rounds, strict=True))
+    title, peer = f"{work.title}, on {devices}", "eager PyTorch" if cards == 1 else "DDP"
+    bench.race(title, rate, plain, peer, 1.3 if work is workloads.GRU_SMALL and cards == 1 else 1)
+    if "Rice" in work.name or work is workloads.RESNET:
+        bench.race(title, rate, tf32, f"{peer} with TF32")
+    for rate in half:
+        bench.race(f"{title}, bf16", rate, autocast, f"{peer} with autocast")
+
+
+def gpu(bench: Bench) -> None:
+    names = card_names()
+    if not names:
+        sys.exit("error: this PyTorch sees no GPU\nhint: `build/bin/abreast doctor` may say why")
+    print("Cards:", ", ".join(names))
+    for work in TARGETS:
+        if work is workloads.RESNET and not workloads.resnet_file(bench).exists():
+            bench.skip(work.title, f"{workloads.resnet_file(bench)} is absent")
+            continue
+        ours, arguments = workloads.prepare(
+            bench, work, min(MOST_STEPS, work.steps_for(OPERATIONS))
+        )
+        for cards in sorted({1, len(names)}):
+            race(bench, work, ours, arguments, cards)
+    if len(names) == 1:
+        bench.skip("Each workload on several cards, against DDP", "there is one card")

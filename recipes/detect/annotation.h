@@ -1,0 +1,18 @@
+#pragma once
+
+#include "common/files.h"
+#include "detect/boxes.h"
+
+namespace recipes::detect {
+
+// A Pascal VOC file, as far as it can be read without its picture.
+struct Annotation {
+  std::string file_name;  // often wrong
+  Size size;              // often 0
+  std::vector<Object> objects;
+};
+
+// Its errors do not name the file.
+Annotation parse_annotation(const std::string& bytes);
+
+}  // namespace recipes::detect

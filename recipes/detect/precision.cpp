@@ -1,0 +1,56 @@
+#include "detect/precision.h"
+
+#include <numeric>
+#include <set>
+
+namespace recipes::detect {
+namespace {
+
+const Object* nearest(const Detection& detection, const Scene& scene, double least_iou) {
+  const auto overlap = [&](const Object& object) {
+    return object.name == detection.name ? iou(object.box, detection.box) : -1;
+  };
+  const auto best = std::ranges::max_element(scene.objects, {}, overlap);
+  return best != scene.objects.end() && overlap(*best) >= least_iou ? &*best : nullptr;
+}
+
+}  // namespace
+
+Precision average_precision(const std::string& name, const std::vector<Scene>& scenes,
+                            const std::vector<std::vector<Detection>>& found, double least_iou,
+                            bool at_eleven_points) {
+  int64_t objects = 0;
+  std::vector<std::pair<double, const Object*>> claims;  // a score, and what it hit
+  for (size_t i = 0; i < scenes.size(); ++i) {
+    objects += std::ranges::count_if(
+        scenes[i].objects, [&](const Object& o) { return o.name == name && !o.is_difficult; });
+    for (const Detection& detection : found[i]) {
+      if (detection.name == name)
+        claims.emplace_back(detection.score, nearest(detection, scenes[i], least_iou));
+    }
+  }
+  if (objects == 0) return {};
+  std::ranges::stable_sort(claims, std::greater(), [](const auto& claim) { return claim.first; });
+
+  // With 1, 2, 3 and so on of the objects found, and then the best from there on.
+  std::vector<double> precisions(objects);
+  std::set<const Object*> hit;
+  double judged = 0;
+  for (const auto& [score, object] : claims) {
+    if (object != nullptr && object->is_difficult) continue;
+    ++judged;
+    if (object != nullptr && hit.insert(object).second)
+      precisions[hit.size() - 1] = static_cast<double>(hit.size()) / judged;
+  }
+  std::partial_sum(precisions.rbegin(), precisions.rend(), precisions.rbegin(), std::ranges::max);
+
+  if (!at_eleven_points)
+    return {objects,
+            std::reduce(precisions.begin(), precisions.end()) / static_cast<double>(objects)};
+  double sum = 0;
+  for (int64_t tenths = 0; tenths <= 10; ++tenths)
+    sum += precisions[std::max<int64_t>(1, (tenths * objects + 9) / 10) - 1];
+  return {objects, sum / 11};
+}
+
+}  // namespace recipes::detect

@@ -1,0 +1,84 @@
+#include "speech/audio.h"
+
+#include <sndfile.h>
+#include <soxr.h>
+
+#include <cmath>
+#include <mutex>
+#include <numeric>
+
+namespace recipes::speech {
+namespace {
+
+using SoundFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
+
+SoundFile open_sound(const Path& path, SF_INFO& info) {
+  // libsndfile keeps the reason for a failure to open in one variable for all threads.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  SoundFile file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
+  if (!file) throw bad_input("cannot read {}: {}", path.string(), sf_strerror(nullptr));
+  return file;
+}
+
+using Resampler = std::unique_ptr<soxr, void (*)(soxr_t)>;
+
+Resampler make_resampler(double from_rate, double to_rate) {
+  // All resamplers share the tables that the first one makes.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const soxr_quality_spec_t quality = soxr_quality_spec(SOXR_MQ, 0);
+  soxr_error_t error = nullptr;
+  Resampler resampler(soxr_create(from_rate, to_rate, 1, &error, nullptr, &quality, nullptr),
+                      soxr_delete);
+  if (!resampler)
+    throw bad_input("cannot resample from {} Hz to {} Hz: {}", from_rate, to_rate, error);
+  return resampler;
+}
+
+}  // namespace
+
+Sound read_sound(const Path& path) {
+  constexpr int64_t kBlock = 4096;
+  SF_INFO info{};
+  const SoundFile file = open_sound(path, info);
+  Sound sound{.rate = info.samplerate};
+  std::vector<float> block(kBlock * info.channels);
+  while (const sf_count_t count = sf_readf_float(file.get(), block.data(), kBlock)) {
+    for (auto frame = block.begin(); frame != block.begin() + count * info.channels;
+         frame += info.channels) {
+      sound.samples.push_back(std::accumulate(frame, frame + info.channels, 0.0F) /
+                              static_cast<float>(info.channels));
+    }
+  }
+  if (sf_error(file.get()) != 0)
+    throw bad_input("cannot read {}: {}", path.string(), sf_strerror(file.get()));
+  // A file that was written to a pipe does not say how long it is.
+  if (info.frames != SF_COUNT_MAX && std::ssize(sound.samples) < info.frames)
+    throw bad_input("{} is cut short", path.string());
+  if (sound.samples.empty()) throw bad_input("{} holds no sound", path.string());
+  if (!std::ranges::all_of(sound.samples, [](float x) { return std::isfinite(x); }))
+    throw bad_input("{} has samples that are not numbers", path.string());
+  return sound;
+}
+
+int64_t resampled_count(int64_t count, int64_t from_rate, int64_t to_rate, double speed) {
+  return std::llround(static_cast<double>(count * to_rate) /
+                      (static_cast<double>(from_rate) * speed));
+}
+
+std::vector<float> resample(const Sound& sound, int64_t rate, double speed) {
+  if (sound.rate == rate && speed == 1) return sound.samples;
+  std::vector<float> samples(resampled_count(std::ssize(sound.samples), sound.rate, rate, speed));
+  const Resampler resampler =
+      make_resampler(static_cast<double>(sound.rate) * speed, static_cast<double>(rate));
+  size_t made = 0;
+  soxr_process(resampler.get(), sound.samples.data(), sound.samples.size(), nullptr, samples.data(),
+               samples.size(), &made);
+  soxr_process(resampler.get(), nullptr, 0, nullptr, samples.data() + made, samples.size() - made,
+               &made);
+  if (const soxr_error_t error = soxr_error(resampler.get())) throw std::runtime_error(error);
+  return samples;
+}
+
+}  // namespace recipes::speech

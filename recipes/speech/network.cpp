@@ -1,0 +1,116 @@
+#include "speech/network.h"
+
+#include "common/saved_model.h"
+#include "speech/features.h"
+#include "speech/vocabulary.h"
+
+namespace recipes::speech {
+namespace {
+
+using abreast::Arguments;
+using abreast::object;
+using abreast::Value;
+
+struct Convolution {
+  int64_t frames, features;  // of its kernel
+  int64_t channels;
+};
+
+struct Preset {
+  std::vector<Convolution> convolutions;
+  int gru_layers;
+  int64_t gru_units;
+  int64_t dense_units;
+  double dropout;
+  double decay;  // added to a kernel's gradient, times the kernel
+  Arguments options;
+};
+
+const Preset& preset_of(const Design& design) {
+  const char* const falling = "PolynomialDecay(power=0.5,end_learning_rate=0)";
+  static const std::map<std::string, Preset> presets{
+      {"full",
+       {.convolutions = {{11, 41, 32}, {11, 21, 64}, {11, 21, 96}},
+        .gru_layers = 5,
+        .gru_units = 800,
+        .dense_units = 1600,
+        .dropout = 0.5,
+        .decay = 0.0005,
+        .options = {{"learning-rate", 1e-4}, {"schedule", falling}, {"larc", 0.001}}}},
+      {"small",
+       {.convolutions = {{5, 5, 16}, {3, 5, 16}},
+        .gru_layers = 2,
+        .gru_units = 128,
+        .dense_units = 256,
+        .dropout = 0.2,
+        .decay = 0,
+        .options = {{"learning-rate", 2e-3}, {"schedule", falling}, {"global-clipnorm", 5}}}}};
+  if (!presets.contains(design.preset)) throw bad_input("there is no preset {:?}", design.preset);
+  return presets.at(design.preset);
+}
+
+}  // namespace
+
+void Design::check() const {
+  preset_of(*this);
+  if (Features(sample_rate, mel_bands).count() < 1 || characters.empty())
+    throw bad_input("it has no features, or no characters");
+}
+
+abreast::Model build_network(const Design& design, int64_t most_frames) {
+  const Preset& preset = preset_of(design);
+  const auto decaying = [&](Arguments settings,
+                            std::initializer_list<const char*> weights = {"kernel"}) {
+    for (const std::string weight : weights) {
+      // Keras' penalty lacks the half that its gradient would cancel.
+      if (preset.decay > 0)
+        settings.emplace_back(weight + "_regularizer", object("L2", {{"l2", preset.decay / 2}}));
+    }
+    return settings;
+  };
+  abreast::Model model("deepspeech2-" + design.preset);
+  note_design(model, kProgram, design);
+  Value x = model.sequence(2 * steps_of(most_frames),
+                           {Features(design.sample_rate, design.mel_bands).count(), 1});
+
+  for (int i = 0; const Convolution& convolution : preset.convolutions) {
+    const std::string name = fmt::format("conv{}", ++i);
+    x = model.layer("Conv2D",
+                    decaying({{"name", name},
+                              {"filters", convolution.channels},
+                              {"kernel_size", {convolution.frames, convolution.features}},
+                              {"strides", {i == 1 ? 2 : 1, 2}},
+                              {"padding", "same"},
+                              {"use_bias", false}}),
+                    x);
+    x = model.layer("BatchNormalization", {{"name", name + "_norm"}, {"momentum", 0.9}}, x);
+    x = model.layer("ReLU", {{"name", name + "_relu"}}, x);
+  }
+  const std::vector<int64_t> shape = model.shape_of(x);
+  x = model.layer("Reshape", {{"name", "steps"}, {"target_shape", {-1, shape[1] * shape[2]}}}, x);
+
+  for (int i = 1; i <= preset.gru_layers; ++i) {
+    const Arguments gru =
+        decaying({{"name", "gru"}, {"units", preset.gru_units}, {"return_sequences", true}},
+                 {"kernel", "recurrent"});
+    x = model.layer("Bidirectional",
+                    {{"name", fmt::format("gru{}", i)}, {"layer", object("GRU", gru)}}, x);
+  }
+  x = model.layer(
+      "Dense", decaying({{"name", "dense"}, {"units", preset.dense_units}, {"activation", "relu"}}),
+      x);
+  x = model.layer("Dropout", {{"name", "dropout"}, {"rate", preset.dropout}}, x);
+  model.output(model.layer(
+      "Dense", decaying({{"name", "logits"}, {"units", Vocabulary(design.characters).blank() + 1}}),
+      x));
+  return model;
+}
+
+Arguments training_options(const Design& design) {
+  Arguments options = preset_of(design).options;
+  options.insert(options.end(),
+                 {{"optimizer", "adam"}, {"batch-size", 32}, {"show-gradient-norm", true}});
+  return options;
+}
+
+}  // namespace recipes::speech

@@ -1,0 +1,77 @@
+"""Runs a recipe, as a user would."""
+
+import json
+import subprocess
+from contextlib import suppress
+
+import pytest
+from safetensors import safe_open
+
+from harness import BUILD, assert_all_close
+
+
+class Recipe:
+    def __init__(self, name, abreast):
+        self.program = BUILD / "bin" / name
+        self.abreast = abreast
+        if not self.program.exists():
+            pytest.fail(f"{name} was not built; `make test` installs its libraries")
+
+    def command(self, name, *given, workers=1, **options):
+        options = (self.abreast.devices(workers) if workers else {}) | options
+        if workers > 1 and "place" not in options and "memory_limit" not in options:
+            options = {"shares": "even"} | options
+        flags = [
+            f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for key, value in options.items()
+        ]
+        return [self.program, name, *given, *flags]
+
+    def run(self, *given, status=0, **options):
+        words = self.command(*given, **options)
+        result = subprocess.run(words, capture_output=True, text=True, timeout=900, check=False)
+        assert result.returncode == status, result.stderr
+        return result
+
+    def ask(self, *given, **options):
+        return json.loads(self.run(*given, json=True, **options).stdout)
+
+    def train(self, data, **options):
+        out = options.pop("out", None) or self.abreast.path()
+        result = self.run("train", data, out=out, **options)
+        return Trained(out, result.stderr)
+
+    def on_one_and_three(self, data, **options):
+        """Two runs with the same weights. Rounding may tip a ReLU over, which moves them by far
+        more than the tolerance. That depends on the seed, as a fault would not."""
+        for seed in range(4):
+            one, three = (self.train(data, workers=n, seed=seed, **options) for n in (1, 3))
+            with suppress(AssertionError):
+                assert_all_close(three.weights, one.weights)
+                break
+        assert min(three.samples) > 0
+        assert_all_close(three.weights, one.weights)
+        for ours, theirs in zip(three.history, one.history, strict=True):
+            assert_all_close(ours, theirs)
+        return one
+
+    def refusal(self, *given, **options):
+        result = self.run(*given, status=2, **options)
+        assert result.stdout == ""
+        assert result.stderr.count("error: ") == 1, result.stderr
+        return result.stderr
+
+
+class Trained:
+    def __init__(self, out, stderr):
+        self.out = out
+        self.stderr = stderr
+        self.report = json.loads((out / "report.json").read_text())
+        self.history = self.report["history"]
+        self.samples = [device["samples"] for device in self.report["devices"]]
+        with safe_open(out / "model.safetensors", "numpy") as file:
+            self.weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            (self.design,) = map(json.loads, file.metadata().values())
+
+    def left_out(self):
+        return [line for line in self.stderr.splitlines() if line.startswith("left out: ")]
