@@ -107,6 +107,7 @@ function(add_pytest name)
 endfunction()
 
 file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
+list(FILTER python_tests EXCLUDE REGEX "_on_gpu.py$")
 foreach(file IN LISTS python_tests)
   cmake_path(GET file STEM name)
   add_pytest(python.${name} ${file} -m "not gpu")

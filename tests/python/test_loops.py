@@ -16,19 +16,20 @@ from modules import Cnn, Experts, assert_same_state, images, on, routed, seeded,
 
 
 def plain_loop(epochs, clips=False):
-    model, (x, y) = seeded(Cnn), images(35)
+    """In float64: normalising a last batch of 3, float32 alone would use half the tolerance."""
+    model, (x, y) = seeded(Cnn).double(), images(35)
     optimizer = sgd(model)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loader = DataLoader(TensorDataset(x, y), 16, shuffle=True)
     for _ in range(epochs):
         for inputs, labels in loader:
             optimizer.zero_grad()
-            functional.cross_entropy(model(inputs), labels).backward()
+            functional.cross_entropy(model(inputs.double()), labels).backward()
             if clips:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             schedule.step()
-    return model
+    return model.float()
 
 
 SET_UP = """
