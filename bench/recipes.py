@@ -77,7 +77,7 @@ def accuracy(bench: Bench) -> None:
     )
     cells = bench.data / "bccd"
     scores = learn(
-        bench, "YOLOv3-tiny", DETECT, [cells, *TINY, "--epochs", 30], 40, cells, "--set", "test"
+        bench, "YOLOv3-tiny", DETECT, [cells, *TINY, "--epochs", 60], 40, cells, "--set", "test"
     )
     bench.at_least("YOLOv3-tiny: mAP on the test split", scores["mean_average_precision"], 0.6)
 

@@ -39,6 +39,7 @@ void in_parallel(int64_t count, const std::function<void(int64_t)>& work) {
     omp_set_num_threads(1);
     for (int64_t index = next++; index < count; index = next++) work(index);
   };
+  if (usable_cores() == 1) return take_turns();
   std::vector<std::future<void>> threads(std::min(count, usable_cores()));
   for (std::future<void>& thread : threads) thread = std::async(std::launch::async, take_turns);
   for (std::future<void>& thread : threads) thread.get();

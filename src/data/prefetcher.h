@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -17,6 +19,9 @@ class Prefetcher {
  public:
   Prefetcher(int64_t count, std::function<Item(int64_t)> make)
       : thread_([this, count, make = std::move(make)](const std::stop_token& stop) {
+          // Once woken, it must not push aside the thread that has just taken an item from it.
+          const sched_param none{};
+          sched_setscheduler(0, SCHED_BATCH, &none);
           for (int64_t index = 0; index < count && wait_for_room(stop); ++index) {
             std::packaged_task<Item()> task([&] { return make(index); });
             task();

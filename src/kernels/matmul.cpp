@@ -45,6 +45,8 @@ constexpr int64_t kStripRows = 48;
 // The slab's right matrix is padded to whole vectors, though its columns may not be.
 void multiply_rows(const Product& slab) {
   const int64_t whole = slab.columns / kColumnMultiple * kColumnMultiple;
+  // Narrow rows follow each other closely enough for the processor to see where they lead.
+  if (whole == slab.columns && slab.result.stride <= 4 * kColumnMultiple) return multiply(slab);
   for (int64_t row = 0; row < slab.rows; row += kBlockRows) {
     const auto block = [&](int64_t column) {
       const bool adds = slab.addend.data != nullptr;

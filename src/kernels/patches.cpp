@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/convolution.h"
 #include "kernels/matmul.h"
@@ -66,12 +67,25 @@ void for_each_run(const Convolution& c, Range pixels, Rows<float> patches, AtEdg
   }
 }
 
+// Runs are often too short to repay a call. The last piece overlaps the one before.
+template <int64_t Piece = 8>
+void copy_run(const float* from, int64_t count, float* to) {
+  if (count < Piece) {
+    if constexpr (Piece > 1) copy_run<Piece / 2>(from, count, to);
+  } else if (count <= 2 * Piece) {
+    std::memcpy(to, from, sizeof(float) * Piece);
+    std::memcpy(to + count - Piece, from + count - Piece, sizeof(float) * Piece);
+  } else {
+    std::copy_n(from, count, to);
+  }
+}
+
 Rows<const float> patches_of(const Convolution& c, Range pixels, const float* x,
                              Rows<float> patches) {
   if (is_pointwise(c)) return {x + pixels.begin * c.inputs, c.inputs};
   for_each_run(
       c, pixels, patches, [&](float* patch) { std::fill_n(patch, patch_size(c), 0.0F); },
-      [&](float* run, int64_t place, int64_t count) { std::copy_n(x + place, count, run); });
+      [&](float* run, int64_t place, int64_t count) { copy_run(x + place, count, run); });
   return patches.read_only();
 }
 

@@ -88,17 +88,50 @@ HWY_INLINE std::array<T*, Side * Side> pixels_of(const Convolution& c, int64_t t
   const uint32_t band = static_cast<uint32_t>(tile) / columns;
   const int64_t top = int64_t{band % rows} * 4 - images.top;
   const int64_t left = (tile - int64_t{band} * columns) * 4 - images.left;
+  const Range inside{std::max<int64_t>(0, -left), std::min(Side, images.width - left)};
   std::array<T*, Side * Side> pixels;
-  for (int64_t y = top; y < top + Side; ++y) {
-    const int64_t first = (band / rows * images.height + y) * images.width;
-    for (int64_t x = left; x < left + Side; ++x) {
-      const bool is_inside = y >= 0 && y < images.height && x >= 0 && x < images.width;
-      pixels[(y - top) * Side + x - left] =
-          is_inside ? data + (first + x) * images.channels : outside;
+  for (int64_t y = 0; y < Side; ++y) {
+    const bool is_outside = top + y < 0 || top + y >= images.height;
+    const int64_t first = (band / rows * images.height + top + y) * images.width + left;
+    T** row = &pixels[y * Side];
+    if (!is_outside && inside.size() == Side) {
+      for (int64_t x = 0; x < Side; ++x) row[x] = data + (first + x) * images.channels;
+      continue;
     }
+    std::fill_n(row, Side, outside);
+    for (int64_t x = inside.begin; x < inside.end && !is_outside; ++x)
+      row[x] = data + (first + x) * images.channels;
   }
   return pixels;
 }
+
+// Tiles are read in bursts, which the processor cannot keep up with. So the part of the images
+// that comes next is fetched during the products, a little before each.
+class ReadAhead {
+ public:
+  ReadAhead(const Convolution& c, Range tiles, const Images& images, const float* data) {
+    const int64_t columns = divide_up(c.across.output, 4);
+    const int64_t rows = divide_up(c.down.output, 4);
+    const auto start_of = [&](int64_t tile) {
+      const int64_t band = divide_up(std::min(tile, tile_count(c)), columns);
+      const int64_t row = band / rows * images.height + std::min(images.height, band % rows * 4);
+      return data + row * images.width * images.channels;
+    };
+    next_ = start_of(tiles.begin);
+    end_ = start_of(tiles.end);
+    lines_ = std::min<int64_t>(32, divide_up(end_ - next_, kPoints * kColumnMultiple));
+  }
+
+  void advance() {
+    for (int64_t i = 0; i < lines_ && next_ < end_; ++i, next_ += kColumnMultiple)
+      __builtin_prefetch(next_, 0, /*into the second level*/ 2);
+  }
+
+ private:
+  const float* next_;
+  const float* end_;
+  int64_t lines_;
+};
 
 template <int64_t Side, auto Along>
 void read_tiles(const Convolution& c, Range tiles, const Images& images, const float* data,
@@ -115,9 +148,17 @@ void read_tiles(const Convolution& c, Range tiles, const Images& images, const f
   }
 }
 
-void read_inputs(const Convolution& c, Range tiles, const float* x, const Scratch& scratch) {
+// Returns what fetches the next tiles' inputs, and as many outputs.
+auto read_inputs(const Convolution& c, Range tiles, const float* x, const float* y,
+                 const Scratch& scratch) {
   const Images images{c.down.input, c.across.input, c.inputs, c.down.margin, c.across.margin};
   read_tiles<6, from_input>(c, tiles, images, x, {0, c.inputs}, scratch.zeros, scratch.inputs);
+  const Range next{tiles.end, tiles.end + kTiles};
+  return [inputs = ReadAhead(c, next, images, x),
+          outputs = ReadAhead(c, next, {c.down.output, c.across.output, c.filters}, y)]() mutable {
+    inputs.advance();
+    outputs.advance();
+  };
 }
 
 void write_tiles(const Convolution& c, Range tiles, Range filters, const float* bias, float* y,
@@ -189,7 +230,7 @@ void slide(const Convolution& c, Lane lane, const float* x, const float* kernel,
   const Range all = lane.part_of(tile_count(c));
   for (int64_t first = all.begin; first < all.end; first += kTiles) {
     const Range tiles{first, std::min(all.end, first + kTiles)};
-    read_inputs(c, tiles, x, scratch);
+    auto read_ahead = read_inputs(c, tiles, x, y, scratch);
     for (Range filters = block_at(0, c.filters); !filters.empty();
          filters = block_at(filters.end, c.filters)) {
       for (int64_t k = 0; k < c.inputs; k += kBlockInputs) {
@@ -197,6 +238,7 @@ void slide(const Convolution& c, Lane lane, const float* x, const float* kernel,
         if (first == all.begin || !is_one_block(c, {0, c.filters}))
           read_kernel(c, kernel, is_turned, inputs, filters, scratch);
         for (int64_t point = 0; point < kPoints; ++point) {
+          read_ahead();
           multiply({tiles.size(), inputs.size(), filters.size(),
                     as_is(scratch.inputs[point].from_column(k).read_only()),
                     scratch.kernel[point].read_only(),
@@ -216,7 +258,7 @@ void correlate(const Convolution& c, Lane lane, Range own, const float* x, const
   const bool stays = is_one_block(c, own);
   for (int64_t first = all.begin; first < all.end; first += kTiles) {
     const Range tiles{first, std::min(all.end, first + kTiles)};
-    read_inputs(c, tiles, x, scratch);
+    auto read_ahead = read_inputs(c, tiles, x, dy, scratch);
     for (Range filters = block_at(own.begin, own.end); !filters.empty();
          filters = block_at(filters.end, own.end)) {
       read_tiles<4, from_output>(c, tiles, {c.down.output, c.across.output, c.filters}, dy, filters,
@@ -224,6 +266,7 @@ void correlate(const Convolution& c, Lane lane, Range own, const float* x, const
       for (int64_t k = 0; k < c.inputs; k += kBlockInputs) {
         const Range inputs{k, std::min(c.inputs, k + kBlockInputs)};
         for (int64_t point = 0; point < kPoints; ++point) {
+          read_ahead();
           multiply(
               {inputs.size(), tiles.size(), filters.size(),
                transposed(scratch.inputs[point].from_column(k).read_only()),
