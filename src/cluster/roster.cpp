@@ -108,6 +108,10 @@ void explain_the_unused(Roster& roster, const std::map<int, Offer>& offers,
 
 }  // namespace
 
+bool Roster::has_gpus() const {
+  return std::ranges::any_of(posts, [](const Post& post) { return post.device.is_gpu(); });
+}
+
 std::vector<std::string> Roster::names() const {
   std::vector<std::string> names;
   names.reserve(posts.size());

@@ -57,6 +57,7 @@ struct Roster {
   std::vector<Event> events;
 
   bool spans_hosts() const { return posts.front().host != posts.back().host; }
+  bool has_gpus() const;
   // Each has its host in front if there are several.
   std::vector<std::string> names() const;
 };

@@ -82,9 +82,7 @@ class Attempt {
     if (++ready_ < std::ssize(names_) || suspect_) return;
     client_.before_link_test();
     in_link_test_ = true;
-    const bool on_gpus =
-        std::ranges::any_of(roster_.posts, [](const Post& post) { return post.device.is_gpu(); });
-    watchdog_.set_stall_deadline(fleet_.station().deadlines.link_test(on_gpus));
+    watchdog_.set_stall_deadline(fleet_.station().deadlines.link_test(roster_.has_gpus()));
     watchdog_.note_progress(now());
     for (int worker = 0; worker < ready_; ++worker) fleet_.tell(worker, TestLinks{});
   }

@@ -33,7 +33,7 @@ void ActivityClock::count_passed_marks() {
   }
 }
 
-Backlog ActivityClock::backlog() {
+Backlog ActivityClock::backlog() try {
   const c10::DeviceGuard bound(device_);
   const std::scoped_lock lock(mutex_);
   for (size_t i = 1; i < marks_.size(); ++i) {
@@ -41,6 +41,9 @@ Backlog ActivityClock::backlog() {
     return marks_[i - 1].begins == Activity::wait ? Backlog::communication : Backlog::compute;
   }
   return Backlog::none;
+} catch (const c10::Error&) {
+  // A kernel's fault fails every later call, so the worker's own thread will report it.
+  return Backlog::compute;
 }
 
 double ActivityClock::seconds(Activity activity) {

@@ -106,9 +106,7 @@ void sweep_links(const Job& job, const Worker& worker) {
     throw Error(Failure::device, "it computes wrong values");
   if (worker.count == 1) return;
   worker.journal.set_step_seconds(1);
-  const bool has_gpus =
-      std::ranges::any_of(job.roster.posts, [](const Post& post) { return post.device.is_gpu(); });
-  const int64_t most_bytes = has_gpus ? 128 << 20 : 8 << 20;
+  const int64_t most_bytes = job.roster.has_gpus() ? 128 << 20 : 8 << 20;
   Communicator& everyone = worker.connect(worker.everyone());
   for (const int round : pairing_rounds(worker.count, /*most=*/64)) {
     const int peer = worker.id ^ round;

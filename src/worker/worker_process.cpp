@@ -133,9 +133,7 @@ void WorkerProcess::pass_link_test() {
   journal_.enter({.phase = Phase::communication, .call = meeting});
   line_.ask(Ready{});
   journal_.enter(Phase::setting_up, "testing its links");
-  const bool has_gpus =
-      std::ranges::any_of(job_.roster.posts, [](const Post& post) { return post.device.is_gpu(); });
-  const LinksPassed passed = test_links(*worker_, has_gpus ? 1 << 20 : 1 << 16);
+  const LinksPassed passed = test_links(*worker_, job_.roster.has_gpus() ? 1 << 20 : 1 << 16);
   if (worker_->id == 0) line_.send(passed);
   memory_->release_cache();
   memory_->reset_peak();
