@@ -153,7 +153,7 @@ def speed(bench: Bench) -> None:
         [spoken_digits(bench, is_test=False), *speech, "--steps", 160],
         32,
     )
-    scaling(bench, "YOLOv3-tiny", DETECT, [*detect, "--steps", 12], 16)
+    scaling(bench, "YOLOv3-tiny", DETECT, [*detect, "--steps", 26], 16)
     plain = [equal_utterances(bench), *speech, "--speed-change", 0, "--noise", 0, "--steps", 256]
     against_ddp(bench, "Small DeepSpeech2", SPEECH, plain, ("Speech", 32, 60), 1.4)
     against_ddp(

@@ -4,10 +4,12 @@ import json
 import subprocess
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
-from harness import BUILD, assert_all_close
+from harness import BUILD, ROOT, assert_all_close, random
 
 
 class Recipe:
@@ -75,3 +77,15 @@ class Trained:
 
     def left_out(self):
         return [line for line in self.stderr.splitlines() if line.startswith("left out: ")]
+
+
+def stored_model(name, folder):
+    """A fixture has a model's note and shapes, and what it gave with these made-up weights."""
+    fixture = json.loads((ROOT / "tests" / "fixtures" / name).read_text())
+    weights = {}
+    for seed, (weight, shape) in enumerate(fixture["shapes"].items()):
+        inputs = 100 if len(shape) == 1 or "bias" in weight else np.prod(shape[:-1])
+        values = random(*shape, seed=seed) / np.sqrt(inputs, dtype="float32")
+        weights[weight] = 1 + values**2 / 4 if weight.endswith(("variance", "gamma")) else values
+    save_file(weights, folder / "model.safetensors", fixture["notes"])
+    return folder / "model.safetensors", fixture["gives"]

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from harness import DATA, Abreast, assert_close, needs_data
 from judge import randomize, to_numpy
-from recipes import Recipe
+from recipes import Recipe, stored_model
 
 COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220)}
 TINY = {"preset": "tiny", "size": 64}
@@ -371,3 +371,12 @@ def test_refusals(detect, tmp_path, options, message):
     assert message in detect.refusal(
         "train", write_folder(tmp_path / "data", 1), **(TINY | options)
     )
+
+
+def test_a_model_of_version_1(detect, tmp_path):
+    model, expected = stored_model("detect-1.json", tmp_path)
+    scene(0)[0].save(tmp_path / "0.png")
+    (row,) = detect.ask("predict", model, tmp_path / "0.png", min_score=0.1)["pictures"]
+    for found, (name, *numbers) in zip(row["detections"][:3], expected, strict=True):
+        assert found["name"] == name
+        assert [found["score"], *corners(found)] == pytest.approx(numbers, abs=1e-2)

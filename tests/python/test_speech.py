@@ -14,7 +14,7 @@ from scipy import signal, special
 from torch.nn import functional
 
 from harness import BUILD, ROOT, Abreast, assert_all_close, assert_close, random
-from recipes import Recipe
+from recipes import Recipe, stored_model
 
 LETTERS = "abé "
 TEXTS = ["a", "b é", "ab ba", "é", "bb", "a b", "éa", "ba é b", ""]
@@ -276,3 +276,9 @@ def test_the_full_preset_has_the_stated_sizes(speech, tmp_path):
     expected = [(11, 41, 1, 32), (11, 21, 32, 64), (11, 21, 64, 96), (1600, 1600), (1600, 5)]
     assert Counter(shapes) == Counter(expected + [(20 * 96, 2400)] * 2 + [(1600, 2400)] * 8)
     assert "Adam scheduled from 0.0001" in run.stderr
+
+
+def test_a_model_of_version_1(speech, tmp_path):
+    model, expected = stored_model("speech-1.json", tmp_path)
+    scores = speech.ask("evaluate", model, write_corpus(tmp_path)[0])
+    assert [row["heard"] for row in scores["utterances"]] == expected
