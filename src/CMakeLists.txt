@@ -3,6 +3,7 @@
 
 # The kernels, each compiled for several instruction sets and chosen at run time.
 add_library(abreast_kernels STATIC
+  kernels/attention.cpp
   kernels/channels.cpp
   kernels/dropout.cpp
   kernels/matmul.cpp
@@ -291,6 +292,7 @@ target_link_libraries(abreast-worker PRIVATE abreast_engine)
 
 # What a worker needs to run a user's own code, in either language.
 add_library(abreast_programs STATIC
+  modules/attention.cpp
   modules/differentiable.cpp
   modules/fast_layers.cpp
   modules/own_function.cpp

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <mutex>
 #include <nlohmann/json.hpp>
 
-#include <mutex>
 #include "base/atomic_file.h"
 #include "base/error.h"
 #include "data/classes.h"
@@ -74,10 +74,8 @@ bool RunFolder::has_finished(int64_t steps) const {
 }
 
 RunRecords run_records(const RunReport& report, const Planned& planned) {
-  RunRecords records{{kPlan, planned.plan_json},
-                     {kHistory, history_csv(report)},
-
-                     {kReport, report_json(report)}};
+  RunRecords records{
+      {kPlan, planned.plan_json}, {kHistory, history_csv(report)}, {kReport, report_json(report)}};
   if (!planned.profile_json.empty())
     records.emplace(records.begin(), kProfile, planned.profile_json);
   records.emplace(records.begin(), kClasses, planned.classes_json);

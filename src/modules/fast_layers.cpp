@@ -6,11 +6,15 @@
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/linear_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/stack.h>
+
+#include <cmath>
 
 #include "model/layers/rnn_stack.h"
 #include "model/products.h"
 #include "model/sliding.h"
+#include "modules/attention.h"
 #include "modules/differentiable.h"
 #include "modules/sharing.h"
 
@@ -167,6 +171,27 @@ std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tenso
   }
   // Callers may count on LibTorch's layout for a view.
   return {is_batch_first ? sequence : sequence.transpose(0, 1).contiguous(), at::stack(last)};
+}
+
+at::Tensor fast_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                          const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
+                          std::optional<double> scale, bool groups_heads) {
+  const auto has_heads = [&](const at::Tensor& x) {
+    return is_plain(x) && x.dim() == 4 && x.stride(3) == 1 && x.size(0) == query.size(0) &&
+           x.size(1) == query.size(1) && x.size(3) == query.size(3);
+  };
+  const bool is_ours = has_heads(query) && has_heads(key) && has_heads(value) &&
+                       key.size(2) == value.size(2) && !(mask && mask->defined()) && dropout == 0 &&
+                       !is_library_faster();
+  if (!is_ours) {
+    return library::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
+                                                 groups_heads);
+  }
+  const auto attention =
+      std::make_shared<const Attention>(scale.value_or(1 / std::sqrt(query.size(3))), is_causal);
+  OperationUse use{attention};
+  use.plain = [=](const Tensors& given) { return attention->plain(given); };
+  return apply_differentiably(use, query, {key, value});
 }
 
 }  // namespace abreast

@@ -5,11 +5,11 @@
 #include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/instance_norm_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/nll_loss_nd_compositeimplicitautograd_dispatch.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <mutex>
 
-#include <c10/util/ScopeExit.h>
 #include "base/error.h"
 #include "model/layers/batch_normalization.h"
 #include "modules/differentiable.h"
@@ -108,6 +108,7 @@ void take_over_operators() {
       kernels->impl("conv2d", fast_conv2d);
       kernels->impl("linear", fast_linear);
       kernels->impl("gru.input", fast_gru);
+      kernels->impl("scaled_dot_product_attention", fast_attention);
     }
   });
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_model
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn import functional
 
 import abreast
@@ -72,6 +73,35 @@ def test_convolutions_with_the_channels_last():
     model.register_forward_pre_hook(lambda _, x: x[0].contiguous(memory_format=torch.channels_last))
     expected = train_plainly(model, x, y, 8, optimizer=lambda m: torch.optim.SGD(m.parameters(), 2))
     abreast.fit(model, x, y, optimizer="sgd", learning_rate=2, batch_size=8, **IN_ORDER, **on(2))
+    assert_same_state(model, expected)
+
+
+class Attending(nn.Module):
+    """Lengths that end within a vector, and beyond one block of queries."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.head = nn.Linear(7, 3 * 2 * 20), nn.Linear(40, 5)
+        self.memory = nn.Parameter(torch.randn(1, 2, 37, 20))
+
+    def forward(self, x):
+        attend = nn.functional.scaled_dot_product_attention
+        query, key, value = self.project(x).unflatten(2, (3, 2, 20)).permute(2, 0, 3, 1, 4)
+        memory = self.memory.expand(len(x), -1, -1, -1)
+        y = attend(query, key, value, is_causal=True)
+        y = y + attend(y, memory, memory, scale=2.0)
+        y = y + attend(y, key[:, :, :9].detach(), value[:, :, :9].detach(), is_causal=True)
+        with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+            probe = memory[:, :, :3].detach().requires_grad_()
+            found = attend(probe, key, value, is_causal=True).square().sum()
+            (slope,) = torch.autograd.grad(found, probe, create_graph=True)
+        return self.head(y.transpose(1, 2).view(len(x), -1, 40).mean(1) + slope.mean(2).flatten(1))
+
+
+def test_attention_and_its_second_derivative():
+    model, x, y = seeded(Attending), torch.randn(8, 150, 7), torch.arange(8) % 5
+    expected = train_plainly(model, x, y, 4)
+    abreast.fit(model, x, y, optimizer=sgd(model), batch_size=4, **IN_ORDER, **on(2))
     assert_same_state(model, expected)
 
 
