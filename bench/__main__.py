@@ -74,6 +74,9 @@ def main() -> int:
         os.sched_setaffinity(0, cores)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+    # Or each of the peers' processes would begin by compiling PyTorch.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_STATE_HOME"] = scratch
         bench = Bench(arguments.data.resolve(), Path(scratch), cores, arguments.runs)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,16 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+@cache
+def mkl_at_its_best(folder: Path) -> dict[str, str]:
+    """MKL keeps AVX-512 for Intel's processors. This environment tells it that any is one."""
+    library = folder / "any-processor.so"
+    source = "int mkl_serv_intel_cpu_true(void) { return 1; }"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", str(library)]
+    subprocess.run(command, input=source, text=True, check=True)
+    return {"LD_PRELOAD": str(library)}
 
 
 def run_together(
@@ -135,6 +146,7 @@ class Bench:
             [*prefixes[rank], "taskset", "-c", own, *common, "--rank", rank]
             for rank, own in enumerate(cores)
         ]
+        environment = {**environment, **mkl_at_its_best(self.scratch)}
         results = [Result.parse(output) for output in run_together(commands, environment)]
         return Result(
             min(result.samples_per_second for result in results),

@@ -10,7 +10,16 @@ from functools import partial
 
 from bench import workloads
 from bench.replicas import rice_data, rice_job
-from bench.runner import BUILD, MALLOC_SETTINGS, Bench, Command, Result, free_port, run_together
+from bench.runner import (
+    BUILD,
+    MALLOC_SETTINGS,
+    Bench,
+    Command,
+    Result,
+    free_port,
+    mkl_at_its_best,
+    run_together,
+)
 
 TARGETS = {
     workloads.GRU_LARGE: 1.7,
@@ -46,17 +55,18 @@ def best_peer(
     return f"PyTorch {best[0]}, {best[1]}" + ", compiled" * best[2], partial(run, *best)
 
 
-def product_rate(bench: Bench) -> float:
+def product_rate(bench: Bench, work: workloads.Workload) -> Result:
+    """The work's rate if it were nothing but large matrix products."""
     commands = [
         ["taskset", "-c", core, sys.executable, "-m", "bench.peers.products"]
         for core in bench.cores
     ]
-    return sum(map(float, run_together(commands, {})))
+    return Result(
+        sum(map(float, run_together(commands, mkl_at_its_best(bench.scratch)))) / work.operations, 0
+    )
 
 
 def models(bench: Bench, *chosen: workloads.Workload) -> None:
-    peak = product_rate(bench)
-    print(f"\nMatrix products on both cores: {peak / 1e9:.0f} GFLOP/s")
     for work in chosen or TARGETS:
         ours, arguments = workloads.prepare(bench, work, work.steps_for(OPERATIONS))
         # torch.compile leaves recurrent layers to the same kernels.
@@ -64,12 +74,15 @@ def models(bench: Bench, *chosen: workloads.Workload) -> None:
         entrants = {"Abreast": partial(ours, devices=bench.devices(0, 1)), name: peer}
         if work.has_batch_norm:
             entrants["--batch-norm local"] = partial(entrants["Abreast"], batch_norm="local")  # type: ignore[call-arg]
+        entrants["products alone"] = partial(product_rate, bench, work)
         results = bench.medians(work.title, entrants)
+        peak = results.pop("products alone").samples_per_second
+        print(f"  That is {peak * work.operations / 1e9:.0f} GFLOP/s.")
         theirs = results.pop(name).samples_per_second
         for way, result in results.items():
             rate = result.samples_per_second
             title = work.title if way == "Abreast" else f"{work.title}, {way}"
-            bench.race(title, rate, theirs, name, TARGETS[work], rate * work.operations / peak)
+            bench.race(title, rate, theirs, name, TARGETS[work], rate / peak)
 
 
 def all_reduce(bench: Bench) -> None:

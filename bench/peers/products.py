@@ -1,6 +1,6 @@
 """Prints one core's best rate of matrix products, in operations a second.
 
-NumPy's OpenBLAS enters too, because PyTorch's MKL leaves AVX-512 unused on AMD's processors.
+MKL, OpenBLAS and oneDNN all enter, because which is fastest depends on the processor.
 """
 
 import timeit
@@ -17,6 +17,7 @@ if __name__ == "__main__":
     products = [
         partial(torch.mm, left, right, out=result),
         partial(np.matmul, left.numpy(), right.numpy(), out=result.numpy()),
+        partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()),
     ]
-    seconds = min(min(timeit.repeat(product, number=4, repeat=8)) for product in products)
-    print(4 * 2 * SIDE**3 / seconds)
+    seconds = min(min(timeit.repeat(product, number=2, repeat=4)) for product in products)
+    print(2 * 2 * SIDE**3 / seconds)
