@@ -22,7 +22,9 @@ def made_up(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
     x = random.standard_normal((samples, *shapes.get(name, (14, 1))), dtype="float32")
     if name.startswith("Rice"):
         return x, (x.mean(axis=1) > 0).astype("float32")
-    return x, {"Dense": x, "Speech": random.integers(0, 28, (samples, 5))}.get(name, labels)
+    if name == "Speech":
+        return x, random.integers(0, 28, (samples, 5))
+    return x, x if name == "Dense" else labels
 
 
 def fit_module(name: str, x: Path, y: Path, **options: Any) -> Result:  # noqa: ANN401

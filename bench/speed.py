@@ -71,9 +71,10 @@ def models(bench: Bench, *chosen: workloads.Workload) -> None:
         ours, arguments = workloads.prepare(bench, work, work.steps_for(OPERATIONS))
         # torch.compile leaves recurrent layers to the same kernels.
         name, peer = best_peer(bench, arguments, tries_compiling="Rice" not in work.name)
-        entrants = {"Abreast": partial(ours, devices=bench.devices(0, 1)), name: peer}
+        on_both = partial(ours, devices=bench.devices(0, 1))
+        entrants: dict[str, Callable[[], Result]] = {"Abreast": on_both, name: peer}
         if work.has_batch_norm:
-            entrants["--batch-norm local"] = partial(entrants["Abreast"], batch_norm="local")  # type: ignore[call-arg]
+            entrants["--batch-norm local"] = partial(on_both, batch_norm="local")
         entrants["products alone"] = partial(product_rate, bench, work)
         results = bench.medians(work.title, entrants)
         peak = results.pop("products alone").samples_per_second

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ DENSE = Workload("Eight Dense 2048", "Dense", 1024, 8 * 2048**2)
 
 
 def rice_file(bench: Bench, cell: str) -> Path:
-    layers: list[tuple[str, dict[str, object]]] = [
+    layers: list[tuple[str, dict[str, Any]]] = [
         ("InputLayer", {"batch_shape": [None, 14, 1]}),
         *((cell, {"units": units, "return_sequences": units < 128}) for units in (32, 64, 128)),
         ("BatchNormalization", {}),

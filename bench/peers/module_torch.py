@@ -20,7 +20,7 @@ def stepper(arguments: argparse.Namespace, device: str) -> Callable[..., None]:
     make, loss = MODULES[arguments.module]
     model = make().to(device)
     if arguments.compile:
-        model.compile()  # type: ignore[no-untyped-call]
+        model.compile()
     if workers > 1:
         wrap = nn.parallel.DistributedDataParallel
         # The older name is that of the PyTorch which `make gpu-check` may find.

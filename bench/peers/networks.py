@@ -10,7 +10,7 @@ from torch.nn import functional
 
 def channels_last(model: nn.Module) -> nn.Module:
     model.register_forward_pre_hook(lambda _, x: x[0].permute(0, 3, 1, 2))
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 class Residual(nn.Module):

@@ -1,10 +1,12 @@
 #include "common/parallel.h"
 
 #include <ATen/Parallel.h>
-#include <omp.h>
 #include <sched.h>
 
 #include <future>
+
+// GCC's omp.h is beyond clang-tidy, which has none of its own.
+extern "C" void omp_set_num_threads(int count);
 
 namespace recipes {
 namespace {
@@ -21,7 +23,7 @@ at::Tensor padded_stack(const std::vector<abreast::Tensors>& samples, size_t par
       shape[0] = std::max(shape[0], sample[part].size(0));
   }
   shape.insert(shape.begin(), std::ssize(samples));
-  const at::Tensor all = samples.front()[part].new_zeros(shape);
+  at::Tensor all = samples.front()[part].new_zeros(shape);
   for (int64_t row = 0; row < shape[0]; ++row) {
     const at::Tensor& own = samples[row][part];
     (own.dim() == 0 ? all[row] : all[row].narrow(0, 0, own.size(0))).copy_(own);
@@ -39,7 +41,10 @@ void in_parallel(int64_t count, const std::function<void(int64_t)>& work) {
     omp_set_num_threads(1);
     for (int64_t index = next++; index < count; index = next++) work(index);
   };
-  if (usable_cores() == 1) return take_turns();
+  if (usable_cores() == 1) {
+    take_turns();
+    return;
+  }
   std::vector<std::future<void>> threads(std::min(count, usable_cores()));
   for (std::future<void>& thread : threads) thread = std::async(std::launch::async, take_turns);
   for (std::future<void>& thread : threads) thread.get();

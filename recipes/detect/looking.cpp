@@ -1,5 +1,6 @@
 // The commands that use a trained model.
 
+#include <ranges>
 #include <set>
 
 #include "common/saved_model.h"
@@ -190,8 +191,8 @@ struct Prediction : Looking {
   void draw_all(const Design& design, const Scene& scene,
                 const std::vector<Detection>& found) const {
     const at::Tensor pixels = read_picture(scene.path).pixels;
-    for (auto one = found.rbegin(); one != found.rend(); ++one)
-      draw(pixels, *one, std::ranges::find(design.classes, one->name) - design.classes.begin());
+    for (const Detection& one : std::views::reverse(found))
+      draw(pixels, one, std::ranges::find(design.classes, one.name) - design.classes.begin());
     write_jpeg(drawing_of(scene.path), pixels);
   }
 

@@ -14,12 +14,10 @@ using abreast::Tensors;
 constexpr double kForgivenIou = 0.5;
 
 // A row for each object. The batch's padding has no weight, and its box no area.
-enum Label : uint8_t {
-  kBoxes,    // left, top, right and bottom
-  kSlots,    // the one that is to find it
-  kTargets,  // that slot's values
-  kWeights,  // 1, or 0 if it has no slot; and that of its box, which is more for a small one
-};
+constexpr size_t kBoxes = 0;    // left, top, right and bottom
+constexpr size_t kSlots = 1;    // the one that is to find it
+constexpr size_t kTargets = 2;  // that slot's values
+constexpr size_t kWeights = 3;  // 1, or 0 with no slot; and its box's, which is more if it is small
 
 // (samples, a, 4) with (samples, b, 4), to (samples, a, b).
 at::Tensor overlaps(const at::Tensor& a, const at::Tensor& b) {
@@ -82,7 +80,7 @@ Tensors Slots::labels_for(const Scene& scene, const Framing& framing) const {
   const Tensors labels{at::zeros({rows, 4}), at::zeros({rows}, at::kLong),
                        at::zeros({rows, kBoxValues + std::ssize(design_.classes)}),
                        at::zeros({rows, 2})};
-  const auto set = [&](Label label, int64_t row, std::initializer_list<double> values) {
+  const auto set = [&](size_t label, int64_t row, std::initializer_list<double> values) {
     std::ranges::copy(values, labels[label].data_ptr<float>() + row * labels[label].size(1));
   };
   std::vector<int64_t> taken;

@@ -12,7 +12,7 @@ namespace {
 using abreast::Tensors;
 
 struct Survey {
-  std::vector<abreast::Flag> flags() {
+  std::vector<abreast::Flag> data_flags() {
     return {{"DATA", &root, "DIR", "A Pascal VOC folder, in the standard layout or ImageAI's"},
             {"set", &set, "NAME", "A list in ImageSets/Main, or ImageAI's folder (default: train)"},
             {"classes", &design.classes, "LIST", "The objects to find (default: all)"},
@@ -48,6 +48,8 @@ struct Survey {
 };
 
 struct Clustering : Survey {
+  std::vector<abreast::Flag> flags() { return data_flags(); }
+
   abreast::Preparation prepare() {
     fmt::print("{}", fit_anchors(read(Folder(root))));
     return {};
@@ -56,7 +58,7 @@ struct Clustering : Survey {
 
 struct Training : Survey {
   std::vector<abreast::Flag> flags() {
-    std::vector<abreast::Flag> all = Survey::flags();
+    std::vector<abreast::Flag> all = data_flags();
     all.insert(
         all.end(),
         {{"val-set", &validation, "NAME", "To validate on, or none (default: val or validation)"},

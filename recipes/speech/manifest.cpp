@@ -30,7 +30,8 @@ std::vector<Row> read_rows(const Path& path) {
         "its first line should be: wav_filename,wav_filesize,transcript");
   }
   std::vector<Row> rows;
-  for (Row row;; rows.push_back(std::exchange(row, {}))) {
+  while (true) {
+    Row row;
     try {
       if (!reader.read_row(row.file, row.transcript)) return rows;
     } catch (const io::error::too_many_columns&) {
@@ -43,6 +44,8 @@ std::vector<Row> read_rows(const Path& path) {
       throw BadInput(error.what());
     }
     row.line = reader.get_file_line();
+    // A spreadsheet saves an empty row as commas.
+    if (!row.file.empty() || !row.transcript.empty() || !row.fault.empty()) rows.push_back(row);
   }
 }
 

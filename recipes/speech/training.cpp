@@ -14,7 +14,9 @@ using abreast::LossValue;
 using abreast::Tensors;
 
 // The tensors that go with an utterance's features.
-enum Label : uint8_t { kCharacters, kCharacterCount, kStepCount };
+constexpr size_t kCharacters = 0;
+constexpr size_t kCharacterCount = 1;
+constexpr size_t kStepCount = 2;
 
 abreast::Data labelled(const Corpus& corpus, bool caches) {
   const MakeSample make = [&corpus](const Corpus::Sample& sample) {

@@ -46,7 +46,10 @@ constexpr int64_t kStripRows = 48;
 void multiply_rows(const Product& slab) {
   const int64_t whole = slab.columns / kColumnMultiple * kColumnMultiple;
   // Narrow rows follow each other closely enough for the processor to see where they lead.
-  if (whole == slab.columns && slab.result.stride <= 4 * kColumnMultiple) return multiply(slab);
+  if (whole == slab.columns && slab.result.stride <= 4 * kColumnMultiple) {
+    multiply(slab);
+    return;
+  }
   for (int64_t row = 0; row < slab.rows; row += kBlockRows) {
     const auto block = [&](int64_t column) {
       const bool adds = slab.addend.data != nullptr;
@@ -83,7 +86,10 @@ void copy_rows(Rows<const float> from, int64_t rows, int64_t columns, Rows<float
 }
 
 void multiply_slab(const Product& slab, float* strip) {
-  if (slab.left.column_stride % (2 * kColumnMultiple) != 0) return multiply_rows(slab);
+  if (slab.left.column_stride % (2 * kColumnMultiple) != 0) {
+    multiply_rows(slab);
+    return;
+  }
   for (int64_t row = 0; row < slab.rows; row += kStripRows) {
     Product part = slab;
     part.rows = std::min(kStripRows, slab.rows - row);
@@ -96,11 +102,11 @@ void multiply_slab(const Product& slab, float* strip) {
   }
 }
 
-void pack(Strided from, int64_t rows, int64_t columns, Rows<float> to) {
-  from.column_stride == 1 ? copy_rows({from.data, from.row_stride}, rows, columns, to)
-                          : transpose({from.data, from.column_stride}, columns, rows, to);
-  for (int64_t row = 0; row < rows && columns < padded(columns); ++row)
-    std::fill(to[row] + columns, to[row] + padded(columns), 0.0F);
+void pack(Strided from, int64_t depth, int64_t width, Rows<float> to) {
+  from.column_stride == 1 ? copy_rows({from.data, from.row_stride}, depth, width, to)
+                          : transpose({from.data, from.column_stride}, width, depth, to);
+  for (int64_t row = 0; row < depth && width < padded(width); ++row)
+    std::fill(to[row] + width, to[row] + padded(width), 0.0F);
 }
 
 void matmul_in_slabs(const Matmul& p, float* scratch) {

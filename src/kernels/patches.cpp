@@ -56,7 +56,7 @@ void for_each_run(const Convolution& c, Range pixels, Rows<float> patches, AtEdg
     const Range rows{std::max<int64_t>(0, -top), std::min(down.window, down.input - top)};
     const Range columns{std::max<int64_t>(0, -left), std::min(across.window, across.input - left)};
     if (rows.size() < down.window || columns.size() < across.window) at_edge(patches[i]);
-    for (int64_t k = rows.begin; k < rows.end && columns.size() > 0; ++k) {
+    for (int64_t k = rows.begin; k < rows.end && columns.begin < columns.end; ++k) {
       visit(patches[i] + (k * across.window + columns.begin) * c.inputs,
             ((sample * down.input + top + k) * across.input + left + columns.begin) * c.inputs,
             columns.size() * c.inputs);

@@ -42,7 +42,7 @@ at::Tensor squared_norms(const Graph& graph, const ParameterStore& store,
   std::vector<at::Tensor> squares(graph.parameters.size(), at::zeros({}, store.options()));
   for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
     if (!learns_here(graph, store, id) ||
-        !(store.is_sharded() || store.run(id).device == store.id()))
+        (!store.is_sharded() && store.run(id).device != store.id()))
       continue;
     const at::Tensor own = own_part(store, id, array);
     at::Tensor& sum = squares[whole_of(graph, id)];

@@ -70,7 +70,7 @@ void graph(std::string_view bytes) try {
   keras::Architecture model = keras::read_architecture(*archive.config, {.name = "model"});
   const keras::Compilation compilation(archive, model.outputs, {});
   const Objective objective(model.graph, compilation.heads(), model.penalties);
-  read_optimizer(compilation.optimizer());
+  compilation.optimizer_spec();
 } catch (const Json::exception& error) {
   throw bad_input("{}", error.what());
 }

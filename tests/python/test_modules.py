@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_model
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
 from harness import CORES, assert_close

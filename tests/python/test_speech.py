@@ -240,7 +240,7 @@ def test_bad_samples_are_named_and_left_out(speech, tmp_path):
         "0.wav,0,añ": '"ñ" (U+00F1) is not in the vocabulary',
         "0.wav,0,a, b": "too many columns",
     }
-    data, options = write_corpus(tmp_path, [*reasons, "long.wav,0,a"])
+    data, options = write_corpus(tmp_path, [*reasons, ",,", "long.wav,0,a"])
     data.write_bytes(b"\xef\xbb\xbf" + data.read_bytes().replace(b"\n", b"\r\n"))
     run = speech.train(data, workers=2, max_duration=2, **options)
     for number, (line, reason) in enumerate(zip(run.left_out(), reasons.values(), strict=True), 11):
