@@ -33,8 +33,7 @@ void softmax_row(float* row, int64_t seen, int64_t columns, float scale) {
   Vector sum = hn::Zero(d);
   for (int64_t i = 0; i < seen; i += kLanes) {
     const Vector below = hn::LoadU(d, row + i) - most;
-    // Highway's Exp would hide a NaN.
-    const Vector weight = hn::IfThenElse(hn::IsNaN(below), below, hn::Exp(d, below));
+    const Vector weight = unless_nan(below, hn::Exp(d, below));
     hn::StoreU(weight, d, row + i);
     sum = sum + weight;
   }

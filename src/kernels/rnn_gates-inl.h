@@ -65,11 +65,6 @@ inline void copy_or_zero(Rows<const float> from, int64_t row, int64_t column, in
     hn::StoreU(load_or_zero(from, row, column + u), Floats{}, to + u);
 }
 
-// Highway's Exp and Tanh clamp their argument, which would hide a NaN from the loss.
-HWY_INLINE Vector unless_nan(Vector witness, Vector value) {
-  return hn::IfThenElse(hn::IsNaN(witness), witness, value);
-}
-
 inline void open_gru(const Opening step) {
   const Floats d;
   const int64_t width = step.width;

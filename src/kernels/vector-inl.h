@@ -20,6 +20,11 @@ using Floats = hn::CappedTag<float, kColumnMultiple>;
 using Vector = hn::Vec<Floats>;
 inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(Floats{}));
 
+// Highway's Exp and Tanh clamp their argument, which would hide a NaN from the loss.
+HWY_INLINE Vector unless_nan(Vector witness, Vector value) {
+  return hn::IfThenElse(hn::IsNaN(witness), witness, value);
+}
+
 }  // namespace abreast::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
