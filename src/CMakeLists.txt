@@ -151,6 +151,7 @@ add_library(abreast_comm STATIC
   comm/courier.cpp
   comm/gloo.cpp
   comm/rendezvous.cpp
+  comm/replay.cpp
   comm/shared_memory.cpp
   comm/shared_region.cpp
   comm/tiers.cpp)
@@ -210,12 +211,16 @@ add_library(abreast_engine STATIC
   model/weight_rules.cpp
   worker/activity_clock.cpp
   worker/best_weights.cpp
+  worker/broadcast.cpp
+  worker/callback_client.cpp
   worker/checkpointing.cpp
   worker/cpu_memory.cpp
   worker/executor.cpp
   worker/feeding.cpp
   worker/fitting.cpp
   worker/keras_origin.cpp
+  worker/keras_trial.cpp
+  worker/layerwise.cpp
   worker/link_profiler.cpp
   worker/link_test.cpp
   worker/loops.cpp
@@ -223,6 +228,7 @@ add_library(abreast_engine STATIC
   worker/model_job.cpp
   worker/model_part.cpp
   worker/node_profiler.cpp
+  worker/offload.cpp
   worker/own_code.cpp
   worker/own_feeding.cpp
   worker/own_origin.cpp
@@ -232,6 +238,7 @@ add_library(abreast_engine STATIC
   worker/predictions.cpp
   worker/profiler.cpp
   worker/rebalancing.cpp
+  worker/replica_check.cpp
   worker/stage_run.cpp
   worker/stopwatch.cpp
   worker/tally.cpp

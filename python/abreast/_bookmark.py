@@ -2,17 +2,20 @@
 
 import gc
 import pickle
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.optim.lr_scheduler import LRScheduler
 
-from abreast import _random
+from abreast import _program, _random, _values
+from abreast._identity import Details
 from abreast._native import engine
 from abreast._optimizers import Optimizers, from_bytes, to_bytes
+from abreast._schedulers import attached_to
+from abreast._script_state import ScriptState
+from abreast._state import State
 from abreast.errors import InputError
 
 FORMAT = 1
@@ -25,6 +28,10 @@ class Place:
     passes: int = 0  # over the data, that have ended
     batches: int = 0  # of this pass, that have ended
     generators: list[Any] = field(default_factory=list)  # as this pass began
+    script_generators: dict[Any, Any] = field(default_factory=dict)  # the same
+    loader: dict[Any, Any] = field(default_factory=dict)  # the same: the state of its sampler
+    epoch_generators: list[Any] = field(default_factory=list)  # both kinds, as this epoch began
+    is_final: bool = False
     # What the loop was planned by.
     batch_size: int = 0
     example: Any = None  # inputs and labels, if it uses the step call
@@ -36,8 +43,21 @@ def like(own: Any, stored: Any) -> Any:
     return stored.to(own.device) if is_pair else stored
 
 
+def refuse_changes(stored: Details, now: Details) -> None:
+    changes = engine.describe_changes(stored.for_engine(), now.for_engine())
+    if changes and engine.rank() == 0 and not _program.forces_resume:
+        raise InputError(
+            f"the checkpoint is that of another run: {changes}",
+            "choose another out=, start afresh with overwrite=True, or go on from the checkpoint "
+            "all the same with force_resume=True",
+        )
+
+
 class Bookmark:
-    def __init__(self, optimizers: Optimizers, keep: Sequence[Any]) -> None:
+    def __init__(self, optimizers: Optimizers, keep: Sequence[Any], details: Details) -> None:
+        self.details = details
+        self.script: ScriptState
+        self.data = b""  # of the checkpoint that is being saved
         self.optimizers = optimizers
         self.keep = keep
         self.place = Place()
@@ -48,21 +68,63 @@ class Bookmark:
             if stored["format"] > FORMAT:
                 raise InputError("the checkpoint is of a later version of Abreast")
             self.target = Place(**stored["place"])
+            refuse_changes(Details(**stored.get("details", {})), details)
         elif engine.resumes():
             raise InputError(
                 "the checkpoint is not that of a custom loop", "add overwrite=True to start afresh"
             )
 
+    def meet_script(self, own: dict[str, Any], hidden: Callable[[], Collection[int]]) -> None:
+        """When it first asks for an epoch or a batch, and so has made all that it trains with."""
+        self.script = ScriptState(own, lambda: {*hidden(), *map(id, self.keep)})
+        if self.stored is None or "script" not in self.stored:
+            return
+        refuse_changes(*map(Details, self.script.facts(self.stored["script"])))
+
+    def generators(self) -> list[Any]:
+        return [_random.get_state(), self.script.generator_states()]
+
+    def set_generators(self, states: list[Any]) -> None:
+        _random.set_state(states[0])
+        self.script.set_generator_states(states[1])
+
+    def loader_state(self, batches: Any) -> State:
+        loader = getattr(batches, "iterable", batches)  # inside a progress bar
+        roots = {} if _values.is_container(loader) else {"batches": loader}
+        return State(lambda: roots, self.script.hidden)
+
+    def begin_pass(self, batches: Any) -> None:
+        """If it is the checkpoint's, all that decides its order is put back as it then began."""
+        place, target, loader = self.place, self.target, self.loader_state(batches)
+        self.script.begin_pass()
+        if self.stored is not None:
+            self.restore()
+            place.batches = target.batches
+            self.set_generators([target.generators[0], target.script_generators])
+            loader.apply(target.loader)
+            if target.generators[1] is not None and getattr(batches, "generator", None):
+                batches.generator.set_state(target.generators[1])
+            if names := self.script.apart_names(self.stored.get("script", {"apart": [{}]})):
+                engine.note(
+                    f"{', '.join(names)} had a value for each worker, and the workers are not as "
+                    "many now; until the script next sets them, their sums are not the whole batch's"
+                )
+        place.generators, place.script_generators = (
+            [_random.get_state(), None],
+            self.generators()[1],
+        )
+        place.loader = loader.values(lambda *_: True)
+
+    def reach_batch(self) -> None:
+        """The first that this run gives. From now on the script goes its own way."""
+        if self.stored is not None and self.place.batches > 0:
+            self.restore()
+            _random.set_state(self.stored["generators"])
+        self.stored = None
+
     def holders(self) -> dict[str, Any]:
         """The optimizers' schedulers are found, because one left out would go wrong in silence."""
-        ours = {id(optimizer) for optimizer in self.optimizers.optimizers}
-        found = [
-            x
-            for x in gc.get_objects()
-            if issubclass(type(x), LRScheduler) and id(getattr(x, "optimizer", None)) in ours
-        ]
-        inner = {id(x) for outer in found for x in getattr(outer, "_schedulers", ())}
-        outermost = [x for x in found if id(x) not in inner]
+        outermost = attached_to(self.optimizers.optimizers)
         named = {type(x).__name__: x for x in outermost if all(x is not kept for kept in self.keep)}
         if len(named) < len([x for x in outermost if all(x is not kept for kept in self.keep)]):
             raise InputError(
@@ -83,11 +145,14 @@ class Bookmark:
         self.holders()
         self.scalers()
 
-    def save(self) -> bytes:
-        data = to_bytes(
+    def prepare(self) -> None:
+        """All workers call it before a checkpoint."""
+        self.data = to_bytes(
             {
                 "format": FORMAT,
-                "place": asdict(self.place),
+                "place": vars(self.place),
+                "details": vars(self.details),
+                "script": self.script.save(),
                 "generators": _random.get_state(),
                 "groups": [
                     {key: value for key, value in group.items() if key != "params"}
@@ -101,12 +166,11 @@ class Bookmark:
             }
         )
         try:
-            from_bytes(data)
+            from_bytes(self.data)
         except pickle.UnpicklingError:
             raise InputError(
                 "a scheduler, or something in keep=, has state that is not tensors and plain values"
             ) from None
-        return data
 
     def restore(self) -> None:
         """It may come more than once: the program may step a scheduler for epochs that it skips."""
@@ -129,3 +193,5 @@ class Bookmark:
             scaler.load_state_dict(state)
         for group, stored in zip(self.optimizers.groups, self.stored["groups"], strict=True):
             group.update(stored)
+        if "script" in self.stored:
+            self.script.restore(self.stored["script"])

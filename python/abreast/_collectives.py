@@ -1,6 +1,6 @@
 """Plain collectives, for the metrics of a custom loop. Every worker must make the same calls."""
 
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -20,12 +20,32 @@ def size() -> int:
     return engine.size() if _program.is_worker else 1
 
 
+class Gather(torch.autograd.Function):
+    """Every worker's loss may depend on every part, so a part's gradient is the sum of them all."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # The stand-in of a worker with no samples is no part of the batch.
+        context.is_idle, context.shape = _program.runs_on_stand_in, tensor.shape
+        is_stand_in = context.is_idle and tensor.shape[:1] == (1,)
+        return tuple(part.clone() for part in engine.gather(tensor[:0] if is_stand_in else tensor))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        sizes = [gradient.numel() for gradient in gradients]
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        theirs = engine.gather(torch.zeros_like(flat) if context.is_idle else flat)
+        own = torch.stack([each.split(sizes)[rank()] for each in theirs]).sum(0)
+        return own.view(context.shape) if own.numel() else own.new_zeros(context.shape)
+
+
 def all_gather(value: Number) -> list[Number]:
-    """Every worker's value, by rank. Tensors may differ in their first size."""
+    """Every worker's value, by rank. Tensors may differ in their first size, and keep gradients."""
     if not _program.is_worker:
         return [value]
     if isinstance(value, torch.Tensor):
-        return engine.gather(value)
+        is_traced = value.requires_grad and torch.is_grad_enabled()
+        return list(Gather.apply(value)) if is_traced else engine.gather(value)  # type: ignore[no-untyped-call]
     parts = engine.gather(torch.tensor(value, dtype=torch.float64))
     return [type(value)(part.item()) for part in parts]
 

@@ -38,6 +38,20 @@ def is_by_sample(source: Any) -> bool:
     )
 
 
+def is_stream(source: Any) -> bool:
+    return source is not None and not is_by_sample(source) and not is_batched(source)
+
+
+def has_small_numbers(leaf: Any) -> bool:
+    """Whether float32 holds all its whole numbers. A file is not read to see."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.is_floating_point() or has_small_numbers(leaf.numpy(force=True))
+    array = np.asarray(leaf)
+    if array.dtype.kind not in "iu":
+        return not is_path(leaf)
+    return bool(-(2**24) < array.min(initial=0) and array.max(initial=0) < 2**24)
+
+
 def check_source(source: Any) -> None:
     if type(source).__module__.startswith("tensorflow") or hasattr(source, "__next__"):
         raise InputError(
@@ -68,7 +82,7 @@ def as_files(tree: Any, folder: Path, name: str, by_name: bool) -> list[str] | N
     for index, leaf in enumerate(_trees.leaves(tree)):
         if not is_path(leaf):
             if isinstance(leaf, torch.Tensor):
-                leaf = (leaf.float() if leaf.is_floating_point() else leaf).numpy(force=True)
+                leaf = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
             array = np.asarray(leaf)
             if array.dtype.kind not in "biuf":
                 raise InputError(f"{name} must hold numbers, not {array.dtype}")

@@ -1,7 +1,9 @@
 """fit(), evaluate(), predict() and plan()."""
 
+import dataclasses
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,15 +14,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast import _data, _installation, _mixed_precision, _placement, _program, _trees
+from abreast import (
+    _calls,
+    _data,
+    _identity,
+    _installation,
+    _mixed_precision,
+    _placement,
+    _program,
+    _samples,
+    _trees,
+)
 from abreast._callbacks import Callbacks
 from abreast._keras_records import PORTING
+from abreast._module_trainee import ModuleTrainee
 from abreast._native import engine
 from abreast._options import spell
-from abreast._trainee import ModuleTrainee, Trainee
+from abreast._schedulers import take_schedulers
+from abreast._sources import Length
+from abreast._trainee import Trainee
 from abreast._weights import is_keras
 from abreast._worker import Cargo
-from abreast.errors import InputError
+from abreast.errors import InputError, NotFiniteError
 
 Report = dict[str, Any]
 IS_STALE = "_abreast_is_stale"
@@ -61,15 +76,27 @@ class Job:
             )
         self.folder = folder
         self.trainee = trainee_of(model)
-        self.cargo = Cargo(steps_per_epoch=options.pop("steps_per_epoch", None))
-        self.trainee.take_options(options, self.cargo, has_loss=task != engine.Task.predict)
+        self.cargo = cargo = Cargo(trains=task in (engine.Task.train, engine.Task.plan))
+        most = options.get("steps") if isinstance(options.get("steps"), int) else None
+        cargo.lengths = (
+            Length("steps_per_epoch", options.pop("steps_per_epoch", None), most),
+            Length("validation_steps", options.pop("validation_steps", None)),
+        )
+        self.trainee.take_options(options, cargo, has_loss=task != engine.Task.predict)
+        self.callbacks = list(options.pop("callbacks", ())) if task == engine.Task.train else []
+        if task == engine.Task.train:
+            others = cargo.objects() | {"callbacks": self.callbacks}
+            cargo.schedulers, by_epoch = take_schedulers(cargo.optimizer, options, others)
+            self.callbacks += by_epoch
+        forces_resume = task == engine.Task.train and bool(options.pop("force_resume", False))
         facts = self.take_data(x, y, options)
         if options.get("precision") is None and isinstance(model, torch.nn.Module):
             options["precision"] = _mixed_precision.precision_around(model)
         self.request = engine.Request(task, spell(options))
-        self.request.own.facts = facts
+        self.request.own.facts, self.request.own.forces_resume = facts, forces_resume
         self.request.own.has_data = self.cargo.data is not None
-        self.trainee.send(self.request, self.cargo, folder)
+        batch = _samples.first_batch(cargo.data, self.arrays) if self.trainee.layers else None
+        self.trainee.send(self.request, cargo, folder, batch)
         self.request.own.has_code = not self.cargo.is_empty()
 
     def take_data(self, x: Any, y: Any, options: dict[str, Any]) -> dict[str, str]:
@@ -99,6 +126,12 @@ class Job:
             facts[f"--{prefix.replace('_', '-')}x"] = _data.describe(source)
             arrays[f"{prefix}x"] = None
         self.check_data_options(options)
+        self.arrays = arrays["x"], arrays["y"], arrays["sample_weight"]
+        cargo.has_small_numbers = (
+            cargo.data is None
+            and cargo.validation is None
+            and all(map(_data.has_small_numbers, _trees.leaves([arrays["x"], arrays["val_x"]])))
+        )
         if arrays["x"] is not None:
             cargo.nesting.inputs, cargo.nesting.labels = _trees.outline(x), _trees.outline(y)
         for name, tree in arrays.items():
@@ -106,18 +139,26 @@ class Job:
         return facts
 
     def check_data_options(self, options: dict[str, Any]) -> None:
-        data = self.cargo.data
-        is_stream = data is not None and not _data.is_by_sample(data) and not _data.is_batched(data)
-        if (count := self.cargo.steps_per_epoch) is not None and (not is_stream or count < 1):
-            raise InputError(
-                "steps_per_epoch= is a count above 0, for data that is an iterable of batches"
-            )
-        if is_stream and options.get("shuffle"):
+        for source, length in zip(
+            (self.cargo.data, self.cargo.validation), self.cargo.lengths, strict=True
+        ):
+            if length.given is not None and (not _data.is_stream(source) or length.given < 1):
+                raise InputError(
+                    f"{length.option}= is a count above 0, for data that is an iterable of batches"
+                )
+        if _data.is_stream(self.cargo.data) and options.get("shuffle"):
             raise InputError(
                 "shuffle=True cannot reorder an iterable of batches", "shuffle inside it"
             )
         if self.cargo.validation is not None and options.get("validation_split"):
             raise InputError("give data to validate on, or validation_split, but not both")
+
+    def describe_data(self) -> dict[str, str]:
+        sources = {"the data": self.cargo.data, "the validation data": self.cargo.validation}
+        facts = {x.option: str(x.given) for x in self.cargo.lengths if x.given}
+        for name, source in sources.items():
+            facts |= {} if source is None else _identity.describe_data(source, name)
+        return facts
 
     def run(self, callbacks: Callbacks | None = None, draft: int = -1) -> Any:
         command = (
@@ -153,31 +194,70 @@ def fit(
 
     The options are those of `abreast train`, such as epochs=, batch_size=, devices= and out=.
     Besides names, loss=, metrics= and optimizer= take the framework's own objects. There are also
-    shuffle=, validation_data=, steps_per_epoch= and init=; docs/python.md has them all.
+    shuffle=, validation_data=, scheduler_interval= and a few more; docs/python.md has them all.
 
     Returns the report, as report.json has it. Under a cluster's launcher only the chief has one.
     """
-    with job_for(engine.Task.train, model, x, y, options) as job:
-        request, trainee, draft = job.request, job.trainee, job.folder / "draft"
+    with job_for(engine.Task.train, model, x, y, options | {"callbacks": callbacks}) as job:
+        request, trainee = job.request, job.trainee
+        earlier = _calls.earlier(trainee)
+        request.own.stream, earlier.count = earlier.count, earlier.count + 1
         if not request.out and trainee.layers:
-            request.out, request.own.is_out_temporary = str(job.folder / "out"), True
-        hooks = Callbacks(callbacks, trainee, draft)
-        request.own.reviews = hooks.reviews()
-        rank, tasks = request.task_among_hosts()
+            with temporary_out() as request.out:
+                request.own.is_out_temporary = True
+                return train(job)
+        details = _calls.describe(trainee, request.out)
+        whole = dataclasses.replace(details, code=details.code | job.describe_data())
+        request.own.details = whole.for_engine()
+        try:
+            return train(job)
+        finally:
+            _calls.note_return(trainee, request.out, details)
+
+
+@contextmanager
+def temporary_out() -> Iterator[str]:
+    """If the job is stopped or fails, its checkpoints stay, and it has said where."""
+    out = Path(tempfile.mkdtemp(prefix="abreast-"))
+    try:
+        yield str(out)
+    except BaseException:
+        if not (out / "checkpoints").exists():
+            shutil.rmtree(out)
+        raise
+    shutil.rmtree(out)
+
+
+def train(job: Job) -> Report | None:
+    request, trainee, draft, out = (
+        job.request,
+        job.trainee,
+        job.folder / "draft",
+        Path(job.request.out),
+    )
+    hooks = Callbacks(job.callbacks, trainee, draft, out)
+    request.own.reviews = hooks.reviews()
+    rank, tasks = request.task_among_hosts()
+    began = {file: file.stat().st_mtime_ns for file in out.glob("model.*")}
+    try:
         with draft.open("w+b") as file:
             report: Report | None = job.run(hooks, file.fileno())
-        if rank != 0:
-            if draft.stat().st_size > 0:
-                trainee.load_draft(draft)
-            elif trainee.layers:
-                vars(model)[IS_STALE] = True
-            return None
-        report = report or json.loads((Path(request.out) / "report.json").read_text())
-        # The other hosts' optimizers would not have this one's state, were fit() called again.
-        trainee.load_result(Path(request.out), with_optimizer=tasks == 1)
-        _placement.note_devices(trainee.layers, report)
-        hooks.end()
-        return report
+    except NotFiniteError:
+        if any(began.get(file) != file.stat().st_mtime_ns for file in out.glob("model.*")):
+            trainee.load_result(out, None)  # the best weights
+        raise
+    if rank != 0:
+        if draft.stat().st_size > 0:
+            trainee.load_draft(draft)
+        elif trainee.layers:
+            vars(trainee.model)[IS_STALE] = True
+        return None
+    report = report or json.loads((out / "report.json").read_text())
+    # The other hosts' optimizers would not have this one's state, were fit() called again. And the
+    # callbacks have had the last word.
+    trainee.load_result(out, report["steps"] if tasks == 1 and not hooks.has_ended else None)
+    _placement.note_devices(trainee.layers, report)
+    return report
 
 
 def evaluate(model: Any, x: Any = None, y: Any = None, **options: Any) -> dict[str, float] | None:

@@ -2,20 +2,19 @@
 
 import functools
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import h5py
 import keras
 import torch
 from torch import Tensor
 
-from abreast._keras_records import is_code
+from abreast._keras_records import LIVE
+from abreast._keras_variables import paths_in
 from abreast._native import engine
-from abreast._weights import Weights
+from abreast._state import State
+from abreast._weights import Weight, Weights
 from abreast.errors import InputError
 
 Flow = tuple[int, int | None]  # a value, and its mask
@@ -40,7 +39,8 @@ def shared_normalization(self: Any, inputs: Tensor, training: Any = None, mask: 
     ).movedim(1, self.axis)
 
 
-keras.layers.BatchNormalization.call = shared_normalization
+def share_normalization() -> None:
+    keras.layers.BatchNormalization.call = shared_normalization
 
 
 def reseed(layer: Any) -> None:
@@ -59,20 +59,21 @@ def call(layer: Any, args: list[Any], kwargs: dict[str, Any], training: bool) ->
 
 
 def stored_paths(layer: Any) -> list[str]:
-    """Where Keras keeps each weight in a file, as a file of marked ones shows."""
-    for index, variable in enumerate(layer.weights):
-        variable.assign(torch.full(variable.shape, float(index)))
-    paths = {}
+    paths = paths_in(layer)
+    for variable in (x for x in layer.weights if id(x) not in paths):
+        raise InputError(f"Keras does not save {variable.path} as it is, so it cannot be trained")
+    return [paths[id(variable)] for variable in layer.weights]
 
-    def note(path: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.size:
-            paths[int(item[(0,) * item.ndim])] = path
 
-    with tempfile.TemporaryDirectory() as folder:
-        keras.saving.save_weights(layer, file := Path(folder) / "marked.weights.h5")
-        with h5py.File(file) as stored:
-            stored.visititems(note)
-    return [paths[index] for index in range(len(layer.weights))]
+def role_of(weight: Weight) -> engine.Role:
+    if weight.is_statistic:
+        return engine.Role.statistic
+    return engine.Role.frozen if weight.is_buffer else engine.Role.trainable
+
+
+def in_engine_type(tensor: Tensor) -> Tensor:
+    """float32 would round these."""
+    return tensor if tensor.dtype in (torch.int32, torch.int64, torch.float64) else tensor.float()
 
 
 def with_tensors(record: Any, tensors: Iterator[Tensor]) -> Any:
@@ -108,10 +109,12 @@ class Use:
     layer: Any
     arguments: Any
     masked: list[bool]  # by input
+    only_infers: bool
 
     def outputs(
         self, given: list[Tensor], training: bool
     ) -> tuple[list[Tensor], list[Tensor | None]]:
+        training = training and not self.only_infers
         masks = iter(given[len(self.masked) :])
         own = [next(masks) != 0 if is_masked else None for is_masked in self.masked]
         inputs = list(map(with_mask, given, own))
@@ -130,26 +133,22 @@ class Use:
         # Each sample carries the mean, so the batch's is the mean of its parts' by their sizes.
         sums = [torch.as_tensor(loss).sum() for loss in getattr(self.layer, "losses", [])]
         penalty = [sum(sums[1:], sums[0]).expand(len(given[0]))] if sums else []
-        return [tensor.float() for tensor in outputs + masks + penalty]
+        return [*map(in_engine_type, outputs), *(tensor.float() for tensor in masks + penalty)]
 
 
 class KerasCode:
-    def __init__(self, own: dict[str, Any]) -> None:
-        self.own = own
-        self.device = torch.device(engine.device())
-        self.layers: dict[str, tuple[Any, list[str]]] = {}
+    """A trial runs in the user's own process, on objects that it must leave as they were."""
+
+    def __init__(self, live: list[Any], device: torch.device, is_trial: bool = False) -> None:
+        self.live = live
+        self.device = device
+        self.is_trial = is_trial
 
     def for_engine(self) -> engine.CustomCode:
-        return engine.CustomCode(
-            lambda text: is_code(json.loads(text), self.own), self.add_layer, self.criterion
-        )
+        def is_live(text: str) -> bool:
+            return isinstance(record := json.loads(text), dict) and LIVE in record
 
-    def make(self, record: dict[str, Any]) -> Any:
-        if record["class_name"] == "Lambda":
-            name, arguments = record["config"]["name"], record["config"].get("arguments")
-            return keras.layers.Lambda(self.own[f"Lambda {name}"], arguments=arguments, name=name)
-        record = {key: value for key, value in record.items() if key != "compile_config"}
-        return keras.saving.deserialize_keras_object(record, custom_objects=self.own)
+        return engine.CustomCode(is_live, self.add_layer, self.criterion)
 
     def add_layer(
         self,
@@ -161,40 +160,42 @@ class KerasCode:
         trainable: bool,
         inputs: list[Flow],
     ) -> tuple[list[Flow], list[tuple[int, str]], list[int]]:
-        layer, paths = self.layers.get(scope) or (self.make(json.loads(text)), [])
-        record = json.loads(text)["config"]
-        if isinstance(layer, keras.Layer) and not (trainable and record.get("trainable", True)):
+        record = json.loads(text)
+        layer = self.live[record[LIVE]]
+        learns = trainable and record["config"].get("trainable", True)
+        if isinstance(layer, keras.Layer) and not (learns or self.is_trial):
             layer.trainable = False
-        use = Use(
-            layer, arguments and json.loads(arguments), [mask is not None for _, mask in inputs]
-        )
+        masked = [mask is not None for _, mask in inputs]
+        use = Use(layer, arguments and json.loads(arguments), masked, self.is_trial)
         values = [value for value, _ in inputs] + [mask for _, mask in inputs if mask is not None]
 
         def examples() -> list[Tensor]:
             return [graph.made_up(value).to(self.device, copy=True) for value in values]
 
-        with torch.no_grad():
-            outputs, known = use.outputs(examples(), training=True)
-            shaped = use.run(examples(), training=True)
+        weights = Weights(layer)
+        weights.bind(
+            [weight.tensor.detach().to(self.device, copy=True) for weight in weights.stored]
+        )
+        try:
+            with torch.no_grad(), State(lambda: {"layer": layer}, weights.ids).preserved():
+                outputs, known = use.outputs(examples(), training=True)
+                shaped = use.run(examples(), training=True)
+        finally:
+            weights.bind([])
         if any(tensor.shape[:1] != (2,) for tensor in shaped):
             raise InputError(f"layer '{name}' must give tensors with the batch as their first axis")
-        weights = Weights(layer)
-        if weights.stored and not paths:
-            paths = stored_paths(layer)
-        self.layers[scope] = layer, paths
+        paths = stored_paths(layer) if weights.stored else []
 
         first_new = graph.parameter_count
         ids = [
-            graph.add_parameter(
-                f"{scope}/{path}",
-                list(weight.shape),
-                engine.Role.statistic if weight.is_buffer else engine.Role.trainable,
-            )
+            graph.add_parameter(f"{scope}/{path}", list(weight.shape), role_of(weight), False)
             for weight, path in zip(weights.stored, paths, strict=True)
         ]
-        for weight in weights.stored:  # which are the engine's from now on
+        for weight in [] if self.is_trial else weights.stored:  # which are the engine's from now on
             weight.move(torch.zeros((), device=self.device).expand(weight.shape))
-        made = graph.add_node([name], "", weights.bind, use.run, values, ids, [], shaped)
+        made = graph.add_node(
+            [name], "", weights.bind, use.run, values, ids, [], shaped, False, False
+        )
 
         rest = iter(made[len(outputs) :])
         passed = {id(mask): flow[1] for mask, flow in zip(known, inputs, strict=True)} | {
@@ -209,7 +210,7 @@ class KerasCode:
         return list(zip(made, masks, strict=False)), new, list(rest)
 
     def criterion(self, text: str) -> Callable[[Tensor, Tensor], Tensor]:
-        made = self.make(json.loads(text))
+        made = self.live[json.loads(text)[LIVE]]
         if isinstance(made, keras.metrics.Metric):
             raise InputError(
                 f"the metric '{made.name}' keeps a state of its own, which cannot be "

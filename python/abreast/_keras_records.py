@@ -8,6 +8,7 @@ from typing import Any
 from abreast._native import engine
 from abreast.errors import InputError
 
+LIVE = "abreast_object"  # in a record: which of the objects that the workers get it stands for
 PORTING = "write it with keras.ops instead; docs/python.md ports a layer and a GradientTape loop"
 
 
@@ -18,6 +19,10 @@ def records_in(value: Any) -> Iterator[dict[str, Any]]:
         value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     ):
         yield from records_in(item)
+
+
+def is_model_record(record: dict[str, Any]) -> bool:
+    return record["class_name"] in ("Sequential", "Functional") and "layers" in record["config"]
 
 
 def is_code(record: Any, own: Collection[str]) -> bool:

@@ -1,9 +1,12 @@
-"""A Keras model, as fit() sends it off and brings its weights back."""
+"""A Keras model, as fit() sends it off and brings it back."""
 
 import json
+import random
+import shutil
+import sys
 import tempfile
-import warnings
 import zipfile
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -11,10 +14,16 @@ from unittest.mock import patch
 
 import keras
 
-from abreast import _placement, _trees
-from abreast._keras_records import PORTING, home_of, is_code, records_in, refuse_tensorflow
+from abreast import _identity, _placement, _self_check, _trees, _values
+from abreast._keras_archive import Archive
+from abreast._keras_check import KerasCheck
+from abreast._keras_identity import describe_keras
+from abreast._keras_rebuilding import Rebuilt
+from abreast._keras_records import PORTING, home_of, refuse_tensorflow
+from abreast._keras_variables import paths_in
 from abreast._native import engine
-from abreast._trainee import Trainee, is_named, structure
+from abreast._state import State
+from abreast._trainee import Trainee, is_named, stored_bytes, structure
 from abreast._worker import Cargo
 from abreast.errors import InputError
 
@@ -36,16 +45,6 @@ def layers_in(model: Any, prefix: str = "") -> dict[str, Any]:
         elif not isinstance(layer, keras.layers.InputLayer):
             found[prefix + layer.name] = layer
     return found
-
-
-def with_a_name(function: Any) -> Any:
-    """Keras would store a lambda as bytecode, without the names that it uses."""
-    if getattr(function, "__name__", "") != "<lambda>":
-        return function
-    name = f"lambda_{function.__code__.co_firstlineno}"
-    return FunctionType(
-        function.__code__, function.__globals__, name, function.__defaults__, function.__closure__
-    )
 
 
 def port_names(ports: Any) -> list[str] | None:
@@ -73,7 +72,28 @@ class KerasTrainee(Trainee):
                     "write it as a custom loop, with abreast.Loop",
                 )
         self.layers = layers_in(model)
-        self.keeps_optimizer = True
+        self.keeps_optimizer = self.keeps_state = self.keeps_loss = True
+        self.archive: Archive
+        self.first_options: dict[str, Any] = {}  # of the optimizer
+        self.known_options: dict[str, Any] = {}
+
+    @property
+    def optimizer(self) -> Any:
+        """The one that the engine's stands for, if any."""
+        optimizer = getattr(self.model, "optimizer", None) if self.keeps_optimizer else None
+        return getattr(optimizer, "inner_optimizer", optimizer)
+
+    @property
+    def rate(self) -> float | None:
+        optimizer = getattr(self.model, "optimizer", None)
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        has_rate = optimizer is not None and not callable(getattr(inner, "_learning_rate", 0))
+        return float(optimizer.learning_rate) if optimizer is not None and has_rate else None
+
+    @rate.setter
+    def rate(self, rate: float | None) -> None:
+        if rate is not None and self.rate is not None:
+            self.model.optimizer.learning_rate = rate
 
     def compiled_with(self) -> dict[str, Any]:
         arguments = self.model._compile_config.config if self.model.compiled else {}
@@ -90,20 +110,16 @@ class KerasTrainee(Trainee):
             raise InputError(
                 "a Keras model takes a Keras optimizer", "a torch.optim one works in abreast.Loop"
             )
-        arguments = self.compiled_with() | objects
-        scores = _trees.leaves(
-            [arguments.get(name) for name in ("loss", "metrics", "weighted_metrics")]
-        )
-        if objects or any(with_a_name(score) is not score for score in scores):
-            self.model.compile(
-                **{
-                    name: keras.tree.map_structure(with_a_name, value)
-                    for name, value in arguments.items()
-                }
-            )
-        self.keeps_optimizer = all(
-            options.get(name) is None for name in ("optimizer", "schedule", "freeze")
-        )
+        if objects:
+            self.model.compile(**self.compiled_with() | objects)
+
+        def are_absent(*names: str) -> bool:
+            return all(options.get(name) is None for name in names)
+
+        self.keeps_optimizer = are_absent("optimizer")
+        self.keeps_state = are_absent("optimizer", "schedule", "freeze")
+        self.keeps_loss = has_loss and are_absent("loss") and bool(self.compiled_with().get("loss"))
+        self.state = State(cargo.objects, lambda: set(map(id, self.model.weights)))
         if is_graph(self.model):
             functional = getattr(self.model, "_functional", None) or self.model
             cargo.nesting.input_names = port_names(functional.input)
@@ -127,18 +143,31 @@ class KerasTrainee(Trainee):
                 if is_storable and home_of(code) != "keras" and not hasattr(code, "__wrapped__"):
                     refuse_tensorflow(code, title or code.__name__)
                     found |= {code.__name__: code, keras.saving.get_registered_name(code): code}
-            if isinstance(holder, keras.layers.Lambda):
-                found[f"Lambda {holder.name}"] = holder.function
         return found
 
-    def send(self, request: engine.Request, cargo: Cargo, folder: Path) -> None:
-        cargo.keras_code = self.own_code()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*lambda")
-            self.model.save(folder / "model", zipped=False)
-        config = json.loads((folder / "model" / "config.json").read_text())
-        cargo.needs_keras = any(is_code(record, cargo.keras_code) for record in records_in(config))
-        request.model = str(folder / "model")
+    def undecayed(self) -> list[str]:
+        if self.optimizer is None or not self.optimizer.weight_decay:
+            return []
+        spared = [
+            x for x in self.model.trainable_weights if not self.optimizer._use_weight_decay(x)
+        ]
+        paths = paths_in(self.model) if spared else {}
+        return [paths[id(variable)] for variable in spared]
+
+    def send(self, request: engine.Request, cargo: Cargo, folder: Path, batch: Any) -> None:
+        exact_types = {"float64"} | (set() if cargo.has_small_numbers else {"int32", "int64"})
+        self.archive = Archive(self.model, self.own_code(), exact_types)
+        self.archive.write(folder / "model", is_general=False)
+        request.model, request.undecayed = str(folder / "model"), self.undecayed()
+        self.first_options = self.optimizer_options()
+        if batch is not None:
+            self.check(cargo, folder / "model", batch)
+        cargo.keras_objects = self.archive.live
+        if keras.backend.backend() != "torch":
+            pairs = zip(self.archive.live, self.archive.records, strict=True)
+            cargo.keras_objects = [
+                Rebuilt.of(x, record, self.archive.own_code) for x, record in pairs
+            ]
         request.own.model_name = self.model.name
         kinds = [type(layer).__name__ for layer in self.layers.values()]
         shapes = [tuple(weight.shape) for weight in self.model.weights]
@@ -146,29 +175,119 @@ class KerasTrainee(Trainee):
         for layer, device in reversed(_placement.rules_for(self.layers)):
             request.place_first(layer, device)
 
-    def load(self, file: Path, with_optimizer: bool) -> None:
-        optimizer = getattr(self.model, "optimizer", None)
-        if optimizer is not None and with_optimizer and self.keeps_optimizer:
-            if not optimizer.built:
-                optimizer.build(self.model.trainable_variables)
-            self.model.load_weights(file)
+    def check(self, cargo: Cargo, folder: Path, batch: Any) -> None:
+        """Takes the general path if the built-in one is not Keras', and stops if neither is."""
+        is_torch = keras.backend.backend() == "torch"
+        if self.archive.live and not is_torch:  # whose code runs only in the workers
             return
-        with patch.dict(vars(self.model), optimizer=None):
-            self.model.load_weights(file)
+        check = KerasCheck(self.model, batch, self.keeps_loss, cargo.trains)
+        expected = _self_check.try_to_observe(check)
+        if isinstance(expected, str):
+            print(f"note: {expected}", file=sys.stderr)
+            return
 
-    def load_draft(self, file: Path) -> None:
+        def difference() -> str | None:
+            has_own = cargo.trains and self.optimizer is not None
+            return check.difference(
+                expected,
+                folder,
+                self.archive.live,
+                cargo.nesting,
+                self.undecayed() if has_own else None,
+            )
+
+        try:
+            found = difference()
+        except InputError:  # the job itself says that better, or has options that mend it
+            return
+        if found and is_torch and not found.startswith("the update"):
+            print(
+                f"note: with the engine's own layers and losses, {found}; Keras' will run instead",
+                file=sys.stderr,
+            )
+            shutil.rmtree(folder)
+            self.archive.write(folder, is_general=True)
+            found = difference()
+        if found:
+            raise InputError(
+                f"the engine would not train {self.model.name} as Keras does: {found}",
+                "a loss may read only its labels and the outputs, and an optimizer must be Keras' "
+                "own. A loop of your own, with abreast.Loop, runs any Keras model as it is",
+            )
+        if self.archive.live:
+            cargo.check, cargo.expected = check, expected
+
+    def describe(self, are_weights_fixed: bool) -> _identity.Details:
+        return describe_keras(self.archive, self.optimizer, self.undecayed(), are_weights_fixed)
+
+    def seed_state(self) -> tuple[int, str] | None:
+        """Keras' initializers draw their seeds from Python's generator."""
+        seed = keras.src.backend.common.global_state.get_global_attribute("global_random_seed")
+        return None if seed is None else (seed, _identity.fingerprint(random.getstate()))
+
+    def weights(self) -> list[Any]:
+        """The rate goes its own way."""
+        has_state = self.keeps_state and self.optimizer is not None
+        state = self.model.optimizer.variables if has_state else []
+        return [*self.model.weights, *(x for x in state if x.name != "learning_rate")]
+
+    def ids(self) -> set[int]:
+        return super().ids() | set(map(id, self.model._flatten_layers()))
+
+    def fixed_settings(self) -> dict[str, Any]:
+        built_in = State(lambda: {x.name: x for x in self.archive.built_in}, self.state.hidden)
+        settings = {
+            f"{path}.{key}": _values.mark(value) if is_plain else id(value)
+            for (path, key), _, value, is_plain in built_in.entries()
+            if not isinstance(value, dict | list | tuple)
+        }
+        learning = {f"whether {x.path} learns": x.trainable for x in self.model.weights}
+        compiled = id(getattr(self.model, "_compile_loss", None)), id(self.optimizer)
+        return learning | settings | {"what the model is compiled with": compiled}
+
+    def built_in_optimizer(self) -> dict[str, Any]:
+        return {} if self.optimizer is None else {"optimizer": self.optimizer}
+
+    def optimizer_options(self) -> dict[str, Any]:
+        config = {} if self.optimizer is None else self.optimizer.get_config()
+        return {key: value for key, value in config.items() if key != "learning_rate"}
+
+    def forget_optimizer_changes(self) -> None:
+        self.known_options = self.first_options
+
+    def optimizer_changes(self) -> str:
+        known, self.known_options = self.known_options, self.optimizer_options()
+        changes = {key: x for key, x in self.known_options.items() if x != known[key]}
+        return json.dumps(changes, default=float) if changes else ""
+
+    def optimizer_in_file(self, is_there: bool) -> AbstractContextManager[Any]:
+        optimizer = getattr(self.model, "optimizer", None)
+        if optimizer is None or not (is_there and self.keeps_state):
+            return patch.dict(vars(self.model), optimizer=None)
+        if not optimizer.built:
+            optimizer.build(self.model.trainable_variables)
+        return nullcontext()
+
+    def load_weights(self, file: Path) -> None:
         import h5py
 
         with h5py.File(file) as stored:
             suffix = ".h5" if "model_weights" in stored else ".weights.h5"
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, self.optimizer_in_file(True):
             (link := Path(folder) / f"draft{suffix}").symlink_to(file)
-            self.load(link, with_optimizer=True)
+            self.model.load_weights(link)
 
-    def load_result(self, out: Path, with_optimizer: bool) -> None:
+    def save_weights(self, file: Path) -> None:
+        with tempfile.TemporaryDirectory() as folder, self.optimizer_in_file(True):
+            self.model.save_weights(saved := Path(folder) / "changed.weights.h5")
+            shutil.copyfile(saved, file)
+
+    def load_result(self, out: Path, step: int | None) -> None:
         files = [file for file in (out / "model.keras", out / "model.h5") if file.exists()]
         file = max(files, key=lambda file: file.stat().st_mtime_ns)
-        self.load(file, with_optimizer=zipfile.is_zipfile(file))
+        with self.optimizer_in_file(zipfile.is_zipfile(file)):
+            self.model.load_weights(file)
+        self.load_objects(b"" if step is None else stored_bytes(out, "own/objects", step))
 
     def for_callbacks(self) -> Any:
         return self.model

@@ -1,23 +1,30 @@
 """Custom training loops."""
 
 import atexit
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from abreast import (
     _example,
+    _files,
+    _identity,
+    _input_types,
     _losses,
     _mixed_precision,
     _placement,
     _program,
     _random,
+    _script,
     _shares,
+    _split,
     _trees,
 )
 from abreast._bookmark import Bookmark
@@ -26,6 +33,7 @@ from abreast._keras_records import PORTING
 from abreast._module import ModuleModel
 from abreast._native import engine
 from abreast._optimizers import Optimizers
+from abreast._passes import Pass
 from abreast._sources import Nesting
 from abreast.errors import InputError, UserCodeError
 
@@ -78,10 +86,15 @@ class Loop:
                 PORTING,
             )
         _program.start(**options)
+        companions = {f"optimizer{index or ''}": x for index, x in enumerate(optimizers)}
+        details = _identity.Details()
+        if engine.was_given("out"):
+            details = _identity.describe_module(model, companions, _program.is_seeded)
         self._model = ModuleModel(model, Nesting(), init)
         self._optimizers = Optimizers(optimizers, self._model.weights)
         self._model.after_adopting = self._optimizers.follow_weights
-        self._bookmark = Bookmark(self._optimizers, keep)
+        self._model.companions, self._model.settings = companions, self._optimizers.settings
+        self._bookmark = Bookmark(self._optimizers, keep, details)
         self._place = self._bookmark.place
         self._engine: engine.Loop | None = None
         self._free_form: engine.FreeForm | None = None
@@ -90,7 +103,8 @@ class Loop:
         self._is_in_pass = self._is_in_backward = self._may_save = False
         self._learning: list[bool] = []
         self._report: dict[str, Any] | None = None
-        self._hooks: list[Any] = []
+        self._until_finish = ExitStack()
+        self._main_frame = next(iter(_script.frames()), None)
         atexit.register(self._finish_at_exit)
         if not self._model.is_meta:
             try:
@@ -117,8 +131,13 @@ class Loop:
             )
         self._plan_again()
         self._place.epoch, self._place.passes = target.epoch, target.first_pass
+        if target.epoch_generators and self._bookmark.stored is not None:
+            self._bookmark.set_generators(target.epoch_generators)
+        if target.is_final and target.first_pass == target.passes:
+            self._bookmark.stored = None  # no part of an epoch is left to go through again
         while self._place.epoch < count:
             self._place.first_pass = self._place.passes
+            self._place.epoch_generators = self._bookmark.generators()
             yield self._place.epoch
             self._end_pass()
             self._place.epoch += 1
@@ -126,9 +145,7 @@ class Loop:
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """One pass for the step call: the whole batches, less those behind a checkpoint."""
-        for batch in self._go_through(batches, lambda skipped: islice(batches, skipped, None)):
-            self._may_save = True
-            yield batch
+        return Pass(self._whole_batches(batches), lambda: self._place.batches)
 
     def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
         """Steps the optimizer on loss(model(x), y), under any plan, and returns that loss."""
@@ -153,6 +170,7 @@ class Loop:
                     "set its group's learning rate to 0 instead, or use loop.shares()",
                 )
             may_save, self._may_save = self._may_save, False
+            inputs = self._model.in_own_types(inputs)
             return loop.step(_losses.measuring(self._model, loss), inputs, labels, may_save)
 
     def predict(self, x: Any) -> Any:
@@ -165,16 +183,21 @@ class Loop:
             self._model.move_whole(self.device)
             inputs = [tensor.to(self.device) for tensor in self._take(x, None)[0]]
             with _random.torch_set_aside(), torch.no_grad():
-                return self._model.call(inputs, training=False)
+                call = functools.partial(self._model.call, training=False)
+                return _input_types.in_types_that_work(call, inputs)[1]
         with self._in_engine():
-            return self._model.outputs.nest(self._engine.predict(_trees.tensors(x)))
+            return self._model.outputs.nest(
+                self._engine.predict(self._model.in_own_types(_trees.tensors(x)))
+            )
 
     def shares(self, batches: Iterable[Batch], *, training: bool = True) -> Iterator[Batch]:
         """One pass for a loop that runs the model itself: this worker's share of each batch.
 
         With training=False it only divides them, and gives nothing to a worker with no samples.
         """
-        return self._train_on(batches) if training else self._divide(batches)
+        if not training:
+            return self._divide(batches)
+        return Pass(self._train_on(batches), lambda: self._place.batches)
 
     def backward(self, loss: Any, *, retain_graph: bool = False) -> float:
         """In place of loss.backward(): .grad gets the whole batch's gradient. Returns its loss."""
@@ -195,15 +218,8 @@ class Loop:
         The model then has all its trained weights. A script that simply ends is finished too.
         """
         if self._report is None:
-            self._plan_again()
-            self._end_pass()
-            if self._engine is None:
-                raise UserCodeError("the loop has taken no step")
-            self._bookmark.restore()
-            self._place.generators = [_random.get_state(), None]
-            text, weights = self._engine.finish()
-            for hook in self._hooks:
-                hook.remove()
+            text, weights = self._wind_up().finish()
+            self._until_finish.close()
             self._model.weights.load(weights)
             if any(weight.tensor.device != self.device for weight in self._model.weights.stored):
                 self._model.model.cpu()
@@ -211,10 +227,27 @@ class Loop:
             _placement.note_devices(self._model.layers, self._report)
         return self._report
 
+    def _wind_up(self) -> engine.Loop:
+        self._plan_again()
+        self._end_pass()
+        if self._engine is None:
+            raise UserCodeError("the loop has taken no step")
+        self._bookmark.restore()
+        place, generators = self._place, self._bookmark.generators()
+        place.generators, place.script_generators = [generators[0], None], generators[1]
+        place.epoch_generators, place.loader, place.is_final = generators, {}, True
+        return self._engine
+
     def _finish_at_exit(self) -> None:
+        """Python does not say here what status a sys.exit() has."""
         try:
-            if self._engine is not None:
+            if self._engine is None or self._report is not None:
+                return
+            if self._main_frame is None or _script.has_returned(self._main_frame):
                 self.finish()
+            else:
+                is_whole = not self._is_in_pass  # or a rerun would leave out the rest of the pass
+                self._wind_up().finish_if_exit_is_clean(is_whole)
         except Exception as error:
             _program.fail(error)
 
@@ -238,29 +271,36 @@ class Loop:
             engine.set_memory_hint(USE_THE_STEP_CALL)
             if placed := _placement.rules_for(model.layers):
                 raise InputError(f"'{placed[0][0]}' is placed on {placed[0][1]}", USE_THE_STEP_CALL)
+        model.companions["loss"] = loss
         with _random.set_aside():
             self._engine = loop = engine.Loop(
                 model.describe(inputs, optimizers.ids),
-                optimizers.for_engine(lambda: model.gradients, self._bookmark.save),
+                optimizers.for_engine(lambda: model.gradients, lambda: self._bookmark.data),
                 optimizers.rate,
                 self._place.batch_size,
                 _losses.measuring(model, loss) if loss else None,
                 labels,
+                self._bookmark.prepare,
             )
+        _files.writer.take_over()
         tensors = [weight.tensor for weight in model.weights.stored]
         self._learning = [tensor.requires_grad for tensor in tensors]
         if loss is None:
             self._free_form = engine.FreeForm(loop, tensors)
-            self._hooks = [
-                t.register_post_accumulate_grad_hook(self._check_backward)  # type: ignore[no-untyped-call]
-                for t in tensors
-                if t.requires_grad
-            ]
+            optimizers.saves_gradients = True
+            for tensor in (x for x in tensors if x.requires_grad):
+                hook = tensor.register_post_accumulate_grad_hook(self._check_backward)  # type: ignore[no-untyped-call]
+                self._until_finish.enter_context(hook)
+        else:
+            self._until_finish.enter_context(_split.whole_state(model.weights))
         loop.begin_epoch(self._place.passes + 1, self._place.batches, self._length)
         return loop
 
     def _plan_again(self) -> None:
         """After a restart, so that the model has its weights before the program next uses it."""
+        if not hasattr(self._bookmark, "script"):
+            own = {"model": self._model.model, **self._model.companions}
+            self._bookmark.meet_script(own, self._model.hidden)
         if self._engine is None and self._bookmark.stored is not None:
             target = self._bookmark.target
             self._place.example, self._place.batch_size = target.example, target.batch_size
@@ -298,27 +338,23 @@ class Loop:
         if place.passes < bookmark.target.passes:
             place.passes += 1
             return
-        generator = getattr(batches, "generator", None)
-        stored = bookmark.stored
-        if stored is not None:
-            bookmark.restore()
-            bookmark.stored, place.batches = None, bookmark.target.batches
-            _random.set_state(bookmark.target.generators[0])
-            if generator is not None and bookmark.target.generators[1] is not None:
-                generator.set_state(bookmark.target.generators[1])
-        place.generators = [_random.get_state(), generator and generator.get_state()]
+        bookmark.begin_pass(batches)
         self._length = length_of(batches)
         self._is_in_pass = True
         if self._engine:
             self._engine.begin_epoch(place.passes + 1, place.batches, self._length)
         for item in begin(place.batches):
-            if stored is not None and place.batches > 0:
-                _random.set_state(stored["generators"])
-            stored = None
+            bookmark.reach_batch()
             yield item
             self._end_step()
             place.batches += 1
+        bookmark.reach_batch()
         self._end_pass()
+
+    def _whole_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in self._go_through(batches, lambda skipped: islice(batches, skipped, None)):
+            self._may_save = True
+            yield batch
 
     def _train_on(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         def divide(size: int) -> tuple[int, int]:
@@ -334,12 +370,13 @@ class Loop:
         ):
             form: engine.FreeForm = self._free_form  # type: ignore[assignment]
             seed = form.begin(share.size, share.begin, share.end, share.mark)
-            self._share = share
+            self._share, _program.runs_on_stand_in = share, share.end == share.begin
             try:
                 with _random.torch_set_aside():
                     self._model.seed(seed)
                     yield _shares.on_device(share.batch, self.device)
             finally:
+                _program.runs_on_stand_in = False
                 form.pause()
 
     def _divide(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -350,12 +387,13 @@ class Loop:
             batches, 0, lambda n: (n * rank // count, n * (rank + 1) // count)
         ):
             if share.end > share.begin:
-                yield _shares.on_device(share.batch, self.device)
+                with patch.object(_files.writer, "appends_apart", True):
+                    yield _shares.on_device(share.batch, self.device)
 
 
 def length_of(batches: Any) -> int:
     """Or 0. A DataLoader claims one even if its data set has none."""
     try:
         return len(batches)
-    except TypeError:
+    except (TypeError, OverflowError):
         return 0

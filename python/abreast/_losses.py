@@ -1,13 +1,13 @@
 """Losses and metrics that are Python functions."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast import _trees
+from abreast import _input_types, _trees
 from abreast._module import ModuleModel
 from abreast._native import engine
 from abreast.errors import UserCodeError
@@ -101,8 +101,12 @@ def measuring(
             ]
             output = model.outputs.nest(leaves)
             nesting = _trees.SLOT if model.nesting.labels is None else model.nesting.labels
-            given = [_trees.filled(nesting, labels)] if labels else []
-            measured = read_loss(function(output, *given))
+
+            def run(labels: Sequence[Tensor]) -> Measured:
+                given = [_trees.filled(nesting, labels)] if labels else []
+                return read_loss(function(output, *given))
+
+            measured = _input_types.in_types_that_work(run, labels)[1]
         if is_trained_on:
             refuse_parameters_in(measured[0], model)
         return measured

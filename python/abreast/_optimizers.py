@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
+from abreast import _random
 from abreast._native import engine
 from abreast._weights import Weights
 from abreast.errors import InputError
@@ -72,11 +73,17 @@ class Optimizers:
         self.optimizers = optimizers
         self.weights = weights.stored
         self.known = [weight.tensor for weight in self.weights]
-        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self.ids = {id(tensor) for group in self.groups for tensor in group["params"]}
         self.first_rate = self.rate = float(self.groups[0].get("lr") or 0)
         self.first_rates = [group.get("lr", 0) for group in self.groups]
         self.is_cramped: bool | None = None  # until the first step
+        self.after_step: Callable[[], object] = lambda: None
+        self.saves_gradients = False  # which a loop may be accumulating
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """An optimizer's load_state_dict() makes them anew."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @functools.cached_property
     def state_copies(self) -> int:
@@ -118,9 +125,28 @@ class Optimizers:
             for group in undecided if self.is_cramped else []:
                 stack.callback(group.update, foreach=None)
                 group["foreach"] = False
+            _random.seed_torch(_random.mixed(engine.seed(), "update", engine.steps()))
             for optimizer in self.optimizers:
                 optimizer.step()
                 optimizer.zero_grad()  # so that a step of the user's own finds nothing to do
+        self.after_step()
+
+    def settings(self) -> str:
+        """Some optimizers work a setting out from the gradients, and so with their rounding."""
+        lines = [
+            f"{x.name} is frozen"
+            for x in self.weights
+            if not (x.is_buffer or x.tensor.requires_grad)
+        ]
+        for index, group in enumerate(self.groups):
+            for key, value in group.items():
+                is_number = isinstance(value, float) or (
+                    torch.is_tensor(value) and value.dim() == 0
+                )
+                if is_number or isinstance(value, int | tuple):
+                    text = f"{float(value):.5g}" if is_number else str(value)
+                    lines.append(f"the {key} of parameter group {index} is {text}")
+        return "\n".join(lines)
 
     def lacks_room_for_foreach(self) -> bool:
         """On a GPU PyTorch updates all tensors at once by default, which takes up to two more
@@ -131,13 +157,20 @@ class Optimizers:
         limit: float = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
         return torch.cuda.memory_allocated() + (self.state_copies + 2) * held > 0.9 * limit
 
-    def save(self, index: int) -> bytes:
-        states = [optimizer.state.get(self.known[index]) for optimizer in self.optimizers]
-        return to_bytes(states) if any(states) else b""
+    def save(self, index: int, even_if_empty: bool = False) -> bytes:
+        """The state of each optimizer, and then the parameter's gradient if it has one."""
+        tensor = self.known[index]
+        states = [optimizer.state.get(tensor) for optimizer in self.optimizers]
+        if self.saves_gradients and tensor.grad is not None:
+            states.append({"grad": tensor.grad.clone()})
+        return to_bytes(states) if even_if_empty or any(states) else b""
 
     def load(self, index: int, data: bytes) -> None:
-        tensor = self.known[index]
-        for optimizer, state in zip(self.optimizers, from_bytes(data), strict=True):
+        tensor, states = self.known[index], from_bytes(data)
+        if states[-1] and states[-1].keys() == {"grad"}:
+            tensor.grad = states.pop()["grad"].to(tensor.device)
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.state.pop(tensor, None)
             for group in optimizer.param_groups if state else []:
                 if any(other is tensor for other in group["params"]):
                     optimizer.state[tensor] = beside(state, tensor, group)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from abreast import _mixed_precision, _random
+from abreast import _files, _mixed_precision, _random
 from abreast._native import engine
 from abreast._options import spell
 from abreast.errors import InputError
@@ -22,6 +22,9 @@ engine.supervise(*job)"""
 
 is_worker = False
 has_started = False
+forces_resume = False
+is_seeded = False  # all that this worker has drawn follows from the job's seed
+runs_on_stand_in = False
 
 
 def start(**options: Any) -> None:
@@ -30,10 +33,11 @@ def start(**options: Any) -> None:
     The process that was started becomes the supervisor, and exits when the workers have. The
     options are those of `abreast train`.
     """
-    global has_started
+    global has_started, forces_resume
     if has_started and options:
         raise InputError("the workers have started already", "give all options to abreast.start()")
     has_started = True
+    forces_resume |= bool(options.pop("force_resume", False))
     if is_worker:
         return
     main = sys.modules["__main__"]
@@ -72,7 +76,9 @@ def keep_lengths_on_host() -> None:
 
 def join() -> None:
     """In a worker this comes with the import, so that all the rest runs on its device."""
-    global is_worker
+    global is_worker, is_seeded
+    unused = torch.Generator("cpu").manual_seed(torch.initial_seed()).get_state()
+    is_seeded = _random.is_torch_seeded() or torch.equal(torch.get_rng_state(), unused)
     is_worker = engine.join()
     del os.environ["ABREAST_WORKER"]
     os.environ["KERAS_TORCH_DEVICE"] = engine.device()
@@ -80,6 +86,7 @@ def join() -> None:
         torch.cuda.init()  # type: ignore[no-untyped-call]  # or its seeding would come late
         keep_lengths_on_host()
     _mixed_precision.watch_scalers()
+    _files.writer.install()
     _random.seed_all(engine.seed())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # A share may be a single sample of a batch that has many.

@@ -14,6 +14,11 @@ def mixed(*parts: object) -> int:
     return random.Random(repr(parts)).getrandbits(63)
 
 
+def is_torch_seeded() -> bool:
+    """Left to itself, PyTorch takes a seed of 53 random bits or more."""
+    return torch.initial_seed() < 2**33
+
+
 def torch_generators() -> list[torch.Generator]:
     """A loader's forked process has no GPU, even if its parent has."""
     has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]

@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from abreast._sources import Seeded
 from abreast.errors import InputError
 
 Divide = Callable[[int], tuple[int, int]]
+PART_SAMPLES = 2**18
+END = object()
 
 
 @dataclass
@@ -81,18 +83,45 @@ def cut_from_whole(batches: Iterable[Any], skipped: int, divide: Divide) -> Iter
         yield share
 
 
+def index_batches(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
+    """A sampler may be endless, so it is read a part at a time. The first part is read at once, and
+    draws from the script's own generators."""
+    batches = iter(sampler)
+
+    def next_part() -> list[Any]:
+        part, samples = [], 0
+        while samples < PART_SAMPLES and (indices := next(batches, None)) is not None:
+            part.append(indices)
+            samples += len(indices)
+        return part
+
+    def rest(part: list[Any]) -> Iterator[Any]:
+        for number in count():
+            yield from part
+            if sum(map(len, part)) < PART_SAMPLES:
+                return
+            with _random.set_aside():
+                _random.seed_all(_random.mixed(seed, number))
+                part = next_part()
+
+    return rest(next_part())
+
+
 def loaded_apart(loader: DataLoader[Any], skipped: int, divide: Divide) -> Iterator[Share]:
     """It draws from the generators just what iterating over the loader would."""
     seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-    batches: list[Any] = list(loader.batch_sampler or ())
+    batches = index_batches(loader.batch_sampler or (), seed)
     waiting: deque[Share] = deque()
 
     def keys() -> Iterator[list[tuple[Any, int]]]:
-        for number, indices in islice(enumerate(batches), skipped, None):
-            mark = _random.mixed(indices) % 2**50
-            waiting.append(Share(len(indices), *divide(len(indices)), mark))
-            seeds = range(seed + (number << 24), seed + (number << 24) + len(indices))
-            yield list(zip(indices, seeds, strict=True))[waiting[-1].rows]
+        # Generators keep only 32 bits of a seed, so the samples' must be consecutive to differ.
+        seeds = count(seed)
+        for number, indices in enumerate(batches):
+            seeded = list(zip(indices, seeds, strict=False))
+            if number >= skipped:
+                mark = _random.mixed(indices) % 2**50
+                waiting.append(Share(len(indices), *divide(len(indices)), mark))
+                yield seeded[waiting[-1].rows]
 
     own = iter(
         DataLoader(
@@ -108,9 +137,11 @@ def loaded_apart(loader: DataLoader[Any], skipped: int, divide: Divide) -> Itera
             generator=torch.Generator(torch.get_default_device()),
         )
     )
-    for _ in batches[skipped:]:
+    while True:
         with _random.set_aside():
-            batch = next(own)
+            batch = next(own, END)
+        if batch is END:
+            return
         share = waiting.popleft()
         share.batch = batch
         yield share

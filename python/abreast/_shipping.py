@@ -2,10 +2,15 @@
 
 Arrays go beside the pickle, into one file that all workers map. So each has in memory only those
 pages that it reads. What the script had on a GPU goes to each worker's own device.
+
+The objects go as they are, with what their own pickling would leave out: a tensor's hooks, an
+optimizer's attributes, and all of a Keras layer that its config lacks.
 """
 
 import mmap
 import pickle
+import sys
+from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
@@ -15,11 +20,37 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
+from abreast._objects import is_keras_kind
+from abreast._weights import extras_of, set_extras
 from abreast.errors import InputError
 
 ALIGNMENT = 64
 LEAST_ARRAY_BYTES = 2**16
 OWN_DEVICE = "own device"
+SHELL = "shell"
+NOT_FOR_WORKERS = (
+    "optimizer",
+    "history",
+    "_compile_config",
+    "train_function",
+    "test_function",
+    "predict_function",
+)
+
+
+def goes_as_shell(value: Any) -> bool:
+    """Its attributes then follow apart, since a deep graph of layers is too deep for pickle."""
+    keras = sys.modules.get("keras")
+    if keras is None or not is_keras_kind(value, "KerasSaveable", "Node"):
+        return False
+    return keras.backend.backend() == "torch" or isinstance(value, keras.losses.Loss)
+
+
+def tracked(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
+    """One of Keras' containers, which would refuse items once its layer is built."""
+    container = kind(items)
+    vars(container).update(attributes)
+    return container
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -28,6 +59,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.for_host = for_host
         self.arrays = arrays
         self.known: dict[int, tuple[Any, Any]] = {}  # which keeps each alive, and so its id its own
+        self.later: deque[tuple[Any, dict[str, Any]]] = deque()  # objects, and their attributes
 
     def write(self, array: np.ndarray) -> int:
         self.arrays.write(bytes(ALIGNMENT - self.arrays.tell() % ALIGNMENT))
@@ -51,16 +83,38 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # pickle could not name such a module's class, so PyTorch forbids it; cloudpickle can.
         if isinstance(value, torch.nn.Module) and is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
+        kind = type(value)
+        if getattr(kind, "__getstate__", None) is torch.optim.Optimizer.__getstate__:
+            # A scheduler has put a wrapper there, which only serves its warnings.
+            return object.__new__, (kind,), {k: x for k, x in vars(value).items() if k != "step"}
+        if kind.__module__ == "keras.src.utils.tracking" and isinstance(value, list | dict | set):
+            items = dict(value) if isinstance(value, dict) else list(value)
+            return tracked, (kind, items, vars(value))
         return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, torch.device):
             return OWN_DEVICE if value.type == "cuda" else None
-        if type(value) not in (np.ndarray, np.memmap, torch.Tensor, torch.nn.Parameter):
+        if id(value) in self.known:
+            return self.known[id(value)][1]
+        if isinstance(value, torch.Tensor) or type(value) in (np.ndarray, np.memmap):
+            is_plain = type(value) in (np.ndarray, np.memmap, torch.Tensor, torch.nn.Parameter)
+            self.known[id(value)] = value, self.describe(value) if is_plain else None
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and (extras := extras_of(value)):
+                self.later.append((value, extras))
+        elif hasattr(type(value), "__weakref__") and goes_as_shell(value):
+            self.known[id(value)] = value, (f"{SHELL} {len(self.known)}", type(value))
+            unwanted = NOT_FOR_WORKERS if is_keras_kind(value, "Trainer") else ()
+            self.later.append((value, vars(value) | dict.fromkeys(unwanted)))
+        else:
             return None
-        if id(value) not in self.known:
-            self.known[id(value)] = value, self.describe(value)
         return self.known[id(value)][1]
+
+    def dump_all(self, value: Any) -> None:
+        self.dump(value)
+        while self.later:
+            self.dump(self.later.popleft())
+        self.dump(None)
 
 
 class Unpacker(pickle.Unpickler):
@@ -68,7 +122,7 @@ class Unpacker(pickle.Unpickler):
         super().__init__(file)
         self.device = device
         self.arrays = arrays
-        self.known: dict[int, Any] = {}
+        self.known: dict[int | str, Any] = {}
 
     def build(self, offset: int, dtype: Any, shape: tuple[int, ...], *kind: Any) -> Any:
         count = int(np.prod(shape))
@@ -87,8 +141,19 @@ class Unpacker(pickle.Unpickler):
         if description == OWN_DEVICE:
             return self.device
         if description[0] not in self.known:
-            self.known[description[0]] = self.build(*description)
+            is_shell = isinstance(description[0], str)
+            made = object.__new__(description[1]) if is_shell else self.build(*description)
+            self.known[description[0]] = made
         return self.known[description[0]]
+
+    def load_all(self) -> Any:
+        value = self.load()
+        for owner, attributes in iter(self.load, None):
+            if isinstance(owner, torch.Tensor):
+                set_extras(owner, attributes)
+            else:
+                vars(owner).update(attributes)
+        return value
 
 
 def pack(value: Any, folder: Path, for_host: Collection[int]) -> None:
@@ -96,7 +161,7 @@ def pack(value: Any, folder: Path, for_host: Collection[int]) -> None:
     with (folder / "job").open("wb") as file, (folder / "arrays").open("wb") as arrays:
         arrays.write(bytes(1))  # an empty file cannot be mapped
         try:
-            Packer(file, arrays, for_host).dump(value)
+            Packer(file, arrays, for_host).dump_all(value)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"the model, data, loss and optimizer must go to the workers, but: {error}",
@@ -107,4 +172,5 @@ def pack(value: Any, folder: Path, for_host: Collection[int]) -> None:
 
 def unpack(folder: Path, device: torch.device) -> Any:
     with (folder / "job").open("rb") as file, (folder / "arrays").open("rb") as arrays:
-        return Unpacker(file, mmap.mmap(arrays.fileno(), 0, access=mmap.ACCESS_COPY), device).load()
+        mapped = mmap.mmap(arrays.fileno(), 0, access=mmap.ACCESS_COPY)
+        return Unpacker(file, mapped, device).load_all()

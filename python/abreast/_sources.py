@@ -1,6 +1,7 @@
 """Python's kinds of data set, as a worker reads them."""
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +15,8 @@ from abreast._native import engine
 from abreast.errors import InputError
 
 Batch = tuple[list[torch.Tensor], list[torch.Tensor], list[torch.Tensor]]
+COUNTING_SECONDS = 30
+MOST_COUNTED = 10**6
 
 
 @dataclass
@@ -82,15 +85,24 @@ class IndexedBatches:
         return self.dataset[int(self.order[index])]
 
 
+@dataclass(frozen=True)
+class Length:
+    """Of an iterable of batches."""
+
+    option: str  # that gives it
+    given: int | None = None
+    most: int | None = None  # that the job will take
+
+
 class Stream:
     """A function that returns an iterable of batches, or one that can be iterated again."""
 
-    def __init__(self, source: Any, count: int | None) -> None:
+    def __init__(self, source: Any, length: Length) -> None:
         self.source = source
-        self.is_cut = count is not None
         self.iterator: Iterator[Any] = iter(())
         self.position = (-1, 0)
-        self.count = count or self.measure()
+        self.count = length.given or self.measure(length)
+        self.is_cut = self.count in (length.given, length.most)
 
     def make(self, epoch: int) -> Any:
         seed = _random.mixed(engine.seed(), "epoch", epoch)
@@ -99,14 +111,20 @@ class Stream:
             tensorflow.random.set_seed(seed % 2**31)
         return self.source() if callable(self.source) else self.source
 
-    def measure(self) -> int:
+    def measure(self, length: Length) -> int:
         batches = self.make(0)
         try:
             count = len(batches)
-        except TypeError as error:
-            if "infinite" in str(error):
-                raise InputError("the data never ends", "give steps_per_epoch=") from None
-            count = sum(engine.tick() is None for _ in batches)  # type: ignore[func-returns-value]
+        except TypeError:
+            count, deadline = 0, time.monotonic() + COUNTING_SECONDS
+            for _ in islice(batches, length.most):
+                count += 1
+                engine.tick()
+                if length.most is None and (count > MOST_COUNTED or time.monotonic() > deadline):
+                    raise InputError(
+                        f"the data has given {count:,} batches, and may never end",
+                        f"say how many make an epoch, with {length.option}=",
+                    ) from None
         if count == 0:
             raise InputError("the data has no batches")
         return count
@@ -131,10 +149,10 @@ class Stream:
         return found[0]
 
 
-def open_source(source: Any, nesting: Nesting, shuffles: bool, count: int | None) -> engine.Source:
+def open_source(source: Any, nesting: Nesting, shuffles: bool, length: Length) -> engine.Source:
     if _data.is_by_sample(source):
         return by_sample(source, nesting)
     batches = (
-        IndexedBatches(source, shuffles) if _data.is_batched(source) else Stream(source, count)
+        IndexedBatches(source, shuffles) if _data.is_batched(source) else Stream(source, length)
     )
     return engine.Source.by_batch(batches.count, lambda *place: nesting.flatten(batches(*place)))

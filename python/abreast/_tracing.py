@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import traceback
 
 from abreast import _placement
-from abreast._module import ModuleModel
+from abreast._module import ModuleModel, normalizes
 from abreast._native import engine
 from abreast._segments import LAYER, Segment, cut_into_segments
 from abreast.errors import Error, InputError
@@ -117,7 +117,14 @@ class Traced:
 def traced_graph(model: ModuleModel) -> engine.Graph:
     if model.keras:
         raise InputError("a custom loop cannot split a Keras model", "abreast.fit() can")
-    traced = Traced(model)
+    if model.is_stateful:
+        raise InputError(
+            f"{type(model.model).__name__} cannot be split, because its forward pass changes an "
+            "attribute or replaces a buffer, which a trace would do only once",
+            "keep that state in a float32 buffer, and change it in place",
+        )
+    with model.state.preserved():
+        traced = Traced(model)
     segments = traced.segments[traced.first]
     stored = model.weights.stored
     owners = {
@@ -144,6 +151,8 @@ def traced_graph(model: ModuleModel) -> engine.Graph:
             parameters,
             [model.example[value] for value in segment.inputs] if are_data else [],
             segment.example_outputs,
+            any(normalizes(model.layers[name]) for name in segment.layers),
+            False,
         )
     graph.outputs = values[len(values) - len(segments[-1].example_outputs) :]
     return graph

@@ -1,36 +1,24 @@
-"""The user's model, as fit() sends it off and brings its weights back."""
+"""The user's model, as fit() sends it off and brings it back."""
 
 import hashlib
 import os
-import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 
-from abreast import _losses, _trees
-from abreast._module import check_module
+from abreast import _trees, _values
+from abreast._identity import Details
 from abreast._native import engine
-from abreast._optimizers import Optimizers, check_optimizers
-from abreast._weights import Weights, layers_of
+from abreast._optimizers import from_bytes, to_bytes
+from abreast._state import State
 from abreast._worker import Cargo
 from abreast.errors import InputError
 
-# PyTorch's names that Keras lacks.
-TORCH_LOSSES = {
-    "cross_entropy": torch.nn.functional.cross_entropy,
-    "nll_loss": torch.nn.functional.nll_loss,
-    "binary_cross_entropy": torch.nn.functional.binary_cross_entropy,
-    "binary_cross_entropy_with_logits": torch.nn.functional.binary_cross_entropy_with_logits,
-    "l1_loss": torch.nn.functional.l1_loss,
-    "mse_loss": torch.nn.functional.mse_loss,
-}
-
 
 def structure(kind: str, parts: object) -> str:
-    """A script that is run again builds its model anew, so its first weights tell nothing."""
     return f"a {kind} with fingerprint {hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
 
 
@@ -38,14 +26,35 @@ def is_named(value: Any) -> bool:
     return all(isinstance(leaf, str) for leaf in _trees.leaves(value))
 
 
+def checkpoint_file(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step:09}" / "state.safetensors"
+
+
+def stored_bytes(out: Path, name: str, step: int) -> bytes:
+    """Empty unless there is a checkpoint of that step, with such a tensor."""
+    if not (file := checkpoint_file(out, step)).exists():
+        return b""
+    with safe_open(file, "np") as stored:
+        return stored.get_tensor(name).tobytes() if name in set(stored.keys()) else b""
+
+
+def cannot_follow(name: str) -> InputError:
+    return InputError(
+        f"a callback changed {name}, which the workers cannot follow",
+        "change that between two calls of fit(), or in a loop of your own",
+    )
+
+
 class Trainee:
     """This one is a Keras file, whose result stays in `out`."""
 
     takes_names = True  # for its inputs and outputs
+    rate: float | None = None  # as callbacks see it, if the engine's optimizer is to follow
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.layers: dict[str, Any] = {}
+        self.state = State(dict, self.ids)  # of the objects that the workers have too
 
     def take_options(self, options: dict[str, Any], cargo: Cargo, has_loss: bool) -> None:
         """Takes out those that are objects."""
@@ -53,120 +62,73 @@ class Trainee:
             if not is_named(options.get(name)):
                 raise InputError(f"{name}= must be a name, since the model is a file")
 
-    def send(self, request: engine.Request, cargo: Cargo, folder: Path) -> None:
+    def send(self, request: engine.Request, cargo: Cargo, folder: Path, batch: Any) -> None:
+        """`batch` has a few samples to check it on, or is None."""
         request.model = os.fspath(self.model)
 
-    def load_draft(self, file: Path) -> None:
+    def describe(self, are_weights_fixed: bool) -> Details:
+        return Details()
+
+    def seed_state(self) -> tuple[int, str] | None:
+        """If the script has seeded the generator of first weights: the seed, and how far it is."""
+        return None
+
+    def weights(self) -> list[Any]:
+        """The arrays that the engine keeps, with those of the optimizer."""
+        return []
+
+    def ids(self) -> set[int]:
+        """Of all that is the model's."""
+        return {id(self.model), *map(id, self.weights())}
+
+    def load_weights(self, file: Path) -> None:
         """From a worker's own file, which may change afterwards."""
 
-    def load_result(self, out: Path, with_optimizer: bool) -> None:
-        pass
+    def save_weights(self, file: Path) -> None:
+        """For the workers."""
+
+    def load_objects(self, objects: bytes) -> None:
+        if objects:
+            self.state.restore(from_bytes(objects), "the model")
+
+    def load_draft(self, file: Path, objects: bytes = b"") -> None:
+        self.load_weights(file)
+        self.load_objects(objects)
+
+    def load_result(self, out: Path, step: int | None) -> None:
+        """With the optimizer's state and the objects' from the checkpoint of that step."""
 
     def for_callbacks(self) -> Any:
         raise InputError("callbacks need a model, and this is a file")
 
+    def fixed_settings(self) -> dict[str, Any]:
+        """Those that the plan and the engine's own layers are built on."""
+        return {}
 
-class Rate:
-    """A Keras optimizer's one face that callbacks use."""
+    @contextmanager
+    def sending_changes(self, reply: engine.Reply, file: Path) -> Iterator[None]:
+        def digests() -> list[str]:
+            return list(map(_values.digest, self.weights()))
 
-    def __init__(self, optimizer: torch.optim.Optimizer | None) -> None:
-        self.groups = optimizer.param_groups if optimizer else [{"lr": 0.0}]
+        weights, settings = digests(), self.fixed_settings()
+        self.state.begin()
+        yield
+        now = self.fixed_settings()
+        for name in (*(x for x in now if now[x] != settings.get(x)), *self.state.replaced()):
+            raise cannot_follow(name)
+        if changes := self.state.changes():
+            reply.objects = to_bytes(changes)
+        if digests() != weights:
+            self.save_weights(file)
+            reply.file_bytes = file.stat().st_size
 
-    @property
-    def learning_rate(self) -> float:
-        return float(self.groups[0]["lr"])
+    def built_in_optimizer(self) -> dict[str, Any]:
+        """By name, if the user has an object that the engine's stands for."""
+        return {}
 
-    @learning_rate.setter
-    def learning_rate(self, rate: float) -> None:
-        first = self.learning_rate
-        for group in self.groups:
-            group["lr"] = group["lr"] * float(rate) / first if first else float(rate)
+    def forget_optimizer_changes(self) -> None:
+        """As new workers begin."""
 
-
-class ModuleView:
-    """A module, with what Keras' callbacks expect of a model."""
-
-    def __init__(self, module: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        self.module = module
-        self.optimizer = Rate(optimizer)
-        self.stop_training = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def get_weights(self) -> list[torch.Tensor]:
-        return [tensor.clone() for tensor in self.module.state_dict().values()]
-
-    def set_weights(self, weights: list[torch.Tensor]) -> None:
-        self.module.load_state_dict(dict(zip(self.module.state_dict(), weights, strict=True)))
-
-
-class ModuleTrainee(Trainee):
-    takes_names = False
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(model)
-        check_module(model)
-        self.layers = layers_of(model)
-        self.weights = Weights(model)
-        self.optimizer: Any = None
-        self.own: Optimizers | None = None
-        self.facts: dict[str, str] = {}
-
-    def take_options(self, options: dict[str, Any], cargo: Cargo, has_loss: bool) -> None:
-        cargo.module, cargo.init = self.model, options.pop("init", None)
-        if not is_named(options.get("optimizer")):
-            self.optimizer = cargo.optimizer = options.pop("optimizer")
-            check_optimizers([self.optimizer], self.weights)
-            self.own = Optimizers([self.optimizer], self.weights)
-            self.facts["--optimizer"] = type(self.optimizer).__name__
-        loss = options.get("loss")
-        loss = TORCH_LOSSES.get(loss, loss) if isinstance(loss, str) else loss
-        functions = [metric for metric in _trees.leaves(options.get("metrics")) if callable(metric)]
-        if has_loss and (loss is None or callable(loss)):
-            options.pop("loss", None)
-            cargo.scores = [loss or _losses.own_loss, *functions]
-            self.facts["--loss"] = ",".join(map(_losses.name_of, cargo.scores))
-            if functions:
-                options["metrics"] = [
-                    m for m in _trees.leaves(options["metrics"]) if not callable(m)
-                ]
-        elif functions or not is_named(loss):
-            raise InputError(
-                "a module's loss must be Keras' names or one function, and metrics that are "
-                "functions need the latter"
-            )
-
-    def send(self, request: engine.Request, cargo: Cargo, folder: Path) -> None:
-        request.own.has_model = True
-        shapes = [(weight.name, tuple(weight.shape)) for weight in self.weights.stored]
-        request.own.facts |= self.facts | {
-            "the model": structure(type(self.model).__name__, shapes)
-        }
-
-    def load_draft(self, file: Path) -> None:
-        with tempfile.NamedTemporaryFile(dir=file.parent) as lasting:
-            shutil.copyfile(file, lasting.name)
-            self.load(Path(lasting.name))
-
-    def load(self, file: Path) -> None:
-        self.weights.load(file)
-        if self.own:
-            self.own.follow_weights()
-
-    def load_result(self, out: Path, with_optimizer: bool) -> None:
-        self.load(out / "model.safetensors")
-        checkpoints = sorted((out / "checkpoints").glob("step-*/state.safetensors"))
-        if not (self.own and with_optimizer and checkpoints):
-            return
-        with safe_open(checkpoints[-1], "np") as stored:
-            names = set(stored.keys())
-            for index, weight in enumerate(self.weights.stored):
-                if (name := f"own/state/{weight.name}") in names:
-                    self.own.load(index, stored.get_tensor(name).tobytes())
-
-    def for_callbacks(self) -> Any:
-        return ModuleView(self.model, self.optimizer)
+    def optimizer_changes(self) -> str:
+        """JSON of those of its options that have changed since the last call; empty for none."""
+        return ""

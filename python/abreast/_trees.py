@@ -106,7 +106,7 @@ def as_tensor(value: Any) -> torch.Tensor:
         if array.dtype.kind not in "biuf":
             raise InputError(f"a batch may hold only numbers, and this has {value!r:.60}")
         value = torch.from_numpy(array if array.flags.writeable else array.copy())
-    tensor: torch.Tensor = value.float() if value.dtype == torch.float64 else value
+    tensor: torch.Tensor = value
     return tensor
 
 

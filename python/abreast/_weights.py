@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,10 @@ from torch import Tensor, nn
 from abreast.errors import InputError
 
 Slot = tuple[dict[str, Any], str]
+HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
 
 
 def is_keras(model: Any) -> bool:
@@ -32,6 +36,20 @@ def layers_of(model: Any) -> dict[str, Any]:
     }
 
 
+def extras_of(tensor: Tensor) -> dict[str, Any]:
+    """Its hooks and attributes, which a copy of its values lacks."""
+    hooks = {name: list((getattr(tensor, name) or {}).values()) for name in HOOKS}
+    return vars(tensor) | {name: found for name, found in hooks.items() if found}
+
+
+def set_extras(tensor: Tensor, extras: Mapping[str, Any]) -> None:
+    for name, value in extras.items():
+        if name not in HOOKS:
+            vars(tensor)[name] = value
+        for hook in value if name in HOOKS and tensor.requires_grad else ():
+            getattr(tensor, HOOKS[name])(hook)
+
+
 @dataclass
 class Weight:
     name: str
@@ -39,6 +57,8 @@ class Weight:
     slots: list[Slot]
     is_buffer: bool
     is_statistic: bool = False  # known to be moved by the forward pass
+    is_persistent: bool = True
+    is_replaced: bool = False  # by the forward pass, so its modules keep it to themselves
     shape: torch.Size = field(init=False)
     dtype: torch.dtype = field(init=False)
 
@@ -46,15 +66,23 @@ class Weight:
         self.shape, self.dtype = self.tensor.shape, self.tensor.dtype
 
     def put(self, tensor: Tensor) -> None:
-        for holder, key in self.slots:
+        for holder, key in [] if self.is_replaced else self.slots:
             holder[key] = tensor
+
+    @property
+    def current(self) -> Tensor:
+        """What its module has now."""
+        holder, key = self.slots[0]
+        found: Tensor = holder[key]
+        return found
 
     def move(self, data: Tensor) -> None:
         """A parameter stays the same object if it can, because optimizers know it by that."""
         if not isinstance(self.tensor, nn.Parameter):
             self.tensor = data
         elif self.tensor.is_meta:
-            self.tensor = nn.Parameter(data, self.tensor.requires_grad)
+            old, self.tensor = self.tensor, nn.Parameter(data, self.tensor.requires_grad)
+            set_extras(self.tensor, extras_of(old))
         else:
             self.tensor.grad = None
             self.tensor.data = data
@@ -68,19 +96,25 @@ class Weights:
         self.stored: list[Weight] = []
         self.constants: list[Weight] = []
         self.recurrent: list[nn.RNNBase] = []
+        self.bound_recurrent: set[int] = set()
+        self.model = model
         if is_keras(model):
             self.add_variables(model)
         else:
             self.add_tensors(model)
 
     def add_variables(self, layer: Any) -> None:
+        inner = layer._flatten_layers() if hasattr(layer, "weights") else []
+        made_to_learn = {id(variable) for each in inner for variable in each._trainable_variables}
         for index, variable in enumerate(getattr(layer, "weights", [])):
             name = f"{variable.name}_{index}"
             if variable.dtype != "float32" or variable.constraint is not None:
                 raise InputError(f"{variable.path} must be float32, with no constraint")
             slots = [(vars(variable), "_value")]
-            is_state = not variable.trainable
-            self.stored.append(Weight(name, variable._value, slots, is_state, is_state))
+            is_state = not variable.trainable and id(variable) not in made_to_learn
+            self.stored.append(
+                Weight(name, variable._value, slots, not variable.trainable, is_state)
+            )
 
     def add_tensors(self, model: nn.Module) -> None:
         known: dict[int, Weight] = {}
@@ -103,17 +137,41 @@ class Weights:
         if not is_buffer and tensor.dtype != torch.float32:
             raise InputError(f"{name} is {tensor.dtype}, and only float32 is supported")
         is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
-        weight = Weight(name, tensor, [], is_buffer, is_buffer and is_norm)
-        is_kept = is_norm or tensor.dtype == torch.float32
-        is_kept = is_kept and tensor.numel() > 0 and key not in module._non_persistent_buffers_set
+        is_persistent = key not in module._non_persistent_buffers_set
+        weight = Weight(name, tensor, [], is_buffer, is_buffer and is_norm, is_persistent)
+        is_kept = (
+            (is_norm or tensor.dtype == torch.float32) and tensor.numel() > 0 and is_persistent
+        )
         (self.stored if is_kept else self.constants).append(weight)
         return weight
+
+    def ids(self) -> set[int]:
+        """Of what the engine keeps."""
+        variables = self.model.weights if is_keras(self.model) else []
+        return {*map(id, variables), *(id(x.tensor) for x in self.stored if not x.is_replaced)}
+
+    def others(self) -> dict[str, Tensor]:
+        """All else that load_state_dict(strict=True) asks for, and those of other types."""
+        if is_keras(self.model):
+            return {}
+        stored = {id(weight.tensor): weight for weight in self.stored if not weight.is_replaced}
+        found = {}
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            owner, _, key = name.rpartition(".")
+            if (weight := stored.get(id(tensor))) is None:
+                if key not in self.model.get_submodule(owner)._non_persistent_buffers_set:
+                    found[name] = tensor.detach()
+            elif weight.dtype != torch.float32 and tensor.shape == weight.shape:
+                found[name] = tensor.to(weight.dtype)
+        return found
 
     def prepare_for_binding(self) -> None:
         """cuDNN's own buffer would take a recurrent layer's weights out of the engine's."""
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
-        for module in self.recurrent:
-            vars(module)["flatten_parameters"] = lambda: None
+        flatten, ours = nn.RNNBase.flatten_parameters, self.bound_recurrent
+        ours.update(map(id, self.recurrent))
+        # In the class, since an attribute of a module would go wherever that is copied or saved.
+        nn.RNNBase.flatten_parameters = lambda self: None if id(self) in ours else flatten(self)  # type: ignore[method-assign]
 
     def bind(self, tensors: Sequence[Tensor]) -> None:
         """With none, the modules get their own back."""
@@ -125,15 +183,15 @@ class Weights:
     def load(self, file: Path | str) -> None:
         """A tensor that has no values here becomes a view of the file, read only as it is used."""
         with safe_open(file, "pt") as stored, torch.no_grad():
-            for weight in self.stored:
+            names = set(stored.keys())
+            for weight in self.stored + [x for x in self.constants if x.name in names]:
                 value = stored.get_tensor(weight.name).to(weight.dtype)
                 own = weight.tensor
-                if own.is_meta or own.shape != weight.shape:
+                if own.is_meta or own.numel() == 0:
                     weight.move(value)
-                elif own.dtype != weight.dtype:
+                elif (own.dtype, own.shape) != (value.dtype, value.shape):
                     weight.move(value.to(own.device))
                 else:
-                    own.copy_(value)
-        for module in self.recurrent:
-            vars(module).pop("flatten_parameters", None)
+                    weight.put(own.copy_(value))
+        self.bound_recurrent.clear()
         self.bind([])

@@ -5,6 +5,7 @@
 #include "model/elements.h"
 #include "modules/sharing.h"
 #include "program/custom_loop.h"
+#include "worker/keras_trial.h"
 
 namespace abreast::python {
 namespace {
@@ -26,16 +27,18 @@ void bind_graph(py::module_& module) {
       .def("add_input", add_input_like)
       .def("made_up", made_up_samples)
       .def("add_parameter",
-           [](Graph& graph, const std::string& name, const Shape& shape, Parameter::Role role) {
-             return graph.add_parameter({name, shape, role});
+           [](Graph& graph, const std::string& name, const Shape& shape, Parameter::Role role,
+              bool is_buffer) {
+             return graph.add_parameter(
+                 {.name = name, .shape = shape, .role = role, .is_buffer = is_buffer});
            })
       .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe,
                           const decltype(OwnNode::bind)& bind, const decltype(OwnNode::run)& run,
                           const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
-                          const Tensors& example_outputs) {
-        return add_own_node(graph,
-                            {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
-                             example_inputs, example_outputs, used_parameters()});
+                          const Tensors& example_outputs, bool normalizes, bool is_stateful) {
+        return add_own_node(
+            graph, {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
+                    example_inputs, example_outputs, used_parameters(), normalizes, is_stateful});
       });
   module.def("are_probabilities", are_probabilities);
 }
@@ -47,8 +50,14 @@ OwnModel make_model(const std::string& name, const Graph& graph, const Names& la
                     const std::vector<std::pair<std::string, std::string>>& placement,
                     const std::function<Graph()>& trace,
                     const std::function<void(ParameterId, const at::Tensor&)>& initialize,
-                    const Adopt& adopt) {
-  OwnModel model{.name = name, .trace = guarded(trace)};
+                    const Adopt& adopt, const decltype(OwnModel::other_tensors)& other_tensors,
+                    const std::function<void()>& run_gradient_hooks,
+                    const std::function<std::string()>& settings) {
+  OwnModel model{.name = name,
+                 .trace = guarded(trace),
+                 .other_tensors = guarded(other_tensors),
+                 .run_gradient_hooks = guarded(run_gradient_hooks),
+                 .settings = guarded(settings)};
   std::tie(model.architecture.graph, model.architecture.layers) = std::tie(graph, layers);
   for (const auto& [output, gives_logits] : outputs) {
     model.architecture.outputs.push_back(
@@ -151,6 +160,30 @@ keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>
   return code;
 }
 
+ObjectState make_object_state(const std::function<std::string()>& save,
+                              const std::function<void(const py::bytes&)>& load) {
+  return {guarded(save), [load = guarded(load)](const std::string& bytes) {
+            const py::gil_scoped_acquire held;
+            load(py::bytes(bytes));
+          }};
+}
+
+// `loss` and `optimizer` are names, in place of what the model was compiled with.
+auto keras_trial(const std::string& path, const std::optional<std::string>& loss,
+                 const std::optional<std::string>& optimizer, const Names& undecayed,
+                 const std::optional<keras::CustomCode>& custom, const PythonBatch& batch) {
+  keras::Overrides overrides{.optimizer = optimizer, .undecayed = undecayed};
+  if (loss) {
+    overrides.losses = {*loss};
+    overrides.loss_weights = {"1"};
+  }
+  overrides.metrics.emplace();
+  const keras::ArchiveFile file = keras::unpack_archive(path);
+  const KerasTrial trial =
+      run_keras_trial(file.source, overrides, custom ? &*custom : nullptr, portion_of(batch));
+  return std::tuple(trial.loss, trial.gradients, trial.updated);
+}
+
 }  // namespace
 
 const std::shared_ptr<UsedParameters>& used_parameters() {
@@ -183,6 +216,8 @@ void bind_models(py::module_& module) {
       .def_static("by_sample", by_sample)
       .def_static("by_batch", by_batch);
   py::class_<keras::CustomCode>(module, "CustomCode").def(py::init(&make_custom_code));
+  py::class_<ObjectState>(module, "ObjectState").def(py::init(&make_object_state));
+  module.def("keras_trial", keras_trial, Released());
   module.def(
       "normalize_as_keras",
       [](const at::Tensor& x, const at::Tensor& gamma, const at::Tensor& beta,

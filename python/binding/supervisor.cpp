@@ -1,6 +1,7 @@
 // What the user's own process calls: options, and whole jobs.
 
 #include "api/commands.h"
+#include "base/digest.h"
 #include "base/text.h"
 #include "binding.h"
 #include "cli/perform.h"
@@ -77,23 +78,47 @@ void bind_reviews(py::module_& module) {
       .value("each_epoch", Reviews::each_epoch)
       .value("each_step", Reviews::each_step);
   py::class_<Review>(module, "Review")
-      .def_property_readonly("kind",
-                             [](const Review& review) {
-                               return std::array{"begin", "step", "epoch", "stopped"}.at(
-                                   static_cast<size_t>(review.kind));
-                             })
+      .def_property_readonly(
+          "kind",
+          [](const Review& review) {
+            return std::array{"begin", "step", "epoch", "end", "stopped", "checkpoint"}.at(
+                static_cast<size_t>(review.kind));
+          })
       .def_readonly("step", &Review::step)
       .def_readonly("steps_per_epoch", &Review::steps_per_epoch)
       .def_readonly("last_step", &Review::last_step)
       .def_readonly("learning_rate", &Review::learning_rate)
-      .def_readonly("scores", &Review::scores);
-  py::class_<Reply>(module, "Reply").def(py::init<bool, std::optional<double>>());
+      .def_readonly("scores", &Review::scores)
+      .def_readonly("has_weights", &Review::has_weights)
+      .def_property_readonly("objects",
+                             [](const Review& review) { return py::bytes(review.objects); });
+  py::class_<Reply>(module, "Reply")
+      .def(py::init())
+      .def_readwrite("stops", &Reply::stops)
+      .def_readwrite("learning_rate", &Reply::learning_rate)
+      .def_readwrite("weights_step", &Reply::weights_step)
+      .def_readwrite("file_bytes", &Reply::file_bytes)
+      .def_readwrite("objects", &Reply::objects)
+      .def_readwrite("optimizer", &Reply::optimizer);
+}
+
+void bind_identity(py::module_& module) {
+  py::class_<RunDetails>(module, "RunDetails").def(py::init<Facts, Facts, Facts>());
+  module.def("describe_changes", [](const RunDetails& stored, const RunDetails& now) {
+    return describe_changes(stored, now, /*has_finished=*/false);
+  });
+  module.def("digest", [](const py::buffer& contiguous) {
+    const py::buffer_info info = contiguous.request();
+    return digest(
+        {static_cast<const char*>(info.ptr), static_cast<size_t>(info.size * info.itemsize)});
+  });
 }
 
 }  // namespace
 
 void bind_supervisor(py::module_& module) {
   bind_reviews(module);
+  bind_identity(module);
   py::enum_<Task>(module, "Task")
       .value("train", Task::train)
       .value("evaluate", Task::evaluate)
@@ -106,6 +131,9 @@ void bind_supervisor(py::module_& module) {
       .def_readwrite("is_out_temporary", &OwnParts::is_out_temporary)
       .def_readwrite("model_name", &OwnParts::model_name)
       .def_readwrite("facts", &OwnParts::facts)
+      .def_readwrite("details", &OwnParts::details)
+      .def_readwrite("forces_resume", &OwnParts::forces_resume)
+      .def_readwrite("stream", &OwnParts::stream)
       .def_readwrite("reviews", &OwnParts::reviews);
   py::class_<Request>(module, "Request")
       .def(py::init<Task, const Given&>())
@@ -117,6 +145,11 @@ void bind_supervisor(py::module_& module) {
       .def_property(
           "out", [](const Request& r) { return r.options.out; },
           [](Request& r, const std::string& path) { r.options.out = path; })
+      .def_property(
+          "undecayed", [](const Request& r) { return r.options.overrides.undecayed; },
+          [](Request& r, const std::vector<std::string>& paths) {
+            r.options.overrides.undecayed = paths;
+          })
       .def("place_first",
            [](Request& request, const std::string& layer, const std::string& device) {
              request.options.place.insert(request.options.place.begin(), {layer, device});

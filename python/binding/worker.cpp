@@ -15,8 +15,10 @@ void run_job(const std::function<OwnModel(const Tensors& inputs)>& model,
              const std::optional<keras::CustomCode>& custom, const std::optional<Source>& data,
              const std::optional<Source>& validation,
              const std::vector<std::pair<std::string, PythonLoss>>& scores,
-             const std::shared_ptr<OwnOptimizer>& optimizer, double learning_rate) {
+             const std::shared_ptr<OwnOptimizer>& optimizer, double learning_rate,
+             const std::optional<ObjectState>& objects) {
   OwnCode own{{}, custom, data, validation, {}, optimizer, learning_rate};
+  if (objects) own.objects = *objects;
   if (model)
     own.model = [make = guarded(model)](const Portion& example) { return make(example.inputs); };
   for (const auto& [name, score] : scores) own.scores.push_back({name, measuring(score)});
@@ -27,9 +29,11 @@ void run_job(const std::function<OwnModel(const Tensors& inputs)>& model,
 std::unique_ptr<CustomLoop> make_loop(const OwnModel& model,
                                       const std::shared_ptr<OwnOptimizer>& optimizer,
                                       double learning_rate, int64_t batch_size,
-                                      const PythonLoss& loss, const Tensors& labels) {
+                                      const PythonLoss& loss, const Tensors& labels,
+                                      const std::function<void()>& before_saving) {
   const py::gil_scoped_release released;
-  CustomLoop::Setup setup{model, optimizer, learning_rate, batch_size, {}, labels};
+  CustomLoop::Setup setup{model, optimizer, learning_rate,         batch_size,
+                          {},    labels,    guarded(before_saving)};
   if (loss) setup.loss = measuring(loss);
   return std::make_unique<CustomLoop>(program(), std::move(setup));
 }
@@ -45,6 +49,7 @@ void bind_loops(py::module_& module) {
       .def("predict", &CustomLoop::predict, Released())
       .def("begin_epoch", &CustomLoop::begin_epoch)
       .def("end_epoch", &CustomLoop::end_epoch, Released())
+      .def("finish_if_exit_is_clean", &CustomLoop::finish_if_exit_is_clean, Released())
       .def(
           "finish",
           [](CustomLoop& loop) {
@@ -95,6 +100,14 @@ void bind_worker(py::module_& module) {
   module.def("steps", [] { return program().worker().step; });
   module.def("rank", [] { return rank_in(program().worker().team, program().worker().id); });
   module.def("size", [] { return program().worker().team.size(); });
+  module.def("writes_files", [] { return program().writes_files(); });
+  module.def("shared_file", [] { return program().shared_file(); });
+  module.def("roll_calls", [] { return program().roll_calls(); });
+  module.def("is_between_steps",
+             [] { return program().worker().journal.doing().phase == Phase::own_code; });
+  module.def("note", [](const std::string& message) {
+    program().worker().announce(Event{"note", "", program().worker().step, message});
+  });
   module.def("tick", [] { program().worker().journal.tick(); });
   module.def("set_memory_hint", [](const std::string& hint) { program().set_memory_hint(hint); });
   module.def(

@@ -140,7 +140,7 @@ Manifest Chronicle::mark(const Position& position, const std::vector<DeviceUsage
   // Some marks may never become checkpoints, so keep a good many more than those.
   if (marks_.size() > 8 * CheckpointFolder::kKept) marks_.erase(marks_.begin());
   Manifest manifest{.position = position};
-  manifest.micro_batch_size = planned_.value().has_statistics ? report_.micro_batch_size : 0;
+  manifest.micro_batch_size = planned_.value().has_local_statistics ? report_.micro_batch_size : 0;
   manifest.history = report_.history;
   manifest.epoch_seconds = report_.epoch_seconds;
   return manifest;

@@ -1,5 +1,6 @@
 #include "api/commands.h"
 
+#include "api/identity.h"
 #include "api/launch.h"
 #include "api/task.h"
 #include "base/atomic_file.h"
@@ -9,6 +10,12 @@
 
 namespace abreast {
 namespace {
+
+Reply piece_of(int file, int64_t offset) {
+  Reply reply{.bytes = std::string(std::min<int64_t>(4 << 20, file_size(file) - offset), '\0')};
+  read_at(file, offset, reply.bytes, "a callback's weights");
+  return reply;
+}
 
 class Training {
  public:
@@ -22,7 +29,9 @@ class Training {
         folder_(prepared.options.out, prepared.options.save_format),
         keeper_(folder_,
                 {prepared.run, prepared.options.checkpoint_interval,
-                 prepared.options.checkpoint_steps > 0, prepared.options.overwrite},
+                 prepared.options.checkpoint_steps > 0, prepared.options.overwrite,
+                 run_details(prepared.options, prepared.job), prepared.options.own.forces_resume,
+                 prepared.options.own.stream},
                 fleet, chronicle),
         bulletin_(folder_, fleet, chronicle) {}
 
@@ -59,12 +68,15 @@ class Training {
   void train(std::optional<Checkpoint> checkpoint) {
     const auto model = std::make_shared<AtomicFile>(folder_.model());
     const auto weights = std::make_shared<Descriptor>(scratch_file(folder_.path()));
-    const auto review = [&](const Review& asked) -> std::function<Reply()> {
-      if (asked.kind != Review::Kind::result)
+    const auto review = [&](const Review& asked, const Saved& result) -> std::function<Reply()> {
+      if (asked.kind == Review::Kind::file)
+        return [asked, file = environment_.review_file] { return piece_of(file, asked.offset); };
+      if (asked.kind != Review::Kind::result && asked.kind != Review::Kind::salvage)
         return [asked, reviewer = environment_.reviewer] { return reviewer(asked); };
-      has_result_ = true;
-      return [write = result_writer({}, model, weights),
-              report = report_json(chronicle_.report("finished"))] {
+      has_result_ = asked.kind == Review::Kind::result;
+      const char* status = has_result_ ? "finished" : "failed";
+      return [write = result_writer(result, model, weights, status),
+              report = report_json(chronicle_.report(status))] {
         write([] {});
         return Reply{.report = report};
       };
@@ -80,17 +92,18 @@ class Training {
       fleet_.waiting().throw_if_interrupted();
       return;
     }
-    fleet_.finish(Chore(result_writer(saved, model, weights)),
+    fleet_.finish(Chore(result_writer(saved, model, weights, "finished")),
                   "writing " + folder_.model().string());
   }
 
-  std::function<void(const Chore::Tick&)> result_writer(
-      const Saved& saved, const std::shared_ptr<AtomicFile>& model,
-      const std::shared_ptr<Descriptor>& weights) const {
+  std::function<void(const Chore::Tick&)> result_writer(const Saved& saved,
+                                                        const std::shared_ptr<AtomicFile>& model,
+                                                        const std::shared_ptr<Descriptor>& weights,
+                                                        const char* status) const {
     const std::string& version = prepared_.station.provisions.files.model.version;
     const keras::ModelSource trained{folder_.model(), saved.config, weights->get(),
                                      version.starts_with("3.") ? version : "3.0.0"};
-    const RunRecords records = records_of("finished");
+    const RunRecords records = records_of(status);
     return [model, weights, trained, records, format = prepared_.options.save_format,
             out = folder_.path()](const Chore::Tick& tick) {
       keras::pack_archive(trained, format, model->descriptor(), tick);
@@ -116,6 +129,11 @@ class Training {
 
   // An earlier run's records stay with its model until this one has a checkpoint.
   void leave_records(const std::string& status) {
+    if (prepared_.options.own.is_out_temporary && keeper_.saved_steps() > 0 && !has_result_) {
+      console_.say(fmt::format(
+          "note: the checkpoint of step {} is kept in {}; with that as its out, the job goes on",
+          keeper_.saved_steps(), folder_.path().string()));
+    }
     if (has_result_ || !chronicle_.planned() ||
         (exists(folder_.model()) && keeper_.saved_steps() == 0))
       return;

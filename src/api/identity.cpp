@@ -57,6 +57,15 @@ std::optional<double> in_seconds(std::optional<Seconds> time) {
   return time ? std::optional(time->count()) : std::nullopt;
 }
 
+void add_tuning(Facts& facts, const Job& job) {
+  add(facts, "--learning-rate", job.overrides.learning_rate);
+  add(facts, "--schedule", job.overrides.schedule);
+  add(facts, "the clipping", job.overrides.clipping);
+  if (job.overrides.precision) facts["--precision"] = precision_name(*job.overrides.precision);
+  if (job.overrides.has_half_gradients) facts["--half-gradients"] = "given";
+  if (job.overrides.larc > 0) facts["--larc"] = fmt::format("{}", job.overrides.larc);
+}
+
 }  // namespace
 
 // Checkpoints store these words, so none may change.
@@ -93,6 +102,17 @@ Facts run_facts(const Options& options, const Job& job, const Files& files) {
   return facts;
 }
 
+RunDetails run_details(const Options& options, const Job& job) {
+  RunDetails details = options.own.details;
+  add_tuning(details.tuning, job);
+  // A program with a loop of its own says nothing of its length.
+  if (options.epochs || options.steps || !options.own.is_program) {
+    details.length =
+        fmt::format("{} epochs, {} steps", options.epochs.value_or(0), options.steps.value_or(0));
+  }
+  return details;
+}
+
 Facts job_facts(Facts facts, const Options& options, const Job& job, int tasks) {
   constexpr std::array kCommands{"train", "evaluate", "predict", "plan", "doctor"};
   facts["Abreast's version"] = ABREAST_VERSION;
@@ -100,12 +120,7 @@ Facts job_facts(Facts facts, const Options& options, const Job& job, int tasks) 
   facts["the number of tasks"] = std::to_string(tasks);
   add(facts, "--epochs", options.epochs);
   add(facts, "--steps", options.steps);
-  add(facts, "--learning-rate", job.overrides.learning_rate);
-  add(facts, "--schedule", job.overrides.schedule);
-  add(facts, "the clipping", job.overrides.clipping);
-  if (job.overrides.precision) facts["--precision"] = precision_name(*job.overrides.precision);
-  if (job.overrides.has_half_gradients) facts["--half-gradients"] = "given";
-  if (job.overrides.larc > 0) facts["--larc"] = fmt::format("{}", job.overrides.larc);
+  add_tuning(facts, job);
   add(facts, "--early-stopping", job.monitoring.stop_patience);
   add(facts, "--min-delta", job.monitoring.min_delta);
   add(facts, "--plateau-factor", job.monitoring.plateau_factor);

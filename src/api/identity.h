@@ -9,6 +9,8 @@ namespace abreast {
 // samples make a step, and what is computed from them. This reads every input file once.
 Facts run_facts(const Options& options, const Job& job, const Files& files);
 
+RunDetails run_details(const Options& options, const Job& job);
+
 // What all hosts must agree on: those, and every other option that is not about one host.
 Facts job_facts(Facts facts, const Options& options, const Job& job, int tasks);
 

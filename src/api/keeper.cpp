@@ -45,6 +45,10 @@ std::optional<Checkpoint> Keeper::restore() {
           .with_hint(kOverwriteHint);
     }
   }
+  if (checkpoint) {
+    check_details(checkpoint->manifest);
+    settings_.stream = checkpoint->manifest.stream;
+  }
   has_restored_ = true;
   for (const std::string& problem : damage) {
     chronicle_.note_once(
@@ -52,6 +56,18 @@ std::optional<Checkpoint> Keeper::restore() {
   }
   saved_steps_ = checkpoint ? checkpoint->manifest.position.steps : 0;
   return std::move(checkpoint);
+}
+
+void Keeper::check_details(const Manifest& manifest) const {
+  const bool has_finished = run_folder_.has_finished(manifest.position.steps);
+  const std::string changes = describe_changes(manifest.details, settings_.details, has_finished);
+  if (changes.empty() || settings_.forces_resume) return;
+  throw bad_input("{} holds another run: {}", run_folder_.path().string(), changes)
+      .with_hint(settings_.details.code.empty()
+                     ? "ask for more --epochs, choose another --out, or add --overwrite to start "
+                       "afresh"
+                     : "choose another out=, start afresh with overwrite=True, or go on from the "
+                       "checkpoint all the same with force_resume=True");
 }
 
 // By default they cost at most a two-hundredth of the run.
@@ -66,6 +82,8 @@ bool Keeper::is_due() {
 void Keeper::begin(int worker, const DraftWanted& wanted) {
   manifest_ = chronicle_.mark(wanted.checkpoint.value(), wanted.usage);
   manifest_->run = settings_.run;
+  manifest_->details = settings_.details;
+  manifest_->stream = settings_.stream;
   // What will be true if this turns out to be the last that anyone hears of the run.
   records_ = run_records(chronicle_.report("interrupted"), chronicle_.planned().value());
   last_request_ = fleet_.waiting().now();

@@ -17,6 +17,9 @@ class Keeper {
     std::optional<Seconds> interval;  // nothing for the default
     bool counts_steps = false;        // then the workers need not be asked
     bool overwrite = false;
+    RunDetails details;
+    bool forces_resume = false;
+    int64_t stream = 0;
   };
 
   Keeper(const RunFolder& folder, Settings settings, Fleet& fleet, Chronicle& chronicle);
@@ -28,6 +31,7 @@ class Keeper {
   std::optional<Checkpoint> restore();
   // The last that is known to be on the disk; 0 for none.
   int64_t saved_steps() const { return saved_steps_; }
+  int64_t stream() const { return settings_.stream; }
 
   // Whether to ask the workers for one now. It says so once in each interval.
   bool is_due();
@@ -43,6 +47,7 @@ class Keeper {
   int descriptor() const { return commit_ ? commit_->descriptor() : -1; }
 
  private:
+  void check_details(const Manifest& manifest) const;
   void conclude(const std::function<void()>& wait);
   void fail(const std::string& problem);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/overloaded.h"
+#include "base/random.h"
 #include "base/text.h"
 
 namespace abreast {
@@ -47,6 +48,8 @@ void Launcher::prepare_attempt(const std::optional<Checkpoint>& checkpoint) {
   job_.planning.request.overlap =
       job_.transport != Transport::shared_memory || job_.roster.spans_hosts();
   job_.position = manifest.position;
+  if (outputs_.keeper != nullptr && outputs_.keeper->stream() > 0)
+    job_.seed = RandomKey(job_.seed).with("stream").bits(outputs_.keeper->stream());
   if (checkpoint) job_.files.checkpoint = {checkpoint->path, checkpoint->state.get()};
   if (job_.task == Task::predict) {
     const auto is_here = [](const Post& post) { return post.task == 0; };
@@ -201,7 +204,9 @@ void Launcher::take(Saved saved) {
 void Launcher::begin_review(int worker, const Review& review) {
   const auto reply = std::make_shared<Reply>();
   if (review.kind != Review::Kind::step) console_.clear();
-  Chore chore([reply, work = outputs_.review(review)](const Chore::Tick&) { *reply = work(); });
+  Chore chore([reply, work = outputs_.review(review, state_.result.value_or(Saved()))](
+                  const Chore::Tick&) { *reply = work(); });
+  if (review.kind == Review::Kind::salvage) state_.result.reset();  // the job is not done
   reviewing_.emplace(Reviewing{worker, reply, std::move(chore)});
 }
 

@@ -22,7 +22,7 @@ class Launcher final : private Client {
     Keeper* keeper = nullptr;  // for training
     SharedFile result;         // for the trained weights, or the predictions
     // Returns the work of answering a review, which may take its time.
-    std::function<std::function<Reply()>(const Review&)> review;
+    std::function<std::function<Reply()>(const Review&, const Saved& result)> review;
     int review_file = -1;
     Bulletin* bulletin = nullptr;
   };

@@ -37,6 +37,9 @@ struct OwnParts {
   std::string model_name;    // in place of that of a file which the user never saw
   Facts facts;               // that a checkpoint must share with it
   Reviews reviews = Reviews::none;
+  RunDetails details;
+  bool forces_resume = false;  // whatever the details say
+  int64_t stream = 0;          // of random numbers, unless the run has one already
 };
 
 // What a user can ask for. The defaults are here and nowhere else.

@@ -1,5 +1,6 @@
 #include "checkpoint/manifest.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -33,7 +34,38 @@ MonitorState::Record read_record(const Field& field) {
           field["waited"].integer(0, INT64_MAX)};
 }
 
+Facts read_facts(const Field& field) {
+  Facts facts;
+  for (const auto& [key, value] : field.entries()) facts[key] = value.text();
+  return facts;
+}
+
 }  // namespace
+
+std::string describe_changes(const RunDetails& stored, const RunDetails& now, bool has_finished) {
+  constexpr size_t kShown = 4;
+  Facts before;
+  Facts after;
+  const auto compare = [&](const Facts& old, const Facts& current) {
+    before.insert(old.begin(), old.end());
+    after.insert(current.begin(), current.end());
+  };
+  if (!stored.code.empty()) compare(stored.code, now.code);
+  for (const auto& fact : stored.optional) {
+    if (now.optional.contains(fact.first)) compare({fact}, {*now.optional.find(fact.first)});
+  }
+  if (has_finished && !now.length.empty() && stored.length == now.length)
+    compare(stored.tuning, now.tuning);
+
+  // A value that has changed says more than one that has come or gone with it.
+  std::vector<std::string> names = differing(before, after);
+  std::ranges::stable_partition(names, [&](const std::string& name) {
+    return before.contains(name) && after.contains(name);
+  });
+  for (size_t i = kShown; i < names.size(); ++i) before[names[i]] = after[names[i]];
+  return describe_differences(before, "there", after, "now") +
+         (names.size() > kShown ? fmt::format("; and {} more", names.size() - kShown) : "");
+}
 
 std::string manifest_text(const Manifest& manifest) {
   const Position& position = manifest.position;
@@ -54,6 +86,12 @@ std::string manifest_text(const Manifest& manifest) {
        {"checksum", kBlank},
        {"state_checksum", manifest.state_checksum},
        {"run", manifest.run},
+       {"details",
+        {{"code", manifest.details.code},
+         {"optional", manifest.details.optional},
+         {"tuning", manifest.details.tuning},
+         {"length", manifest.details.length}}},
+       {"stream", manifest.stream},
        {"steps", position.steps},
        {"optimizer_iterations", position.optimizer_iterations},
        {"micro_batch_size", manifest.micro_batch_size},
@@ -87,7 +125,13 @@ Manifest read_manifest(std::string text, const std::string& name) {
 
   constexpr int64_t kMost = int64_t{1} << 53;
   Manifest manifest;
-  for (const auto& [key, field] : file["run"].entries()) manifest.run[key] = field.text();
+  manifest.run = read_facts(file["run"]);
+  if (file.has("details")) {
+    const Field details = file["details"];
+    manifest.details = {read_facts(details["code"]), read_facts(details["optional"]),
+                        read_facts(details["tuning"]), details["length"].text()};
+  }
+  if (file.has("stream")) manifest.stream = file["stream"].integer(0);
   manifest.state_checksum = file["state_checksum"].text();
   manifest.micro_batch_size = file["micro_batch_size"].integer(0);
   Position& position = manifest.position;

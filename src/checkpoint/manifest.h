@@ -37,8 +37,21 @@ struct Position {
   LossScale loss_scale;
 };
 
+// What a run is known by beside its facts. A checkpoint may lack any of it.
+struct RunDetails {
+  Facts code;      // of a program: its functions, their settings, and its data's content
+  Facts optional;  // the same, where only those are compared that both sides have
+  Facts tuning;    // these may change, so long as steps are left that they apply to
+  std::string length;
+};
+
+// The first differences that keep a command from going on with a run; empty if there are none.
+std::string describe_changes(const RunDetails& stored, const RunDetails& now, bool has_finished);
+
 struct Manifest {
   Facts run;
+  RunDetails details;
+  int64_t stream = 0;  // of random numbers, among those of the run's seed
   Position position;
   int64_t micro_batch_size = 0;  // if that is part of the mathematics; otherwise 0
   std::vector<EpochRecord> history;

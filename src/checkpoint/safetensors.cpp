@@ -1,5 +1,6 @@
 #include "checkpoint/safetensors.h"
 
+#include <algorithm>
 #include <bit>
 #include <nlohmann/json.hpp>
 
@@ -23,10 +24,14 @@ TensorFile TensorFile::create(int descriptor, std::string name, const std::vecto
   nlohmann::json header = nlohmann::json::object();
   if (!notes.empty()) header["__metadata__"] = file.notes_ = notes;
   int64_t end = 0;
-  for (const auto& [key, shape, is_bytes] : tensors) {
-    const int64_t begin = std::exchange(end, end + element_count(shape) * (is_bytes ? 1 : kFloat));
-    header[key] = {
-        {"dtype", is_bytes ? "U8" : "F32"}, {"shape", shape}, {"data_offsets", {begin, end}}};
+  std::vector<Tensor> aligned = tensors;
+  std::ranges::stable_sort(aligned, std::greater(), &Tensor::element_bytes);
+  for (const Tensor& tensor : aligned) {
+    const auto& [key, shape, is_bytes, element] = tensor;
+    const int64_t begin = std::exchange(end, end + element_count(shape) * tensor.element_bytes());
+    header[key] = {{"dtype", is_bytes ? element.first : "F32"},
+                   {"shape", shape},
+                   {"data_offsets", {begin, end}}};
     if (!file.places_.emplace(key, Place{shape, is_bytes, begin}).second) {
       throw internal_error("two tensors are named {}", key);
     }
@@ -73,6 +78,8 @@ std::vector<TensorFile::Tensor> TensorFile::tensors() const {
   std::vector<Tensor> all;
   all.reserve(places_.size());
   for (const auto& [name, place] : places_) all.push_back({name, place.shape, place.is_bytes});
+  std::ranges::stable_sort(all, {},
+                           [&](const Tensor& tensor) { return places_.at(tensor.name).offset; });
   return all;
 }
 

@@ -16,7 +16,11 @@ class TensorFile {
   struct Tensor {
     std::string name;
     Shape shape;
-    bool is_bytes = false;  // these must come last, so that the others stay aligned
+    bool is_bytes = false;
+    // Bytes that other readers are to take for elements of this type and size.
+    std::pair<std::string, int64_t> element{"U8", 1};
+
+    int64_t element_bytes() const { return is_bytes ? element.second : int64_t{sizeof(float)}; }
   };
 
   using Notes = std::map<std::string, std::string>;  // the format's metadata
@@ -31,6 +35,7 @@ class TensorFile {
   void write(const Tensor& tensor, int64_t first, std::span<const float> values) const;
   void read(const Tensor& tensor, int64_t first, std::span<float> values) const;
 
+  // In the order in which they lie.
   std::vector<Tensor> tensors() const;
   const Notes& notes() const { return notes_; }
   bool contains(const Tensor& tensor) const;

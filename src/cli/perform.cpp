@@ -13,7 +13,8 @@
 namespace abreast {
 namespace {
 
-// For the checkpoints of a program that names no folder, which it still needs to recover.
+// For the checkpoints of a program that names no folder, which it still needs to recover. They
+// outlast a job that has been stopped or has failed.
 class TemporaryFolder {
  public:
   TemporaryFolder() : path_(std::filesystem::temp_directory_path() / "abreast-XXXXXX") {
@@ -24,6 +25,9 @@ class TemporaryFolder {
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
   ~TemporaryFolder() {
     std::error_code ignored;
+    const bool is_unfinished =
+        std::uncaught_exceptions() > 0 && !exists(Path(path_) / "model.safetensors", ignored);
+    if (is_unfinished && exists(Path(path_) / "checkpoints", ignored)) return;
     std::filesystem::remove_all(path_, ignored);
   }
 

@@ -16,7 +16,8 @@ static_assert(std::endian::native == std::endian::little);
 struct Half {
   uint16_t bits;
 
-  explicit operator float() const {
+  // NOLINTNEXTLINE(google-explicit-constructor): it stands where the other number types do
+  operator float() const {
     const int exponent = (bits >> 10) & 31;
     const auto fraction = static_cast<float>(bits & 1023);
     float magnitude = std::ldexp(fraction + 1024, exponent - 25);
@@ -26,40 +27,45 @@ struct Half {
   }
 };
 
-template <typename T, bool Swapped>
-void convert(const char* from, int64_t count, float* to) {
+template <typename T, bool Swapped, typename Number>
+void convert(const char* from, int64_t count, Number* to) {
   for (int64_t i = 0; i < count; ++i) {
     std::array<char, sizeof(T)> bytes{};
     std::memcpy(bytes.data(), from + i * sizeof(T), sizeof(T));
     if constexpr (Swapped) std::ranges::reverse(bytes);
-    to[i] = static_cast<float>(std::bit_cast<T>(bytes));
+    to[i] = static_cast<Number>(std::bit_cast<T>(bytes));
   }
 }
 
+template <typename Number>
 struct Converter {
   char kind;
   int size;
-  void (*little_endian)(const char*, int64_t, float*);
-  void (*big_endian)(const char*, int64_t, float*);
+  void (*little_endian)(const char*, int64_t, Number*);
+  void (*big_endian)(const char*, int64_t, Number*);
+
+  template <typename T>
+  static constexpr Converter from(char kind) {
+    return {kind, sizeof(T), convert<T, false, Number>, convert<T, true, Number>};
+  }
+
+  static constexpr auto all() {
+    return std::array{from<Half>('f'),       from<float>('f'),    from<double>('f'),
+                      from<int8_t>('i'),     from<int16_t>('i'),  from<int32_t>('i'),
+                      from<int64_t>('i'),    from<uint8_t>('u'),  from<uint16_t>('u'),
+                      from<uint32_t>('u'),   from<uint64_t>('u'), from<uint8_t>('b'),
+                      from<long double>('f')};
+  }
 };
 
-template <typename T>
-constexpr Converter converter(char kind) {
-  return {kind, sizeof(T), convert<T, false>, convert<T, true>};
-}
+template <typename Number>
+constexpr std::array kConverters = Converter<Number>::all();
 
-constexpr std::array kConverters{
-    converter<Half>('f'),        converter<float>('f'),    converter<double>('f'),
-    converter<int8_t>('i'),      converter<int16_t>('i'),  converter<int32_t>('i'),
-    converter<int64_t>('i'),     converter<uint8_t>('u'),  converter<uint16_t>('u'),
-    converter<uint32_t>('u'),    converter<uint64_t>('u'), converter<uint8_t>('b'),
-    converter<long double>('f'),
-};
-
-auto find_converter(ElementType type) {
-  return std::ranges::find_if(kConverters, [&](const Converter& candidate) {
+size_t index_of(ElementType type) {
+  const auto is_it = [&](const Converter<float>& candidate) {
     return candidate.kind == type.kind && candidate.size == type.size;
-  });
+  };
+  return std::ranges::find_if(kConverters<float>, is_it) - kConverters<float>.begin();
 }
 
 std::vector<int64_t> offsets_in_sample(const ArraySource& source) {
@@ -83,7 +89,7 @@ std::vector<int64_t> offsets_in_sample(const ArraySource& source) {
 }  // namespace
 
 bool ElementType::is_supported() const {
-  return find_converter(*this) != kConverters.end();
+  return index_of(*this) < kConverters<float>.size();
 }
 
 std::string ElementType::name() const {
@@ -96,18 +102,20 @@ Array::Array(ArraySource source)
     : source_(std::move(source)),
       mapping_(source_.descriptor),
       sample_size_(element_count(source_.sample_shape())),
-      convert_(source_.type.big_endian ? find_converter(source_.type)->big_endian
-                                       : find_converter(source_.type)->little_endian),
+      type_index_(index_of(source_.type)),
       sample_stride_(source_.column_major ? 1
                                           : element_count(std::span(source_.shape).subspan(1))) {
   if (source_.column_major || source_.channel) scattered_ = offsets_in_sample(source_);
 }
 
-void Array::read(int64_t sample, float* out) const {
+template <typename Number>
+void Array::read(int64_t sample, Number* out) const {
+  const Converter<Number>& converter = kConverters<Number>[type_index_];
+  const auto convert = source_.type.big_endian ? converter.big_endian : converter.little_endian;
   const int64_t size = source_.type.size;
   const char* first = mapping_.data() + source_.offset + sample * sample_stride_ * size;
-  if (scattered_.empty()) convert_(first, sample_size_, out);
-  for (const int64_t offset : scattered_) convert_(first + offset * size, 1, out++);
+  if (scattered_.empty()) convert(first, sample_size_, out);
+  for (const int64_t offset : scattered_) convert(first + offset * size, 1, out++);
 }
 
 int64_t SeriesSource::samples() const {
@@ -133,10 +141,16 @@ Series::Series(SeriesSource source) : source_(std::move(source)) {
   }
 }
 
-void Series::read(int64_t sample, float* out) const {
+template <typename Number>
+void Series::read(int64_t sample, Number* out) const {
   const auto part = std::ranges::upper_bound(starts_, sample) - starts_.begin() - 1;
   arrays_[part].read(sample - starts_[part], out);
 }
+
+template void Array::read(int64_t, float*) const;
+template void Series::read(int64_t, float*) const;
+template void Series::read(int64_t, double*) const;
+template void Series::read(int64_t, int64_t*) const;
 
 int64_t count_of(const Samples& samples) {
   int64_t count = 0;

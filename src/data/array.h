@@ -33,22 +33,21 @@ struct ArraySource {
   Shape sample_shape() const { return {shape.begin() + 1, shape.end() - (channel ? 1 : 0)}; }
 };
 
-// A mapped array of any element type, read a sample at a time as float32.
+// A mapped array of any element type, read a sample at a time as float, double or int64_t.
 class Array {
  public:
   explicit Array(ArraySource source);
 
   const ArraySource& source() const { return source_; }
   int64_t sample_size() const { return sample_size_; }
-  void read(int64_t sample, float* out) const;
+  template <typename Number>
+  void read(int64_t sample, Number* out) const;
 
  private:
-  using Convert = void (*)(const char* from, int64_t count, float* to);
-
   ArraySource source_;
   Mapping mapping_;
   int64_t sample_size_;
-  Convert convert_;
+  size_t type_index_;
   int64_t sample_stride_;
   std::vector<int64_t>
       scattered_;  // each element's distance from the first, unless they are in a row
@@ -79,7 +78,8 @@ class Series {
 
   const SeriesSource& source() const { return source_; }
   int64_t sample_size() const { return arrays_.front().sample_size(); }
-  void read(int64_t sample, float* out) const;
+  template <typename Number>
+  void read(int64_t sample, Number* out) const;
 
  private:
   SeriesSource source_;

@@ -7,14 +7,24 @@
 namespace abreast {
 namespace {
 
+template <typename Number, typename Reader>
+at::Tensor read_rows(const Feed& feed, const Reader& reader, const Source::Request& request) {
+  const auto options = at::dtype(c10::CppTypeToScalarType<Number>::value);
+  const at::Tensor rows = at::empty(batched(std::ssize(request.samples), feed.shape),
+                                    options.pinned_memory(request.pins));
+  auto* row = rows.data_ptr<Number>();
+  const int64_t width = element_count(feed.shape);
+  for (const int64_t sample : request.samples) reader.read(sample, std::exchange(row, row + width));
+  return rows.to(feed.type);
+}
+
 Portion read_portion(const Dataset& data, const Source::Request& request) {
+  // float32 holds every value of the other types.
   const auto read = [&](const Feed& feed) {
-    const at::Tensor rows = at::empty(batched(std::ssize(request.samples), feed.shape),
-                                      at::TensorOptions(at::kFloat).pinned_memory(request.pins));
-    auto* row = rows.data_ptr<float>();
-    const int64_t width = element_count(feed.shape);
-    for (const int64_t sample : request.samples) feed.read(sample, std::exchange(row, row + width));
-    return rows.to(feed.type);
+    if (feed.type == at::kDouble) return read_rows<double>(feed, feed.series, request);
+    if (feed.type == at::kLong || feed.type == at::kInt)
+      return read_rows<int64_t>(feed, feed.series, request);
+    return read_rows<float>(feed, feed, request);
   };
   Portion portion;
   if (request.want.inputs)

@@ -81,6 +81,12 @@ bool Graph::has_gradient(NodeId id, const std::vector<bool>& needing_gradients) 
                              [&](ValueId output) { return needing_gradients[output]; });
 }
 
+bool Graph::uses_batch(int64_t id) const {
+  return nodes[id].normalizes || std::ranges::any_of(nodes[id].parameters, [&](ParameterId used) {
+           return parameters[used].role == Parameter::Role::statistic;
+         });
+}
+
 Element Graph::element(ValueId value) const {
   const auto found = elements.find(value);
   return found == elements.end() ? Element() : found->second;

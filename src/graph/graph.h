@@ -71,11 +71,13 @@ struct Parameter {
     Range columns;
   };
   std::optional<Part> part;
+  bool decays = true;      // if the optimizer has weight decay
+  bool is_buffer = false;  // a module's, which its code may change on each replica apart
 
   int64_t bytes() const { return element_count(shape) * int64_t{sizeof(float)}; }
 };
 
-// What a value is made of. Built-in layers take and give float32 alone.
+// What a value is made of. Built-in layers get it as float32, and give that alone.
 struct Element {
   int code = 6;  // LibTorch's number for the type
   int bytes = 4;
@@ -92,6 +94,7 @@ struct Node {
   // Nodes with the same recipe and shapes cost the same. Empty if nothing is known of it.
   std::string recipe;
   Precision precision = Precision::fp32;
+  bool normalizes = false;  // by the batch, though it may keep no statistics
 };
 
 // The values whose first axis is time, if batches may differ in length. They are declared for the
@@ -124,6 +127,8 @@ struct Graph {
   // Whether each value depends on a trainable parameter.
   std::vector<bool> values_needing_gradients() const;
   bool has_gradient(NodeId id, const std::vector<bool>& needing_gradients) const;
+  // Whether, in training, a node must see the whole batch before it can give any sample's result.
+  bool uses_batch(int64_t id) const;
   Element element(ValueId value) const;
   // In a batch of this length; 0 stands for the longest.
   Shape shape_at(ValueId value, int64_t length) const;

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "graph/names.h"
 #include "keras/config.h"
+#include "model/elements.h"
 #include "model/layer_registry.h"
 
 namespace abreast::keras {
@@ -52,6 +53,7 @@ class Reader {
 
   Architecture read(const Json& model) && {
     LayerUse use{.for_keras_2 = reading_.is_from_keras_2 || reading_.is_for_keras_2};
+    use.only_infers = reading_.only_infers;
     if (!is_model(model)) return std::move(*this).read_subclassed(model, use);
     use.inputs = add_inputs(model);
     const Flows flows = add(model, use, /*is_wrapped=*/false);
@@ -81,6 +83,8 @@ class Reader {
       result_.inputs.push_back(
           {data.key.empty() ? fmt::format("input_{}", use.inputs.size()) : data.key});
       use.inputs.push_back({result_.graph.add_input(data.shape)});
+      // Keras makes a subclassed model's floats float32, and leaves its whole numbers alone.
+      if (!c10::isFloatingType(data.type)) input_types_[use.inputs.back().value] = data.type;
     }
     if (use.inputs.empty()) throw bad_input("a subclassed model needs data, to show its shapes");
     for (const Flow& flow : add_custom(model, "", use)) {
@@ -98,7 +102,12 @@ class Reader {
     return reading_.custom != nullptr && !is_model(layer) && reading_.custom->takes(to_line(layer));
   }
 
+  // An input keeps its own type only if code reads it, since built-in layers take float32.
   Flows add_custom(const Json& layer, const std::string& call, const LayerUse& use) {
+    for (const Flow& input : use.inputs) {
+      if (input_types_.contains(input.value))
+        set_type(result_.graph, input.value, input_types_[input.value]);
+    }
     const CustomCode::Layer added =
         reading_.custom->add_layer(result_.graph, to_line(layer), call, use);
     for (const auto& [id, path] : added.weights)
@@ -171,7 +180,9 @@ class Reader {
     result_.inputs.push_back({name, is_whole ? type : ""});
     if (data != nullptr) shape = fit_input(shape, *data);
     if (element_count(shape) == 0) throw settings.unsupported("batch_shape");
-    return result_.graph.add_input(shape);
+    const ValueId input = result_.graph.add_input(shape);
+    input_types_[input] = type_named(type);
+    return input;
   }
 
   Flows add(const Json& layer, LayerUse use, bool is_wrapped) {
@@ -345,6 +356,7 @@ class Reader {
   Assembly assembly_;
   std::map<std::vector<int>, std::string> layers_;  // by place
   std::map<std::string, LayerUse> shared_;
+  std::map<ValueId, at::ScalarType> input_types_;
   int64_t calls_ = 0;
 };
 

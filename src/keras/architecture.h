@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +17,7 @@ struct InputData {
   std::string name;
   Shape shape;           // of one sample
   bool is_flat = false;  // only its number of values matters
+  c10::ScalarType type = c10::kFloat;
 };
 
 struct Input {
@@ -44,7 +47,13 @@ struct Reading {
   bool is_from_keras_2 = false;
   bool is_for_keras_2 = false;  // it will be saved for that
   const CustomCode* custom = nullptr;
+  bool only_infers = false;  // the layers act as in inference, even in a training step
 };
+
+// Where a weight lies in Keras 3's file.
+inline std::string path_in_file(const DeclaredWeight& weight) {
+  return weight.layer_group + '/' + weight.path;
+}
 
 // Reads a Sequential or Functional model.
 Architecture read_architecture(const Json& model, const Reading& reading);

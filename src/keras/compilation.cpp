@@ -202,7 +202,15 @@ Settings Compilation::optimizer() const {
     set("learning_rate",
         parse_schedule(*overrides_.schedule, read_optimizer(settings).learning_rate,
                        overrides_.run_steps));
+  const Json amended = Json::parse(amendments_);
+  for (const auto& [key, value] : amended.items()) set(key, value);
   return settings;
+}
+
+void Compilation::amend_optimizer(const std::string& options) {
+  Json all = Json::parse(amendments_);
+  all.update(Json::parse(options));
+  amendments_ = all.dump();
 }
 
 OptimizerSpec Compilation::optimizer_spec() const {

@@ -19,6 +19,9 @@ class Compilation {
   // Whether the archive's optimizer state belongs to that optimizer.
   bool keeps_optimizer() const { return !overrides_.optimizer; }
 
+  // Takes a JSON object of new values for some of the optimizer's options.
+  void amend_optimizer(const std::string& options);
+
   // To save, with the optimizer as it now is.
   Json arguments(const OptimizerSpec& spec, SaveFormat format) const;
 
@@ -33,6 +36,7 @@ class Compilation {
   const Archive& archive_;
   std::vector<Output> outputs_;
   Overrides overrides_;
+  std::string amendments_ = "{}";
   std::shared_ptr<const Json> arguments_;
   std::shared_ptr<const Json> scaler_;  // the options of the one around the optimizer, if any
 };

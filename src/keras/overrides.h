@@ -29,6 +29,7 @@ struct Overrides {
   std::vector<std::string> loss_weights;
   std::optional<std::vector<std::string>> metrics;
   std::vector<std::string> frozen;
+  std::vector<std::string> undecayed;  // weights, by their paths in Keras' file
   std::optional<Precision> precision;
   bool has_half_gradients = false;
 };

@@ -33,7 +33,7 @@ class Saver {
   void save_keras_3(const Json& config) {
     if (file_) file_->add_group("vars");
     for (const DeclaredWeight& weight : model_.architecture.weights) {
-      save_weight(weight.layer_group + '/' + weight.path, weight.parameter);
+      save_weight(path_in_file(weight), weight.parameter);
     }
     // A scaler has four variables of its own, and then a second copy of the inner optimizer's.
     const bool has_scaler = config["compile_config"]["optimizer"]["class_name"] == kScaler;

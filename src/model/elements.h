@@ -17,6 +17,15 @@ inline void set_type(Graph& graph, ValueId value, at::ScalarType type) {
                            c10::isFloatingType(type)};
 }
 
+// The one that holds all values of NumPy's type of this name, or the nearest to that.
+inline at::ScalarType type_named(const std::string& name) {
+  static const std::map<std::string, at::ScalarType> kTypes{
+      {"bool", at::kBool}, {"uint8", at::kByte},   {"int8", at::kChar},    {"int16", at::kShort},
+      {"int32", at::kInt}, {"float16", at::kHalf}, {"float32", at::kFloat}};
+  if (kTypes.contains(name)) return kTypes.at(name);
+  return name.starts_with("float") ? at::kDouble : at::kLong;
+}
+
 // An input for samples like these.
 inline ValueId add_input_like(Graph& graph, const at::Tensor& samples) {
   const ValueId input = graph.add_input(samples.sizes().slice(1).vec());

@@ -129,7 +129,9 @@ std::vector<double> Objective::count_divisors(const Tensors& inputs, const Targe
   for (const Node& node : mask_makers_) {
     Call call;
     Tensors given(node.inputs.size());
-    std::ranges::transform(node.inputs, given.begin(), [&](ValueId id) { return values.at(id); });
+    std::ranges::transform(node.inputs, given.begin(), [&](ValueId id) {
+      return node.operation->has_open_shapes() ? values.at(id) : values.at(id).to(at::kFloat);
+    });
     const Tensors made = node.operation->forward(call, given);
     for (size_t i = 0; i < made.size(); ++i) values[node.outputs[i]] = made[i];
   }
@@ -185,7 +187,8 @@ Objective::Score Objective::score(const Step& step, const Tensors& outputs,
     const HeadTargets own{targets.labels[i].to(at::kFloat), targets.weights[i],
                           heads_[i].output().mask ? *mask++ : at::Tensor()};
     const double divisor = targets.divisors.empty() ? 1 : targets.divisors[i];
-    const at::Tensor gradient = heads_[i].score(step, outputs[i], own, divisor, sums);
+    const at::Tensor gradient =
+        heads_[i].score(step, outputs[i].to(at::kFloat), own, divisor, sums);
     if (gradient.defined()) score.gradients[i] = gradient;
   }
   if (is_penalized_) {

@@ -40,6 +40,20 @@ void apply_in_parts(const UpdateRule& rule, const Update& update) {
   });
 }
 
+// The rules' kernels decay every weight or none.
+void decay_apart(const ParameterStore::Flat& bucket, Range mine, double decay) {
+  int64_t begin = 0;
+  const auto decay_until = [&](int64_t end) {
+    const Range run = intersection({begin, end}, mine);
+    if (!run.empty()) bucket.values.slice(0, run.begin, run.end).mul_(1 - decay);
+  };
+  for (const Range spared : bucket.undecayed) {
+    decay_until(spared.begin);
+    begin = spared.end;
+  }
+  decay_until(bucket.size);
+}
+
 }  // namespace
 
 OptimizerSpec read_optimizer(Settings settings) {
@@ -100,6 +114,8 @@ void Optimizer::step() {
                   .iteration = iterations_,
                   .rate = rate,
                   .decay = spec_.weight_decay * rate};
+    if (update.decay != 0 && !bucket.undecayed.empty())
+      decay_apart(bucket, mine, std::exchange(update.decay, 0));
     for (const std::vector<at::Tensor>& slot : slots_) update.slots.push_back(slot[i]);
     if (!update.weights.is_cpu()) {
       spec_.rule->apply_on_accelerator(update);
@@ -109,6 +125,23 @@ void Optimizer::step() {
     apply_in_parts(*spec_.rule, update);
     if (mine.begin > 0) bucket.gradients.slice(0, 0, mine.begin).zero_();
     if (mine.end < bucket.size) bucket.gradients.slice(0, mine.end).zero_();
+  }
+}
+
+void Optimizer::amend(const OptimizerSpec& spec) {
+  if (spec.rule->slot_count() != spec_.rule->slot_count()) {
+    throw bad_input("a callback changed {} so that it needs other state", spec.class_name)
+        .with_hint("begin with a momentum above 0, and keep it so");
+  }
+  std::tie(spec_.rule, spec_.clipping, spec_.weight_decay) =
+      std::tie(spec.rule, spec.clipping, spec.weight_decay);
+}
+
+void Optimizer::clear_state() {
+  for (const std::vector<at::Tensor>& slot : slots_) {
+    for (const at::Tensor& state : slot) {
+      if (state.defined()) state.zero_();
+    }
   }
 }
 

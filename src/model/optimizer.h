@@ -35,6 +35,8 @@ struct OptimizerSpec {
   int64_t growth_steps = 2000;  // of the loss scale
   std::shared_ptr<const UpdateRule> rule;
   std::shared_ptr<const OwnOptimizer> own;  // in place of the rule, which then has no slots
+  // If the parameters have hooks, this runs them on the whole batch's gradients.
+  std::function<void()> run_gradient_hooks;
 
   int state_copies() const { return own ? own->state_copies : rule->slot_count(); }
 };
@@ -53,6 +55,9 @@ class Optimizer {
   // Of the next step.
   double rate() const { return spec_.schedule ? spec_.schedule(iterations_) : spec_.learning_rate; }
   void set_learning_rate(double rate) { spec_.learning_rate = rate; }
+  // Takes another's options, as far as Keras has them. Throws if it would need other state.
+  void amend(const OptimizerSpec& spec);
+  void clear_state();
   int64_t iterations() const { return iterations_; }
   void set_iterations(int64_t iterations) { iterations_ = iterations; }
   // The state that it keeps for a trainable parameter: this worker's, which may be none, and runs

@@ -49,6 +49,7 @@ ParameterStore::Flat ParameterStore::allocate(const Graph& graph, const Bucket& 
     const int64_t count = element_count(graph.parameters[id].shape);
     entries_[id].place = {.bucket = buckets_.size(), .elements = {first, first + count}};
     entries_[id].first_holder = bucket.devices.front();
+    if (!graph.parameters[id].decays) flat.undecayed.push_back({first, first + count});
     first += kernels::padded(count);
   }
   if (!std::ranges::binary_search(bucket.devices, id())) return flat;

@@ -33,6 +33,7 @@ class ParameterStore {
     int64_t size = 0;
     at::Tensor values;
     at::Tensor gradients;
+    std::vector<Range> undecayed;  // in ascending order
   };
 
   // Where a trainable parameter lies.

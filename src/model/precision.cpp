@@ -35,7 +35,9 @@ at::ScalarType scalar_type(Precision precision) {
 }
 
 at::Tensor widened(const Graph& graph, ValueId value, const at::Tensor& tensor) {
-  const bool is_narrow = tensor.defined() && at::isReducedFloatingType(tensor.scalar_type());
+  if (!tensor.defined()) return tensor;
+  if (type_of(graph, value) == at::kDouble) return tensor.to(at::kDouble);
+  const bool is_narrow = at::isReducedFloatingType(tensor.scalar_type());
   return is_narrow && type_of(graph, value) == at::kFloat ? tensor.to(at::kFloat) : tensor;
 }
 
@@ -46,6 +48,9 @@ Tensors run_forward(const Graph& graph, const Node& node, Call& call, Tensors in
   std::optional<Autocast> autocast;
   if (is_half) autocast.emplace(inputs.front().device().type(), node.precision);
   if (!is_half) widen(graph, node.inputs, inputs);
+  for (size_t i = 0; i < inputs.size() && !node.operation->has_open_shapes(); ++i) {
+    if (type_of(graph, node.inputs[i]) != at::kFloat) inputs[i] = inputs[i].to(at::kFloat);
+  }
   return node.operation->forward(call, inputs);
 }
 

@@ -77,8 +77,8 @@ class OwnFunction final : public Operation {
 
   // Only the code itself knows its collectives, so it runs on stand-ins.
   void forward_without_samples(Call& call) const override {
-    if (!call.step.training || call.batch_group == nullptr || (order_ && !normalizes()) ||
-        call.parameters.empty())
+    const bool communicates = call.batch_group != nullptr && (!order_ || normalizes());
+    if (!call.step.training || call.parameters.empty() || !(communicates || node_.is_stateful))
       return;
     // Its replicas may go forward again without it, so it saves now for its backward pass.
     call.backward_follows = true;
@@ -221,7 +221,8 @@ std::vector<ValueId> add_own_node(Graph& graph, OwnNode node) {
   Node added{.layers = node.layers,
              .inputs = node.inputs,
              .parameters = node.parameters,
-             .recipe = node.recipe};
+             .recipe = node.recipe,
+             .normalizes = node.normalizes};
   added.operation = std::make_shared<OwnFunction>(std::move(node), graph);
   const std::vector<ValueId> outputs = graph.add_node(std::move(added), shapes);
   for (size_t i = 0; i < outputs.size(); ++i)

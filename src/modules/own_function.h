@@ -32,6 +32,8 @@ struct OwnNode {
   Tensors example_inputs;   // if empty, they are made up
   Tensors example_outputs;  // only their shapes and types matter
   std::shared_ptr<UsedParameters> used;
+  bool normalizes = false;   // by the batch, with or without statistics among its parameters
+  bool is_stateful = false;  // it changes as it runs, so even a replica with no samples runs it
 };
 
 std::vector<ValueId> add_own_node(Graph& graph, OwnNode node);

@@ -22,7 +22,6 @@ void CostModel::sum_parameters() {
   std::vector<int64_t> last_use(graph_.parameters.size(), -1);
   for (int64_t node = 0; node < node_count(); ++node) {
     Weights sum = weights_.back();
-    bool has_statistics = false;
     for (const ParameterId id : graph_.nodes[node].parameters) {
       const Parameter& parameter = graph_.parameters[id];
       const auto bytes = static_cast<double>(parameter.bytes());
@@ -31,9 +30,9 @@ void CostModel::sum_parameters() {
       sum = {sum.bytes + own.bytes, sum.trainable_bytes + own.trainable_bytes};
       if (last_use[id] >= 0) ties_.push_back({last_use[id], node, own});
       last_use[id] = node;
-      has_statistics |= request_.training && parameter.role == Parameter::Role::statistic;
     }
     weights_.push_back(sum);
+    const bool has_statistics = request_.training && graph_.uses_batch(node);
     statistics_.push_back(statistics_.back() + (has_statistics ? 1 : 0));
   }
 }

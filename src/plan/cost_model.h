@@ -66,6 +66,11 @@ class CostModel {
   int64_t statistics_count(Range nodes) const {
     return statistics_[nodes.end] - statistics_[nodes.begin];
   }
+  // Whether a plan with micro-batches of this size takes them through the graph layer by layer.
+  bool is_layerwise(int64_t micro_batch_size) const {
+    return micro_batch_size < request_.batch_size && request_.batch_norm == BatchNorm::global &&
+           statistics_.back() > 0;
+  }
 
  private:
   struct Tie {  // a parameter's use by `node`, when `earlier` was the last to use it

@@ -50,11 +50,11 @@ std::string describe_shares(const Stage& stage, const std::vector<std::string>& 
   return fmt::format("{}", fmt::join(parts, " + "));
 }
 
-std::string describe_split_statistics(const Plan& plan) {
+std::string describe_layerwise(const Plan& plan) {
   return fmt::format(
-      "batch normalisation takes its statistics from each micro-batch of {}, not from the whole "
-      "batch of {}",
-      format_count(plan.micro_batch_size), format_count(plan.batch_size));
+      "batch normalisation needs all {} samples, so the micro-batches go layer by layer and wait "
+      "in TMPDIR; --batch-norm local is faster, and normalises each on its own",
+      format_count(plan.batch_size));
 }
 
 std::vector<std::string> describe_plan(const Graph& graph, const Plan& plan,

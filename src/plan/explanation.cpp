@@ -47,8 +47,9 @@ std::string why_not(const CostModel& model, const Candidate& other, const Candid
   if (!prediction.fits()) return "it " + shortfall(model, prediction);
   const double ratio = prediction.step_seconds / chosen.prediction.step_seconds;
   if (ratio < 1.01) {
-    return splits_statistics(model, other.plan) && !splits_statistics(model, chosen.plan)
-               ? "it would split batch normalisation's statistics"
+    return model.is_layerwise(other.plan.micro_batch_size) &&
+                   !model.is_layerwise(chosen.plan.micro_batch_size)
+               ? "its micro-batches would have to go layer by layer"
                : "it is no faster to speak of";
   }
   const double on_links = prediction.link_seconds / prediction.step_seconds;
@@ -126,14 +127,6 @@ std::vector<std::string> find_advice(const CostModel& model, const Search& searc
     local.batch_norm = BatchNorm::local;
     if (const std::optional<Candidate> then = what_if(model, local)) {
       suggest(*then, "--batch-norm local", "each device would normalise by its own samples");
-    }
-  }
-  if (PlanRequest split = model.request();
-      split.micro_batch_size == 0 && chosen.plan.micro_batches() == 1) {
-    split.micro_batch_size = divide_up(split.batch_size, 8);
-    if (const std::optional<Candidate> then = what_if(model, split)) {
-      suggest(*then, fmt::format("--micro-batches {}", then->plan.micro_batches()),
-              "each would be normalised on its own");
     }
   }
   return advice;

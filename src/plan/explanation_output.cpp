@@ -44,8 +44,8 @@ std::string explanation_text(const CostModel& model, const Explanation& explanat
   for (const Explanation::Idle& idle : explanation.idle) {
     text += fmt::format("  {}: {}\n", names[idle.device], idle.text());
   }
-  if (splits_statistics(model, plan))
-    text += fmt::format("\nwarning: {}\n", describe_split_statistics(plan));
+  if (model.is_layerwise(plan.micro_batch_size))
+    text += fmt::format("\nnote: {}\n", describe_layerwise(plan));
   for (const std::string& line : explanation.advice) text += fmt::format("\nnote: {}\n", line);
   return printable(text);
 }

@@ -118,7 +118,14 @@ std::vector<bool> possible_cuts(const Graph& graph) {
 }
 
 bool has_statistics(const Graph& graph) {
-  return std::ranges::count(graph.parameters, Parameter::Role::statistic, &Parameter::role) > 0;
+  for (int64_t id = 0; id < std::ssize(graph.nodes); ++id) {
+    if (graph.uses_batch(id)) return true;
+  }
+  return false;
+}
+
+bool is_layerwise(const Graph& graph, const Plan& plan) {
+  return plan.micro_batches() > 1 && plan.batch_norm == BatchNorm::global && has_statistics(graph);
 }
 
 void check_one_for_each(std::string_view option, size_t entries, size_t devices) {

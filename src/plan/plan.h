@@ -72,6 +72,8 @@ std::vector<Range> share_positions(const Stage& stage, Range micro_batch);
 std::vector<bool> possible_cuts(const Graph& graph);
 
 bool has_statistics(const Graph& graph);
+// Whether its micro-batches must go through the graph layer by layer, to share their statistics.
+bool is_layerwise(const Graph& graph, const Plan& plan);
 
 // Throws unless an option's list is empty, or has one entry for each device.
 void check_one_for_each(std::string_view option, size_t entries, size_t devices);

@@ -106,10 +106,9 @@ class Planner {
     const bool is_pinned = !request_.shares.empty() || !layout.cuts.empty();
     const bool can_shard =
         widest > 1 && request_.training && request_.can_shard && request_.optimizer_slots > 0;
-    const bool has_statistics = model_.statistics_count({0, model_.node_count()}) > 0;
     for (const int64_t size : micro_batch_sizes(layout)) {
       if (size < widest && !is_pinned) continue;  // a replica would have no samples
-      const std::pair promise(has_statistics && size < request_.batch_size, estimate(teams, size));
+      const std::pair promise(model_.is_layerwise(size), estimate(teams, size));
       options.push_back({&layout, &teams, devices, size, false, promise});
       if (can_shard) options.push_back({&layout, &teams, devices, size, true, promise});
     }
@@ -222,12 +221,12 @@ class Planner {
 
   // Lower is better. A more elaborate plan must gain a little, so that noise in the profile does
   // not choose it. All the cores as one device are measured apart from the rest, and so must gain
-  // more.
+  // more. A layerwise step also costs time in a file, which no profile has measured.
   std::pair<bool, double> rank(const Candidate& candidate) const {
     const Family family = family_of(candidate.plan, model_.profile());
     const double handicap = family == Family::all_cores ? 0.05 : 0.001 * static_cast<int>(family);
     return {
-        splits_statistics(model_, candidate.plan),
+        model_.is_layerwise(candidate.plan.micro_batch_size),
         candidate.prediction.step_seconds * (1 + handicap + (candidate.plan.eager ? 0.002 : 0))};
   }
 
@@ -273,10 +272,6 @@ Family family_of(const Plan& plan, const Profile& profile) {
   if (plan.shard_optimizer) return Family::sharded;
   const auto devices = std::ranges::count(profile.devices, false, &ProfiledDevice::is_all_cores);
   return std::ssize(first) == devices ? Family::all_replicas : Family::some_replicas;
-}
-
-bool splits_statistics(const CostModel& model, const Plan& plan) {
-  return plan.micro_batches() > 1 && model.statistics_count({0, model.node_count()}) > 0;
 }
 
 Search find_plan(const CostModel& model, double effort) {

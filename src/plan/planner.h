@@ -23,9 +23,6 @@ enum class Family {
 
 Family family_of(const Plan& plan, const Profile& profile);
 
-// Whether micro-batches make some layer normalise by parts of the batch.
-bool splits_statistics(const CostModel& model, const Plan& plan);
-
 struct Search {
   // The best of each family that was tried: the fastest that fits, or else the nearest to fitting.
   std::map<Family, Candidate> best;

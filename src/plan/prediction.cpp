@@ -93,9 +93,9 @@ class Predictor {
       const ProfiledDevice& which = model_.profile().devices[device];
       const DeviceKind& kind = model_.profile().kinds[which.kind];
       const CostTable::Cost cost = model_.cost(device, stage.nodes, share);
-      const double compute =
-          (copies > 1 ? kStraggling : 1) *
-          ((stage.recompute ? 2 : 1) * cost.forward_seconds + cost.backward_seconds);
+      const double compute = (copies > 1 ? kStraggling : 1) *
+                             ((stage.recompute || is_layerwise_ ? 2 : 1) * cost.forward_seconds +
+                              cost.backward_seconds);
       const Footprint memory = model_.footprint(device, load, share);
       Usage& usage = devices_[device];
       if (!std::exchange(usage.is_used, true)) usage.update = kind.step_seconds / which.speed;
@@ -166,6 +166,7 @@ class Predictor {
                          : std::max(ending - times.backward, links * times.reduce + times.update);
     }
     for (const Usage& usage : devices_) pace = std::max(pace, usage.compute);
+    if (is_layerwise_) pace = round_trip;  // the stages take turns
     return round_trip + static_cast<double>(plan_.micro_batches() - 1) * pace + ending;
   }
 
@@ -175,6 +176,7 @@ class Predictor {
   std::vector<Usage> devices_;
   bool is_one_group_ = std::ranges::all_of(
       plan_.stages, [&](const Stage& stage) { return stage.replicas == plan_.stages[0].replicas; });
+  bool is_layerwise_ = model_.is_layerwise(plan_.micro_batch_size);
   std::vector<StageTimes> stages_;
 };
 

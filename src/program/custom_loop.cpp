@@ -9,6 +9,7 @@
 #include "worker/loops.h"
 #include "worker/own_feeding.h"
 #include "worker/own_state.h"
+#include "worker/replica_check.h"
 
 namespace abreast {
 namespace {
@@ -30,6 +31,7 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
       worker_(program.worker()),
       job_(program.job()),
       loss_(std::move(setup.loss)),
+      before_saving_(std::move(setup.before_saving)),
       pace_(worker_),
       saved_step_(job_.position.steps) {
   program.begin_training();
@@ -38,7 +40,7 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
   take_batch_size(job_, setup.batch_size);
   origin_ = own_origin(job_, std::move(setup.model));
   keras::Architecture& architecture = origin_->model.architecture;
-  override_precision(architecture.graph, job_.overrides);
+  apply_overrides(architecture, job_.overrides);
   if (!architecture.graph.sequences.values.empty())
     throw bad_input("a model with a sequence() needs fit(), and not a loop");
   const OwnScore loss{"loss", [this](const Tensors& outputs, const Tensors& labels) {
@@ -50,6 +52,7 @@ CustomLoop::CustomLoop(ProgramWorker& program, Setup setup)
   OptimizerSpec spec =
       keras::Compilation(origin_->archive, {{}}, overrides_for(job_, own)).optimizer_spec();
   spec.own = setup.optimizer;
+  spec.run_gradient_hooks = origin_->model.run_gradient_hooks;
   if (spec.own) spec.class_name = "its own optimizer";
 
   const Subject subject = subject_of(origin_->model, &*objective_, &spec);
@@ -103,11 +106,19 @@ std::string CustomLoop::stored_rest(const Job& job) {
              : TensorFile::open(file.descriptor, file.name).read_bytes(OwnState::kRest);
 }
 
+// Once after a step is enough, and it lets a script give one worker other weights to finish with.
+void CustomLoop::compare_replicas() {
+  if (std::exchange(compared_step_, worker_.step) != worker_.step)
+    check_replicas(*model_, job_, origin_->model);
+}
+
 void CustomLoop::save() {
   if (std::exchange(saved_step_, worker_.step) == worker_.step) return;
   tally_.settle();
   check_loss(tally_, worker_);
   worker_.clock.switch_to(Activity::uncounted);
+  compare_replicas();
+  if (before_saving_) before_saving_();
   save_checkpoint(
       *model_, *optimizer_, nullptr,
       {.steps = worker_.step, .epoch_totals = tally_.totals(), .epoch_seconds = epoch_seconds()});
@@ -121,6 +132,8 @@ void CustomLoop::begin_step(double mark, bool may_save) {
        program_.roll_call(Errand::step, {own.checkpoint ? 1.0 : 0.0, own.stop ? 1.0 : 0.0}, mark)) {
     requests_ = {requests_.checkpoint || asked[0] > 0, requests_.stop || asked[1] > 0};
   }
+  compared_step_ = -1;
+  if (is_replica_check_due(worker_.step)) compare_replicas();
   const int64_t every = job_.steps_between_checkpoints;
   if (may_save &&
       (requests_ != Requests() || (every > 0 && worker_.step / every > saved_step_ / every))) {
@@ -202,6 +215,8 @@ void CustomLoop::end_epoch() {
   check_loss(tally_, worker_);
   worker_.clock.switch_to(Activity::uncounted);
   pace_.end_timeline();
+  program_.roll_call(Errand::end_epoch);
+  compare_replicas();
   const std::string title = fmt::format("epoch {}", epoch_);
   const EpochRecord record{epoch_, tally_.scores()};
   const int64_t steps = worker_.step - epoch_steps_.begin;
@@ -210,16 +225,25 @@ void CustomLoop::end_epoch() {
   worker_.send(model_->usage());
   tally_ = Tally(*objective_);
   earlier_seconds_ = 0;
+  program_.return_to_program();
+}
+
+Descriptor CustomLoop::save_result(bool with_checkpoint) {
+  end_epoch();
+  program_.roll_call(Errand::finish);
+  if (with_checkpoint) save();
+  return hand_over(worker_, {}, [&](int descriptor) {
+    save_model(*model_, origin_->model, nullptr, descriptor);
+    return Saved();
+  });
 }
 
 ProgramWorker::Result CustomLoop::finish() {
-  end_epoch();
-  program_.roll_call(Errand::finish);
-  save();
-  return program_.conclude(hand_over(worker_, {}, [&](int descriptor) {
-    save_parameters(*model_, origin_->model.notes, descriptor);
-    return Saved();
-  }));
+  return program_.conclude(save_result(/*with_checkpoint=*/true));
+}
+
+void CustomLoop::finish_if_exit_is_clean(bool with_checkpoint) {
+  program_.conclude_at_exit(save_result(with_checkpoint));
 }
 
 std::vector<ParameterId> unused_parameters(Worker& worker, UsedParameters& used) {

@@ -24,6 +24,7 @@ class CustomLoop {
     // To plan by. Without a loss, the program runs the model itself, as replicas.
     Loss loss;
     Tensors example_labels;
+    std::function<void()> before_saving;  // a checkpoint, in every worker; may be empty
   };
 
   // It returns only in those workers that have a part in the plan.
@@ -43,6 +44,8 @@ class CustomLoop {
   void begin_epoch(int64_t epoch, int64_t steps_taken, int64_t steps);
   void end_epoch();
   ProgramWorker::Result finish();
+  // For a program that is on its way out, with a status that is not known yet.
+  void finish_if_exit_is_clean(bool with_checkpoint);
 
   // The parts of a step that is the program's own. `mark` must be the same in every worker.
   void begin_step(double mark, bool may_save);
@@ -54,13 +57,16 @@ class CustomLoop {
 
  private:
   void refuse_unused_options(bool is_free_form) const;
+  void compare_replicas();
   void save();
+  Descriptor save_result(bool with_checkpoint);
   double epoch_seconds() const { return earlier_seconds_ + Pace::seconds_since(epoch_began_); }
 
   ProgramWorker& program_;
   Worker& worker_;
   Job job_;
   Loss loss_;
+  std::function<void()> before_saving_;
   std::unique_ptr<Origin> origin_;
   std::optional<Objective> objective_;
   std::optional<Decision> decision_;
@@ -72,6 +78,7 @@ class CustomLoop {
   Tally tally_;
   Requests requests_;
   int64_t saved_step_ = 0;
+  int64_t compared_step_ = -1;
   int64_t epoch_ = 1;
   Range epoch_steps_;
   bool has_stepped_ = false;  // in this epoch

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "worker/checkpointing.h"
+
 namespace abreast {
 namespace {
 
@@ -90,8 +92,9 @@ double FreeForm::backward(const Measured& loss, const at::Tensor& scale, bool re
   double total = 0;
   double count = is_sum ? 1 : 0;
   for (const auto& row : rows) std::tie(total, count) = std::pair(total + row[0], count + row[1]);
-  // A scaler skips the step of a loss that has overflowed, and so does the tally.
-  const bool is_skipped = scale.defined() && !std::isfinite(total);
+  // The program or its scaler may skip the step of such a loss, and end() sees whether it has.
+  const bool is_skipped = !std::isfinite(total);
+  has_bad_loss_ |= is_skipped;
   loop_.add_loss(
       at::tensor({is_skipped ? 0 : total, is_skipped ? 0 : count, 0.0, 0.0}, at::kDouble));
 
@@ -135,6 +138,7 @@ void FreeForm::end() {
       tensors_[id].set_data(value.copy_(tensors_[id].detach()));
   }
   if (loop_.model().plan().batch_norm == BatchNorm::local) average_statistics();
+  if (std::exchange(has_bad_loss_, false)) check_finite(loop_.model());
   loop_.end_step(size_);
 }
 

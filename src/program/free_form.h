@@ -33,6 +33,7 @@ class FreeForm {
   Tensors tensors_;
   int64_t size_ = 0;
   Range positions_;
+  bool has_bad_loss_ = false;  // in this step
   std::optional<SharingScope> scope_;
 };
 

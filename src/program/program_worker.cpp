@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <future>
 
@@ -19,7 +20,8 @@ using Errand = ProgramWorker::Errand;
 std::string describe(const std::vector<double>& row) {
   constexpr std::array kDoings{"is beginning the step after", "is in a batch normalisation of",
                                "is at the backward pass of",  "is predicting after",
-                               "is in a collective after",    "has left the loop after"};
+                               "is in a collective after",    "has left the loop after",
+                               "has finished training after"};
   return fmt::format("{} step {}", kDoings.at(static_cast<size_t>(row[0])), row[1]);
 }
 
@@ -33,10 +35,34 @@ Error disagreement(Errand errand, const std::string& first, const std::string& s
           "shuffle by rank or by time, and leave the loop in all workers or in none");
 }
 
+// A worker leaves SIGTERM to its supervisor. Were it to go on ignoring that signal, its children
+// would too, and a pool of processes could not end them. A handler is not inherited through exec.
+void let_children_be_terminated() {
+  struct sigaction action = {};
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  // One that comes just after a fork must wait until the child has lost the handler.
+  static thread_local sigset_t earlier;
+  const auto block = [] {
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &set, &earlier);
+  };
+  constexpr auto kUnblock = [] { pthread_sigmask(SIG_SETMASK, &earlier, nullptr); };
+  pthread_atfork(block, kUnblock, [] {
+    std::signal(SIGTERM, SIG_DFL);
+    pthread_sigmask(SIG_SETMASK, &earlier, nullptr);
+  });
+}
+
 }  // namespace
 
 ProgramWorker::ProgramWorker(const Ticket& ticket)
-    : process_(ticket), standard_output_(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)) {}
+    : process_(ticket),
+      standard_output_(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)),
+      shared_file_(ticket.shared) {}
 
 ProgramWorker* ProgramWorker::join() {
   static ProgramWorker* const instance = []() -> ProgramWorker* {
@@ -44,8 +70,9 @@ ProgramWorker* ProgramWorker::join() {
     if (!ticket) return nullptr;
     // What the program starts is no worker.
     unsetenv(Ticket::kVariable);
-    for (const int descriptor : {ticket->job, ticket->line, ticket->journal})
+    for (const int descriptor : {ticket->job, ticket->line, ticket->journal, ticket->shared})
       fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    let_children_be_terminated();
     auto* program = new ProgramWorker(*ticket);
     take_over_operators();
     at::manual_seed(program->job().seed);  // so that all build the same model
@@ -71,6 +98,8 @@ void ProgramWorker::exit_with(int status, ProgramWorker& program) {
     // By now this thread's own variables are destroyed, and LibTorch keeps its streams among them.
     if (program.worker().team.size() > 1)
       std::async(std::launch::async, [&] { program.roll_call(Errand::finish); }).get();
+    if (Worker& self = program.worker(); program.concludes_at_exit_ && self.id == self.lead)
+      self.ask(Review{.kind = Review::Kind::result});
   } catch (const std::exception&) {
     program.fail();
   }
@@ -108,6 +137,7 @@ void ProgramWorker::fail() {
 std::vector<ProgramWorker::Numbers> ProgramWorker::roll_call(Errand errand, const Numbers& own,
                                                              double agreed) {
   const Worker& self = worker();
+  count_roll_call();
   const auto rows =
       self.gather(self.team, {static_cast<double>(errand), static_cast<double>(self.step), agreed,
                               own[0], own[1], own[2]});
@@ -160,6 +190,27 @@ Tensors ProgramWorker::gather(const at::Tensor& tensor) {
 void ProgramWorker::begin_training() {
   if (std::exchange(has_trained_, true))
     throw bad_input("a program that is its own worker can train or predict only once");
+  count_roll_call();  // planning comes next, and waits for all workers as one does
+}
+
+bool ProgramWorker::writes_files() {
+  const Worker& self = worker();
+  const auto task_of = [&](int id) { return job().roster.posts[id].task; };
+  const auto first = std::ranges::find(self.team, task_of(self.id), task_of);
+  return first != self.team.end() && *first == self.id;
+}
+
+void ProgramWorker::count_roll_call() {
+  ++roll_calls_;
+  if (worker().team.size() == 1 || !writes_files()) return;
+  write_at(shared_file_, 0, {reinterpret_cast<const char*>(&roll_calls_), sizeof roll_calls_},
+           "the workers' shared file");
+}
+
+void ProgramWorker::conclude_at_exit(Descriptor file) {
+  weights_ = std::move(file);
+  concludes_at_exit_ = true;
+  return_to_program();
 }
 
 void ProgramWorker::follow_lead() {

@@ -19,7 +19,7 @@ class ProgramWorker {
 
   // The user's code makes the workers' calls, and might make them differ. So before each they
   // compare what they are about to do, and `agreed`. Returns each one's `own` numbers.
-  enum class Errand { step, normalize, backward, predict, gather, finish };
+  enum class Errand { step, normalize, backward, predict, gather, end_epoch, finish };
   using Numbers = std::array<double, 3>;
   std::vector<Numbers> roll_call(Errand errand, const Numbers& own = {}, double agreed = 0);
 
@@ -40,6 +40,16 @@ class ProgramWorker {
   // worker.
   Result conclude(Descriptor file);
 
+  // The same, but only if the program then exits with status 0. It returns in every worker.
+  void conclude_at_exit(Descriptor file);
+
+  // Of the workers that one supervisor has started, the first in the team writes the program's
+  // files. It counts the roll calls that it has reached in the first 8 bytes of a file that they
+  // all share, so that the others can tell when it has written all that it will until they come.
+  bool writes_files();
+  int shared_file() const { return shared_file_; }
+  int64_t roll_calls() const { return roll_calls_; }
+
   // Only the lead returns, and is then alone.
   void dismiss_others();
 
@@ -50,13 +60,17 @@ class ProgramWorker {
 
  private:
   explicit ProgramWorker(const Ticket& ticket);
+  void count_roll_call();
   [[noreturn]] static void exit_with(int status, ProgramWorker& program);
 
   WorkerProcess process_;
   Descriptor standard_output_;
   Descriptor weights_;
   std::string memory_hint_;
+  int shared_file_;
+  int64_t roll_calls_ = 0;
   bool has_trained_ = false;
+  bool concludes_at_exit_ = false;
 };
 
 }  // namespace abreast

@@ -19,13 +19,15 @@ Crew::Crew(const Provisions& provisions, int task, Job job,
   write_at(job_file.get(), 0, encode(job), "the job");
   std::vector shared{job_file.get(), given.checkpoint.descriptor, given.predictions.descriptor};
   std::erase(shared, -1);
+  const Descriptor common = anonymous_file("abreast-shared");
+  shared.push_back(common.get());
   for (const Descriptor& file : provisions.descriptors) shared.push_back(file.get());
 
   for (int id = 0; id < std::ssize(job.roster.posts); ++id) {
     if (job.roster.posts[id].task != task) continue;
     auto [ours, theirs] = make_socket_pair();
     const Descriptor journal = Journal::make_file();
-    const Ticket ticket{id, job_file.get(), theirs.get(), journal.get()};
+    const Ticket ticket{id, job_file.get(), theirs.get(), journal.get(), common.get()};
     const Device& device = job.roster.posts[id].device;
     ProcessSpec spec{provisions.worker_command, environment, device.cores, shared};
     if (device.is_gpu()) {
@@ -35,6 +37,10 @@ Crew::Crew(const Provisions& provisions, int task, Job job,
     } else if (job.task != Task::survey_gpus) {
       spec.environment.emplace_back("CUDA_VISIBLE_DEVICES=");  // for a script that asks
     }
+    // Or each Python worker, and each restart, would walk a set of strings in an order of its own.
+    const char* hash_seed = std::getenv("PYTHONHASHSEED");
+    if (hash_seed == nullptr || !parse_number<int64_t>(hash_seed))
+      spec.environment.emplace_back("PYTHONHASHSEED=0");
     spec.environment.push_back(fmt::format("{}={}", Ticket::kVariable, ticket.text()));
     spec.descriptors.insert(spec.descriptors.end(), {theirs.get(), journal.get()});
     members_.emplace_back(id, std::move(ours), journal.get(), spec);

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include <ATen/ops/from_blob.h>
 #include "model/state_transfer.h"
+#include "worker/broadcast.h"
 #include "worker/own_state.h"
 
 namespace abreast {
@@ -58,18 +58,32 @@ void for_each_piece(const Graph& graph, ParameterId id, int64_t first, std::span
   }
 }
 
-// The last update comes after the last loss, so the loss cannot vouch for it.
-void check_finite(const Graph& graph, const ParameterStore& store, int64_t step) {
-  for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
-    // A module's buffer, such as a mask, may be infinite on purpose.
-    const bool is_constant = graph.parameters[id].role == Parameter::Role::frozen;
-    if (!store.value(id).defined() || is_constant) continue;
-    const auto [least, most] = store.value(id).aminmax();  // these take no memory, and pass NaN on
-    if (std::isfinite(least.item<double>()) && std::isfinite(most.item<double>())) continue;
-    throw Error(Failure::not_finite, "{} is not finite after step {}", graph.parameters[id].name,
-                step)
-        .with_hint("look for infinity in the data, or train with a lower --learning-rate");
-  }
+// Keras numbers its layers anew each time that a process builds a model, so the same model may come
+// back under other names. Its tensors then go by their order.
+void adopt_names(const TensorFile& file, std::vector<Stored>& all) {
+  if (std::ranges::all_of(all, [&](const Stored& stored) { return file.contains(stored.tensor); }))
+    return;
+  std::vector<TensorFile::Tensor> found = file.tensors();
+  std::erase_if(found, [](const TensorFile::Tensor& tensor) { return tensor.is_bytes; });
+  const auto is_alike = [](const Stored& ours, const TensorFile::Tensor& theirs) {
+    const auto kind = [](const std::string& name) { return name.substr(0, name.find('/')); };
+    return ours.tensor.shape == theirs.shape && kind(ours.tensor.name) == kind(theirs.name);
+  };
+  if (!std::ranges::equal(all, found, is_alike)) return;
+  for (size_t i = 0; i < all.size(); ++i) all[i].tensor = found[i];
+}
+
+TensorFile::Tensor describe(const std::string& name, const at::Tensor& tensor) {
+  static const std::map<at::ScalarType, std::string> kNames{
+      {at::kBool, "BOOL"},  {at::kByte, "U8"},         {at::kChar, "I8"},
+      {at::kShort, "I16"},  {at::kInt, "I32"},         {at::kLong, "I64"},
+      {at::kHalf, "F16"},   {at::kBFloat16, "BF16"},   {at::kFloat, "F32"},
+      {at::kDouble, "F64"}, {at::kUInt16, "U16"},      {at::kUInt32, "U32"},
+      {at::kUInt64, "U64"}, {at::kComplexFloat, "C64"}};
+  const auto type = kNames.find(tensor.scalar_type());
+  if (type == kNames.end())
+    throw bad_input("{} is {}, which safetensors cannot hold", name, tensor.dtype().name());
+  return {name, tensor.sizes().vec(), /*is_bytes=*/true, {type->second, tensor.element_size()}};
 }
 
 std::vector<DeviceUsage> gather_usage(const ModelPart& model) {
@@ -90,6 +104,26 @@ std::vector<DeviceUsage> gather_usage(const ModelPart& model) {
 
 }  // namespace
 
+void check_finite(const ModelPart& model) {
+  const std::vector<Parameter>& parameters = model.graph().parameters;
+  const auto is_finite = [&](ParameterId id) {
+    // A module's buffer, such as a mask, may be infinite on purpose.
+    const at::Tensor& value = model.store().value(id);
+    if (!value.defined() || parameters[id].role == Parameter::Role::frozen) return true;
+    const auto [least, most] = value.aminmax();  // these take no memory, and pass NaN on
+    return std::isfinite(least.item<double>()) && std::isfinite(most.item<double>());
+  };
+  ParameterId own = 0;
+  while (own < std::ssize(parameters) && is_finite(own)) ++own;
+  const Worker& worker = model.worker();
+  const auto first = static_cast<size_t>(
+      std::ranges::min(worker.gather(worker.team, {static_cast<double>(own)})).front());
+  if (first == parameters.size()) return;
+  throw Error(Failure::not_finite, "{} is not finite after step {}", parameters[first].name,
+              worker.step)
+      .with_hint("look for infinity in the data, or train with a lower --learning-rate");
+}
+
 Descriptor open_draft(const Draft& draft) {
   Descriptor file(open(draft.path.c_str(), O_RDWR | O_CLOEXEC));
   if (!file.is_open()) throw bad_input("cannot open the file to save to: {}", errno_text());
@@ -99,7 +133,9 @@ Descriptor open_draft(const Draft& draft) {
 void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& optimizer,
                      const BestWeights* best) {
   const TensorFile tensors = TensorFile::open(file.descriptor, file.name);
-  for (const Stored& stored : stored_tensors(model.graph(), optimizer, best)) {
+  std::vector<Stored> all = stored_tensors(model.graph(), optimizer, best);
+  if (!optimizer.spec().own) adopt_names(tensors, all);
+  for (const Stored& stored : all) {
     for (const ParameterId id : model.graph().parts_of(stored.whole)) {
       const StateRun run =
           stored.slot
@@ -123,25 +159,43 @@ void read_parameter(const TensorFile& file, const std::string& name, const Graph
   });
 }
 
-void save_parameters(const ModelPart& model, const TensorFile::Notes& notes, int descriptor) {
-  const Graph& graph = model.graph();
-  std::vector<TensorFile::Tensor> tensors;
+void save_model(const ModelPart& part, const OwnModel& model, const OwnOptimizer* optimizer,
+                int descriptor) {
+  const Graph& graph = part.graph();
+  std::map<std::string, at::Tensor> others;
+  if (model.other_tensors) others = model.other_tensors();
+  const OwnState own(part, optimizer);
+  std::vector<TensorFile::Tensor> tensors = own.tensors();
+  for (const auto& [name, tensor] : others) tensors.push_back(describe(name, tensor));
   for (const Parameter& parameter : graph.parameters) {
-    if (!parameter.part) tensors.push_back({parameter.name, parameter.shape});
+    if (!parameter.part && !others.contains(parameter.name))
+      tensors.push_back({parameter.name, parameter.shape});
   }
-  StateGatherer gatherer = model.gatherer();
+  StateGatherer gatherer = part.gatherer();
   std::optional<TensorFile> file;
-  if (gatherer.is_receiver()) file = TensorFile::create(descriptor, "the weights", tensors, notes);
-  for (ParameterId whole = 0; whole < std::ssize(tensors);
-       ++whole) {  // parts come after all of these
+  if (gatherer.is_receiver())
+    file = TensorFile::create(descriptor, "the weights", tensors, model.notes);
+  for (ParameterId whole = 0; whole < std::ssize(graph.parameters); ++whole) {
+    const Parameter& parameter = graph.parameters[whole];
+    if (parameter.part) continue;
     const auto write = [&](int64_t first, std::span<const float> piece) {
-      file->write(tensors[whole], first, piece);
+      if (!others.contains(parameter.name))
+        file->write({parameter.name, parameter.shape}, first, piece);
     };
     gatherer.gather(
-        whole, [&](ParameterId id) { return std::vector{model.store().run(id)}; },
+        whole, [&](ParameterId id) { return std::vector{part.store().run(id)}; },
         [&](ParameterId id, Range elements, std::span<const float> values) {
           for_each_piece(graph, id, elements.begin, values, write);
         });
+  }
+  own.gather([&](const TensorFile::Tensor& tensor, int64_t first, std::string_view bytes) {
+    file->write_bytes(tensor, first, bytes);
+  });
+  if (!file) return;
+  for (const auto& [name, tensor] : others) {
+    const at::Tensor host = tensor.cpu().contiguous();
+    file->write_bytes(describe(name, host), 0,
+                      {static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
   }
 }
 
@@ -154,34 +208,19 @@ Descriptor hand_over(Worker& worker, const DraftWanted& wanted, const SaveWeight
 }
 
 void spread_file(const Job& job, const Worker& worker, int descriptor) {
-  const bool is_lead = worker.id == worker.lead;
-  const auto size = static_cast<int64_t>(
-      worker.gather(worker.team, {is_lead ? static_cast<double>(file_size(descriptor)) : 0})[0][0]);
   const auto task_of = [&](int id) { return job.roster.posts[id].task; };
-  const SharedFile& copy = job.files.weights_copy;
-  const bool writes = copy.descriptor >= 0 &&
-                      *std::ranges::find(worker.team, task_of(worker.id), task_of) == worker.id;
-  std::string bytes(1 << 18, '\0');
-  for (int64_t done = 0; done < size; done += std::ssize(bytes)) {
-    bytes.resize(std::min(std::ssize(bytes), size - done));
-    if (is_lead) read_at(descriptor, done, bytes, "the weights");
-    const at::Tensor host = at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
-    const at::Tensor chunk = host.to(worker.device);
-    worker.connect(worker.team).broadcast(chunk, 0).wait();
-    host.copy_(chunk);
-    if (writes) write_at(copy.descriptor, done, bytes, copy.name);
-  }
+  const bool is_first = *std::ranges::find(worker.team, task_of(worker.id), task_of) == worker.id;
+  broadcast_file(worker, descriptor, is_first ? job.files.weights_copy.descriptor : -1);
 }
 
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
-                     Position position) {
+                     Position position, const ByteTensors& others) {
   Worker& worker = model.worker();
   const Graph& graph = model.graph();
   worker.journal.enter(Phase::saving);
-  check_finite(graph, model.store(), position.steps);
+  check_finite(model);  // the last update comes after the last loss, which cannot vouch for it
   position.optimizer_iterations = optimizer.iterations();
   position.loss_scale = optimizer.loss_scale;
-  // Coming after the check, this also keeps the lead from saving what another has refused.
   const std::vector<DeviceUsage> usage = gather_usage(model);
 
   const std::vector<Stored> all = stored_tensors(graph, optimizer, best);
@@ -203,8 +242,11 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
     std::vector<TensorFile::Tensor> tensors(all.size());
     std::ranges::transform(all, tensors.begin(), &Stored::tensor);
     tensors.insert(tensors.end(), own.tensors().begin(), own.tensors().end());
+    for (const auto& [name, bytes] : others) tensors.push_back({name, {std::ssize(bytes)}, true});
     descriptor = open_draft(draft);
     file = TensorFile::create(descriptor.get(), "its tensors", tensors);
+    for (const auto& [name, bytes] : others)
+      file->write_bytes({name, {std::ssize(bytes)}, true}, 0, bytes);
   });
   for (const Stored& stored : all) {
     const auto runs_of = [&](ParameterId id) {

@@ -7,8 +7,17 @@
 #include "worker/best_weights.h"
 #include "worker/job.h"
 #include "worker/model_part.h"
+#include "worker/own_code.h"
 
 namespace abreast {
+
+// By name.
+using ByteTensors = std::map<std::string, std::string>;
+inline constexpr const char* kObjectsTensor = "own/objects";
+inline constexpr const char* kCallbacksTensor = "own/callbacks";
+
+// Throws in every worker of the plan if any has a weight that is not finite.
+void check_finite(const ModelPart& model);
 
 // Each worker reads only what it holds.
 void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& optimizer,
@@ -18,11 +27,12 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
 // the supervisor, so training goes on while the disk works unless memory is short. A disk that is
 // full costs the checkpoint, but not the run.
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
-                     Position position);
+                     Position position, const ByteTensors& others = {});
 
-// The parameters alone, under their own names. Every worker of the plan calls it, and the lead
-// writes.
-void save_parameters(const ModelPart& model, const TensorFile::Notes& notes, int descriptor);
+// The model's tensors under their own names, and the state of `optimizer` unless that is null.
+// Every worker of the plan calls it, and the lead writes.
+void save_model(const ModelPart& part, const OwnModel& model, const OwnOptimizer* optimizer,
+                int descriptor);
 // Fills a run of the parameter `id`, which may be a part of the tensor `name`.
 void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
                     ParameterId id, const StateRun& run);

@@ -36,6 +36,11 @@ Executor::Executor(const Graph& graph, const Plan& plan, const Program& program,
     stages_.push_back({graph, program, store, needs_gradient_, stage.nodes, stage.recompute,
                        shares_statistics ? replicas->second : nullptr, journal});
   }
+  if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, mailbox_);
+}
+
+bool Executor::goes_layerwise(int64_t batch_size, bool training) const {
+  return layerwise_ && training && batch_size > plan_.micro_batch_size;
 }
 
 const std::vector<Action>& Executor::schedule(int64_t batch_size, bool training) {
@@ -60,6 +65,8 @@ std::optional<Want> Executor::want_of(const Action& action) const {
 }
 
 std::vector<Want> Executor::wants(int64_t batch_size, bool training) {
+  if (goes_layerwise(batch_size, training))
+    return layerwise_->wants(schedule(batch_size, training));
   std::vector<Want> wants;
   for (const Action& action : schedule(batch_size, training)) {
     if (const std::optional<Want> want = want_of(action)) wants.push_back(*want);
@@ -75,7 +82,21 @@ void Executor::begin(const Step& step, Inputs inputs) {
   actions_ = schedule(step.batch_size, step.training);
 }
 
+std::optional<Executor::Part> Executor::forward_layerwise() {
+  if (!unscored_) unscored_ = layerwise_->forward(step_, actions_, inputs_);
+  if (!unscored_->empty()) {
+    const Action& action = unscored_->front();
+    inputs_({.positions = action.positions, .labels = true});
+    return Part{action.positions, layerwise_->outputs(action)};
+  }
+  layerwise_->backward([&](NodeId node) { start_early_buckets(node); });
+  unscored_.reset();
+  actions_ = {};
+  return std::nullopt;
+}
+
 std::optional<Executor::Part> Executor::forward() {
+  if (goes_layerwise(step_.batch_size, step_.training)) return forward_layerwise();
   while (!actions_.empty()) {
     const Action& action = actions_.front();
     const bool has_outputs = is_last_stage(action) && !action.positions.empty();
@@ -103,7 +124,7 @@ std::optional<Executor::Part> Executor::forward() {
 }
 
 void Executor::backward(const Tensors& output_gradients) {
-  if (actions_.empty() || actions_.front().kind != Action::Kind::backward) {
+  if (!unscored_ && (actions_.empty() || actions_.front().kind != Action::Kind::backward)) {
     throw internal_error("backward() must follow a forward() in training that gave outputs");
   }
   ValueMap gradients;
@@ -111,6 +132,11 @@ void Executor::backward(const Tensors& output_gradients) {
     const at::Tensor& given = output_gradients[i];
     add_gradient(gradients, graph_.outputs[i],
                  step_.loss_scale == 1 || !given.defined() ? given : given.mul(step_.loss_scale));
+  }
+  if (unscored_) {
+    layerwise_->add_gradients(unscored_->front(), gradients);
+    unscored_->erase(unscored_->begin());
+    return;
   }
   run_backward(actions_.front(), std::move(gradients));
   actions_ = actions_.subspan(1);
@@ -140,11 +166,14 @@ void Executor::run_backward(const Action& action, ValueMap gradients) {
       plan_.micro_batch(action.micro_batch, step_.batch_size).end == step_.batch_size;
   auto run = runs_.extract({action.stage, action.micro_batch});
   results_ = run.mapped().backward(std::move(gradients), [&](NodeId node) {
-    if (!is_final) return;
-    const auto [first, last] = program_.early_buckets.equal_range(node);
-    std::for_each(first, last, [&](const auto& entry) { start_reducing(entry.second); });
+    if (is_final) start_early_buckets(node);
   });
   mailbox_.finish_sends();
+}
+
+void Executor::start_early_buckets(NodeId node) {
+  const auto [first, last] = program_.early_buckets.equal_range(node);
+  std::for_each(first, last, [&](const auto& entry) { start_reducing(entry.second); });
 }
 
 void Executor::start_reducing(int bucket) {

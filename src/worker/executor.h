@@ -9,6 +9,7 @@
 #include "data/loader.h"
 #include "model/optimizer.h"
 #include "plan/schedule.h"
+#include "worker/layerwise.h"
 #include "worker/mailbox.h"
 #include "worker/stage_run.h"
 
@@ -57,6 +58,9 @@ class Executor {
 
  private:
   const std::vector<Action>& schedule(int64_t batch_size, bool training);
+  bool goes_layerwise(int64_t batch_size, bool training) const;
+  std::optional<Part> forward_layerwise();
+  void start_early_buckets(NodeId node);
   bool is_last_stage(const Action& action) const;
   std::optional<Want> want_of(const Action& action) const;
   void run_forward(const Action& action);
@@ -75,6 +79,7 @@ class Executor {
   std::vector<bool> needs_gradient_;
   std::vector<StageContext> stages_;
   Mailbox mailbox_;
+  std::optional<LayerwiseStep> layerwise_;
   std::vector<Stage> scheduled_for_;
   std::map<std::pair<int64_t, bool>, std::vector<Action>> schedules_;
 
@@ -82,7 +87,8 @@ class Executor {
   Inputs inputs_;
   std::span<const Action> actions_;  // those that are left of this step
   std::map<std::pair<int, int64_t>, StageRun> runs_;
-  ValueMap results_;  // of the last action that computed
+  ValueMap results_;                             // of the last action that computed
+  std::optional<std::vector<Action>> unscored_;  // of a layerwise step that has gone forward
   std::vector<Pending> reductions_;
 };
 

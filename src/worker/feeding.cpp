@@ -9,7 +9,7 @@
 namespace abreast {
 namespace {
 
-// Arrays are read as float32.
+// Built-in layers compute in float32.
 constexpr float kLargestExact = 0x1p24F - 1;
 
 template <typename Items, typename Name>
@@ -31,7 +31,7 @@ bool are_in_range(const Feed& labels, const Head& head) try {
 }
 
 keras::InputData as_input(const SeriesSource& x) {
-  return {x.key, x.name, x.sample_shape(), x.is_flat};
+  return {x.key, x.name, x.sample_shape(), x.is_flat, type_named(x.parts.front().type.name())};
 }
 
 }  // namespace
@@ -89,10 +89,17 @@ void Feeder::check_input(size_t index, const Feed& feed, const Samples& samples)
               fmt::format("layer '{}' takes whole numbers from 0 to {}", node.layers.front(),
                           *limit - 1));
   }
-  if (feed.type == at::kLong)
-    check_all(-kLargestExact, kLargestExact,
-              "a number this large keeps its digits only in a Dataset");
   const auto& [name, type] = architecture_.inputs[index];
+  const auto computes_with_it = [&](const Node& node) {
+    return node.parameters.empty() && !node.operation->has_open_shapes() &&
+           std::ranges::count(node.inputs, graph.inputs[index]) > 0;
+  };
+  if ((type.ends_with("int32") || type.ends_with("int64")) &&
+      std::ranges::any_of(graph.nodes, computes_with_it)) {
+    check_all(-kLargestExact, kLargestExact,
+              "built-in layers keep all digits only of whole numbers below 2^24; abreast.fit() in "
+              "Python keeps those of any");
+  }
   const auto has_that_type = [&](const ArraySource& part) {
     return part.type.name() == architecture_.inputs[index].whole_type;
   };
@@ -144,11 +151,8 @@ void Feeder::open_own_labels(const DataSource& source, const Objective& objectiv
     data.weights.emplace_back();
     if (type != at::kLong) continue;
     check_samples(feed, data.samples, [&](const std::vector<float>& values, int64_t sample) {
-      if (std::ranges::all_of(
-              values, [](float y) { return y == std::floor(y) && std::abs(y) <= kLargestExact; }))
-        return;
-      throw bad_input("{} has a label at index {} that is not a small whole number", labels.name,
-                      sample)
+      if (std::ranges::all_of(values, [](float y) { return y == std::floor(y); })) return;
+      throw bad_input("{} has a label at index {} that is not a whole number", labels.name, sample)
           .with_hint("give the labels as an array of floats, or as a Dataset");
     });
   }

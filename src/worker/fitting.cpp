@@ -1,7 +1,7 @@
 #include "worker/fitting.h"
 
 #include "base/text.h"
-#include "worker/checkpointing.h"
+#include "worker/replica_check.h"
 
 namespace abreast {
 namespace {
@@ -17,7 +17,9 @@ class Fitting {
         validation_(lesson.validation),
         objective_(lesson.objective),
         optimizer_(lesson.optimizer),
-        save_weights_(lesson.save),
+        save_result_(lesson.save_result),
+        check_replicas_(lesson.check_replicas),
+        callbacks_(job.reviews, worker_, optimizer_, lesson.access),
         batches_(lesson.data, model_.plan().batch_size, job.seed, job.shuffle),
         last_step_(job.last_step(batches_.steps_per_epoch())),
         first_rate_(optimizer_.spec().learning_rate),
@@ -31,12 +33,33 @@ class Fitting {
       load_checkpoint(job.files.checkpoint, model_, optimizer_, best_ ? &*best_ : nullptr);
       optimizer_.set_iterations(job.position.optimizer_iterations);
       optimizer_.loss_scale = job.position.loss_scale;
+      const SharedFile& file = job.files.checkpoint;
+      const std::string objects =
+          TensorFile::open(file.descriptor, file.name).read_bytes(kObjectsTensor);
+      if (lesson.access.objects.load && !objects.empty()) lesson.access.objects.load(objects);
     }
     optimizer_.set_learning_rate(lowered_rate(job.monitoring, state_, first_rate_));
     worker_.journal.set_step(worker_.step = saved_step_);
   }
 
-  bool run() {
+  bool run() try {
+    if (run_epochs() == Outcome::interrupted) {
+      consult(Review::Kind::stopped);
+      return false;
+    }
+    restore_best();
+    consult(Review::Kind::end);
+    return true;
+  } catch (const Error& error) {
+    // All workers find this at the same step.
+    if (error.failure() == Failure::not_finite && restore_best()) salvage();
+    throw;
+  }
+
+ private:
+  enum class Outcome { goes_on, stopped_early, interrupted };
+
+  Outcome run_epochs() {
     const int64_t length = batches_.steps_per_epoch();
     const int64_t epochs = divide_up(last_step_, length);
     const RandomKey random = RandomKey(job_.seed).with("step");
@@ -56,20 +79,23 @@ class Fitting {
                        start.epoch_seconds};
       outcome = run_epoch(pass, epoch);
     }
-    if (outcome == Outcome::interrupted) {
-      consult(Review::Kind::stopped);
-      return false;
-    }
-    if (best_ && state_.best.step > 0) {
-      best_->restore();
-      tell(fmt::format("the model has the weights of step {}, where {} was {:.4g}",
-                       state_.best.step, score_name_, state_.best.score));
-    }
+    return outcome;
+  }
+
+  bool restore_best() {
+    if (!best_ || state_.best.step == 0) return false;
+    best_->restore();
+    tell(fmt::format("the model has the weights of step {}, where {} was {:.4g}", state_.best.step,
+                     score_name_, state_.best.score));
     return true;
   }
 
- private:
-  enum class Outcome { goes_on, stopped_early, interrupted };
+  void salvage() {
+    optimizer_.clear_state();
+    hand_over(worker_, {}, save_result_);
+    if (worker_.id == worker_.lead) worker_.ask(Review{.kind = Review::Kind::salvage});
+    worker_.gather(worker_.team, {0});  // nobody fails until the model is on the disk
+  }
 
   Outcome run_epoch(Loops::Pass& pass, int64_t epoch) {
     int64_t reviewed = worker_.step;  // validation attends too, but takes no steps
@@ -78,28 +104,40 @@ class Fitting {
       if (requests != Requests() || (every > 0 && worker_.step % every == 0)) save(pass);
       if (requests.stop) return false;
       if (std::exchange(reviewed, worker_.step) == worker_.step) return true;
-      is_told_to_stop_ = consult(Review::Kind::step, &pass);
-      return !is_told_to_stop_;
+      if (is_replica_check_due(worker_.step)) check_replicas_();
+      if (worker_.step == last_step_) save(pass);
+      return review_step(pass);
     };
+    if (worker_.step > pass.steps.begin) review_step(pass);  // that of a checkpoint
     const int64_t every = job_.steps_between_validations;
     for (int64_t end = std::max(worker_.step, pass.steps.begin + 1); end <= pass.steps.end; ++end) {
       end = every > 0 ? std::min(round_up(end, every), pass.steps.end) : pass.steps.end;
-      if (!loops_.run(pass, end, attend) && !is_told_to_stop_) return Outcome::interrupted;
-      if (end == last_step_) save(pass);
+      if (!is_told_to_stop_ && !loops_.run(pass, end, attend) && !is_told_to_stop_)
+        return Outcome::interrupted;
       if (const Outcome outcome = review(pass, epoch, attend); outcome != Outcome::goes_on)
         return outcome;
     }
     return Outcome::goes_on;
   }
 
+  // Returns whether to go on.
+  bool review_step(Loops::Pass& pass) {
+    if (job_.reviews != Reviews::each_step) return true;
+    loops_.settle(pass);
+    is_told_to_stop_ = consult(Review::Kind::step, pass.tally.scores(), &pass);
+    return !is_told_to_stop_;
+  }
+
   void save(Loops::Pass& pass) {
     if (std::exchange(saved_step_, worker_.step) == worker_.step) return;
     loops_.settle(pass);
+    check_replicas_();
     save_checkpoint(model_, optimizer_, best_ ? &*best_ : nullptr,
                     {.steps = worker_.step,
                      .epoch_totals = pass.tally.totals(),
                      .epoch_seconds = pass.seconds,
-                     .monitor = state_});
+                     .monitor = state_},
+                    callbacks_.state());
   }
 
   Outcome review(Loops::Pass& pass, int64_t epoch, const Loops::Attend& attend) {
@@ -121,41 +159,23 @@ class Fitting {
           std::ranges::find(scores, score_name_, &Scores::value_type::first)->second;
       verdict = judge(job_.monitoring, state_, score, gauge_.is_better_higher, worker_.step);
     }
-    if (verdict.stops || is_told_to_stop_) save(pass);
+    if (verdict.stops) save(pass);
     const EpochRecord record{epoch, scores};
     worker_.announce(EpochEnded{record, pass.title, pass.seconds});
     obey(verdict);
     const bool stops = verdict.stops || is_told_to_stop_;
     const bool ends_epoch = stops || worker_.step == pass.steps.end;
-    if (!ends_epoch || !consult(Review::Kind::epoch, nullptr, scores))
-      return stops ? Outcome::stopped_early : Outcome::goes_on;
-    save(pass);
-    return Outcome::stopped_early;
+    const bool is_told = ends_epoch && consult(Review::Kind::epoch, scores, &pass);
+    return stops || is_told ? Outcome::stopped_early : Outcome::goes_on;
   }
 
-  // Asks the supervisor, if the job wants reviews of this kind. Returns whether to stop.
-  bool consult(Review::Kind kind, Loops::Pass* pass = nullptr, const Scores& scores = {}) {
-    using Kind = Review::Kind;
-    const Reviews least = kind == Kind::stopped ? Reviews::when_stopped : Reviews::each_epoch;
-    if (job_.reviews < (kind == Kind::step ? Reviews::each_step : least)) return false;
-    if (kind == Kind::epoch || kind == Kind::stopped)
-      hand_over(worker_, {.is_for_review = true}, save_weights_);
-    const double rate = optimizer_.spec().learning_rate;
-    Reply reply;
-    if (worker_.id == worker_.lead) {
-      const Review review{
-          kind,       worker_.step, batches_.steps_per_epoch(),
-          last_step_, rate,         pass != nullptr ? pass->tally.scores() : scores};
-      reply = std::get<Reply>(worker_.ask(review));
-    }
-    const std::vector<double> told =
-        worker_.gather(worker_.team, {reply.stops ? 1.0 : 0.0, reply.learning_rate.value_or(rate)})
-            .front();
-    if (told[1] != rate && optimizer_.spec().schedule)
-      throw bad_input("a callback cannot change a rate that follows a schedule");
-    optimizer_.set_learning_rate(told[1]);
-    if (told[0] != 0) tell("stopping early: a callback asked for it");
-    return told[0] != 0;
+  // Returns whether a callback has asked to stop. There is then a checkpoint of `pass`.
+  bool consult(Review::Kind kind, const Scores& scores = {}, Loops::Pass* pass = nullptr) {
+    const Review review{kind, worker_.step, batches_.steps_per_epoch(), last_step_, 0, scores};
+    return callbacks_.consult(review, [&] {
+      if (!is_told_to_stop_) tell("stopping early: a callback asked for it");
+      if (pass != nullptr) save(*pass);
+    });
   }
 
   void obey(const Verdict& verdict) {
@@ -181,7 +201,9 @@ class Fitting {
   const Source* validation_;
   const Objective& objective_;
   Optimizer& optimizer_;
-  SaveWeights save_weights_;
+  SaveWeights save_result_;
+  std::function<void()> check_replicas_;
+  CallbackClient callbacks_;
   Batches batches_;
   int64_t last_step_;
   double first_rate_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/checkpointing.h"
+#include "worker/callback_client.h"
 #include "worker/job.h"
 #include "worker/loops.h"
 
@@ -12,7 +12,9 @@ struct Lesson {
   const Source* validation;
   const Objective& objective;
   Optimizer& optimizer;
-  SaveWeights save;  // for reviews
+  SaveWeights save_result;
+  CallbackAccess access;
+  std::function<void()> check_replicas;
 };
 
 // Trains from the job's position to its last step, with its validation, checkpoints, monitoring and

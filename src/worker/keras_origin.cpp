@@ -61,6 +61,17 @@ class KerasOrigin final : public Origin {
     return {.config = to_line(config)};
   }
 
+  void load_from_callbacks(const ModelPart& part, Optimizer& optimizer,
+                           int descriptor) const override {
+    keras::ModelSource source = job_.files.model;
+    source.weights = descriptor;
+    const keras::Archive changed(source);
+    keras::load_weights(keras::find_weights(changed, as_stored_), state_of(part), job_.seed);
+    if (std::ranges::count(changed.top_groups, "optimizer") == 0) return;
+    keras::load_optimizer_state(keras::find_optimizer_state(changed, as_stored_, optimizer.spec()),
+                                state_of(part), optimizer);
+  }
+
  private:
   bool is_legacy() const { return job_.save_format == keras::SaveFormat::h5; }
 

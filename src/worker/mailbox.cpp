@@ -25,11 +25,14 @@ void Mailbox::pass(const Action& action, const ValueMap& results) {
   const auto shape = [&](const Piece& piece) {
     return batched(piece.positions.size(), graph_.shape_at(piece.value, length_));
   };
+  const auto options = [&](const Piece& piece) {
+    return store_.options().dtype(type_of(graph_, piece.value));
+  };
   std::vector<Transfer> sends;
   for (const Piece& piece : action.sends) {
     const auto result = results.find(piece.value);
     const at::Tensor rows = result == results.end()
-                                ? at::zeros(shape(piece), store_.options())
+                                ? at::zeros(shape(piece), options(piece))
                                 : rows_at(result->second, action.positions, piece.positions);
     if (rows.sizes() != at::IntArrayRef(shape(piece))) {
       throw bad_input("a value of shape {} would pass between stages that were planned for {}",
@@ -46,8 +49,7 @@ void Mailbox::pass(const Action& action, const ValueMap& results) {
   std::vector<Transfer> receives;
   for (const Piece& piece : action.receives) {
     if (piece.peer == store_.id()) continue;
-    const at::Tensor rows =
-        at::empty(shape(piece), store_.options().dtype(type_of(graph_, piece.value)));
+    const at::Tensor rows = at::empty(shape(piece), options(piece));
     receives.push_back({rank_in(devices_, piece.peer), rows});
     arrivals_[address(piece)].push_back({piece.value, piece.positions, rows, pending});
   }

@@ -55,7 +55,7 @@ struct Planned {
   std::string explanation_json;
   std::string classes_json;
   std::vector<std::pair<std::string, Range>> predictions;  // each output's bytes in the file
-  bool has_statistics = false;  // if so, the micro-batch's size is part of the mathematics
+  bool has_local_statistics = false;  // if so, the micro-batch's size is part of the mathematics
   double predicted_samples_per_second = 0;
   double profile_seconds = 0;
   std::vector<LinkRecord> links;
@@ -87,15 +87,28 @@ struct Saved {
   std::string config;   // of a trained model
 };
 
-// The lead waits for a Reply. For the last three kinds it has just saved the weights.
+// The lead waits for a Reply.
 struct Review {
-  enum class Kind { begin, step, epoch, stopped, result };
+  enum class Kind {
+    begin,  // these four are for callbacks
+    step,
+    epoch,
+    end,
+    stopped,     // by a signal
+    checkpoint,  // it wants the callbacks' own state
+    file,        // it wants a piece of the file that went with the last reply
+    result,      // it has saved the trained weights
+    salvage,     // it has saved the best weights, and is about to fail
+  };
   Kind kind = Kind::begin;
   int64_t step = 0;
   int64_t steps_per_epoch = 0;
   int64_t last_step = 0;
   double learning_rate = 0;
   Scores scores;
+  bool has_weights = false;  // it has just saved them
+  std::string objects;       // the state of a program's, if it has weights
+  int64_t offset = 0;        // of a piece
 };
 
 struct Failed {
@@ -133,7 +146,13 @@ struct Requests {
 struct Reply {
   bool stops = false;
   std::optional<double> learning_rate;
-  std::string report;  // to a review of the result
+  std::string report;        // to a review of the result
+  int64_t weights_step = 0;  // the next whose review must have the weights
+  // What callbacks have changed, if anything.
+  int64_t file_bytes = 0;  // of a file with the weights, or for a checkpoint their own state
+  std::string objects;
+  std::string optimizer;
+  std::string bytes;  // a piece of that file
 };
 
 using Order = std::variant<TestLinks, Entry, Draft, Requests, Reply>;

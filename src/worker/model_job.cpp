@@ -11,6 +11,7 @@
 #include "worker/own_feeding.h"
 #include "worker/planning.h"
 #include "worker/predictions.h"
+#include "worker/replica_check.h"
 
 namespace abreast {
 namespace {
@@ -93,7 +94,7 @@ class ModelJob {
       if (job_.files.data) inputs = describe_inputs(*job_.files.data);
       origin_ = keras_origin(job_, inputs, own_.custom ? &*own_.custom : nullptr);
     }
-    override_precision(architecture().graph, job_.overrides);
+    apply_overrides(architecture(), job_.overrides);
     if (job_.task == Task::predict && architecture().outputs.size() > 1 &&
         !job_.packs_predictions && !own_.takes_outputs) {
       throw bad_input("{} has {} outputs, and a .npy file holds one", origin_->model.name,
@@ -126,6 +127,7 @@ class ModelJob {
     optimizer_ = compilation_->optimizer_spec();
     if (job_.overrides.shows_gradient_norm) objective_->show_gradient_norm();
     optimizer_->own = own_.optimizer;
+    optimizer_->run_gradient_hooks = origin_->model.run_gradient_hooks;
     if (own_.optimizer) optimizer_->class_name = "its own optimizer";
   }
 
@@ -223,8 +225,19 @@ class ModelJob {
     const auto save = [&](int descriptor) {
       return origin_->save(loops.model(), optimizer, *compilation_, descriptor);
     };
-    if (!fit(job_,
-             {loops, *data_, validation_ ? &*validation_ : nullptr, *objective_, optimizer, save}))
+    const CallbackAccess access{
+        [&](int descriptor) {
+          return origin_->save_for_callbacks(loops.model(), optimizer, *compilation_, descriptor);
+        },
+        [&](int descriptor) { origin_->load_from_callbacks(loops.model(), optimizer, descriptor); },
+        [&](const std::string& options) {
+          compilation_->amend_optimizer(options);
+          optimizer.amend(compilation_->optimizer_spec());
+        },
+        own_.objects};
+    const auto check = [&] { check_replicas(loops.model(), job_, origin_->model); };
+    if (!fit(job_, {loops, *data_, validation_ ? &*validation_ : nullptr, *objective_, optimizer,
+                    save, access, check}))
       return std::nullopt;
     Descriptor weights = hand_over(worker_, {}, save);
     if (spans_scripts()) spread_file(job_, worker_, weights.get());

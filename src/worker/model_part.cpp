@@ -86,6 +86,7 @@ at::Tensor ModelPart::train_on(Extent extent, const Portions& portions, RandomKe
   at::Tensor sums = sum_over_peers(tally);
   if (objective.has_own_loss()) correct_gradients(objective.correction(sums, extent.samples));
   add_penalty_gradients(graph_, store_);
+  if (optimizer.spec().run_gradient_hooks) optimizer.spec().run_gradient_hooks();
   if (objective.shows_gradient_norm())
     objective.set_gradient_norm(sums, gradient_norm(graph_, store_, peers_));
   executor_.update(optimizer);

@@ -23,6 +23,13 @@ class Origin {
   // Every worker of the plan calls it, and the lead writes into the descriptor.
   virtual Saved save(const ModelPart& model, const Optimizer& optimizer,
                      const keras::Compilation& compilation, int descriptor) const = 0;
+  // The same, with all that callbacks may read; and the way back for what they have changed.
+  virtual Saved save_for_callbacks(const ModelPart& model, const Optimizer& optimizer,
+                                   const keras::Compilation& compilation, int descriptor) const {
+    return save(model, optimizer, compilation, descriptor);
+  }
+  virtual void load_from_callbacks(const ModelPart& model, Optimizer& optimizer,
+                                   int descriptor) const = 0;
 
   keras::Archive archive;
   OwnModel model;
@@ -33,9 +40,15 @@ class Origin {
   explicit Origin(const keras::ModelSource& source) : archive(source) {}
 };
 
-inline void override_precision(Graph& graph, const keras::Overrides& overrides) {
+// Those that are about single nodes and parameters.
+inline void apply_overrides(keras::Architecture& architecture, const keras::Overrides& overrides) {
+  Graph& graph = architecture.graph;
   for (Node& node : graph.nodes) node.precision = overrides.precision.value_or(node.precision);
   graph.has_half_gradients = overrides.has_half_gradients;
+  for (const DeclaredWeight& weight : architecture.weights) {
+    graph.parameters[weight.parameter].decays =
+        std::ranges::count(overrides.undecayed, keras::path_in_file(weight)) == 0;
+  }
 }
 
 // `data` settles the sizes that the model leaves open.

@@ -29,6 +29,18 @@ struct OwnModel {
   std::function<bool(ParameterId, const at::Tensor&)> initialize;
   // Hears where the parameters that this worker holds are kept from now on.
   std::function<void(const ParameterStore&)> adopt;
+
+  // The last three may be empty. These tensors are saved too, in place of any of the same names.
+  std::function<std::map<std::string, at::Tensor>()> other_tensors;
+  std::function<void()> run_gradient_hooks;
+  // What must be the same in all workers, beside the weights; see check_replicas().
+  std::function<std::string()> settings;
+};
+
+// What a program's objects hold beside the weights, such as counters and an optimizer's options.
+struct ObjectState {
+  std::function<std::string()> save;
+  std::function<void(const std::string&)> load;
 };
 
 // What a program brings to a job. Whatever it leaves empty comes from the job's files and options.
@@ -41,6 +53,7 @@ struct OwnCode {
   std::shared_ptr<const OwnOptimizer> optimizer;
   double learning_rate = 0;    // of that, at first
   bool takes_outputs = false;  // of a prediction, through its data's witnesses
+  ObjectState objects;
 };
 
 bool gives_logits(const OwnModel& model, ValueId output);

@@ -16,12 +16,13 @@ Shape sample_shape(const at::Tensor& samples) {
 }
 
 at::ScalarType type_for(const SeriesSource& series, bool is_label) {
-  const char kind = series.parts.front().type.kind;
-  if (is_label)
-    return series.may_name_classes || kind == 'i' || kind == 'u' ? at::kLong : at::kFloat;
-  if (kind == 'b') return at::kBool;
-  const bool is_pixel = kind == 'u' && series.parts.front().type.size == 1;
-  return kind == 'f' || is_pixel ? at::kFloat : at::kLong;
+  const ElementType stored = series.parts.front().type;
+  if (is_label && (series.may_name_classes || stored.kind == 'i' || stored.kind == 'u'))
+    return at::kLong;
+  at::ScalarType type = is_label ? at::kFloat : type_named(stored.name());
+  for (const ArraySource& part : series.parts)
+    type = at::promoteTypes(type, type_named(part.type.name()));
+  return type;
 }
 
 void check_count(const Tensors& given, size_t wanted, std::string_view noun) {
@@ -110,7 +111,8 @@ std::vector<keras::InputData> describe_inputs(const Portion& example) {
   std::vector<keras::InputData> inputs;
   inputs.reserve(example.inputs.size());
   for (const at::Tensor& input : example.inputs) {
-    inputs.push_back({.name = "the data", .shape = sample_shape(input)});
+    inputs.push_back(
+        {.name = "the data", .shape = sample_shape(input), .type = input.scalar_type()});
   }
   return inputs;
 }

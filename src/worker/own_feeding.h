@@ -7,7 +7,7 @@
 // Matches data with a model, where either is a program's own.
 namespace abreast {
 
-// The first samples, in the types that a module expects: whole numbers stay whole.
+// The first samples, in their own types. Labels that are whole numbers are int64.
 Portion example_of(const DataSource& files);
 
 // A module's inputs have no names, so they take those that its files were given.

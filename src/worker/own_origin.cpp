@@ -6,6 +6,7 @@
 #include "model/layers/batch_normalization.h"
 #include "worker/checkpointing.h"
 #include "worker/origin.h"
+#include "worker/own_state.h"
 
 namespace abreast {
 namespace {
@@ -42,8 +43,28 @@ class OwnOrigin final : public Origin {
 
   Saved save(const ModelPart& part, const Optimizer& /*optimizer*/,
              const keras::Compilation& /*compilation*/, int descriptor) const override {
-    save_parameters(part, model.notes, descriptor);
+    save_model(part, model, nullptr, descriptor);
     return {};
+  }
+
+  Saved save_for_callbacks(const ModelPart& part, const Optimizer& optimizer,
+                           const keras::Compilation& /*compilation*/,
+                           int descriptor) const override {
+    save_model(part, model, optimizer.spec().own.get(), descriptor);
+    return {};
+  }
+
+  void load_from_callbacks(const ModelPart& part, Optimizer& optimizer,
+                           int descriptor) const override {
+    const TensorFile file = TensorFile::open(descriptor, "a callback's weights");
+    const Graph& graph = part.graph();
+    for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
+      const Parameter& parameter = graph.parameters[id];
+      const at::Tensor& value = part.store().value(id);
+      if (value.defined() && file.contains({parameter.name, parameter.shape}))
+        read_parameter(file, parameter.name, graph, id, {.tensor = value});
+    }
+    if (optimizer.spec().own) OwnState::load(file, part, *optimizer.spec().own);
   }
 
  private:

@@ -95,7 +95,7 @@ class Decider {
     request_.training = subject.optimizer != nullptr;
     if (request_.training) {
       request_.optimizer_slots = subject.optimizer->state_copies();
-      request_.can_shard = !subject.optimizer->own;
+      request_.can_shard = !subject.optimizer->own && !subject.optimizer->run_gradient_hooks;
     }
     for (const at::Tensor& labels :
          subject.objective != nullptr ? subject.objective->example_labels() : Tensors()) {
@@ -140,7 +140,34 @@ class Decider {
       throw bad_input("--plan leaves nothing for a device scope to decide");
     if (planning_.plan) return from_plan_file(*planning_.plan);
 
-    const std::vector<Rewrites> attempts = rewrites_to_try();
+    Decision decision = choose(rewrites_to_try());
+    if (!gains_by_tracing(decision.stored)) return decision;
+    try {
+      return choose({{.traced = true}});
+    } catch (const Error& error) {
+      if (error.failure() != Failure::input && error.failure() != Failure::memory) throw;
+      decision.message.events.push_back(
+          {"warning", "", 0,
+           fmt::format(
+               "each step runs the whole model twice for each batch normalisation, since {}",
+               error.what())});
+      adopt(decision.message.settled);
+      return decision;
+    }
+  }
+
+ private:
+  // A layerwise step takes time in the square of the normalisations that one node has inside.
+  bool gains_by_tracing(const StoredPlan& stored) const {
+    constexpr int kFewStatistics = 12;  // each of PyTorch's normalisations has three
+    const Graph& graph = subject_.graph;
+    return subject_.trace && !stored.rewrites.traced && request_.training &&
+           is_layerwise(graph, stored.plan) &&
+           std::ranges::count(graph.parameters, Parameter::Role::statistic, &Parameter::role) >
+               kFewStatistics;
+  }
+
+  Decision choose(const std::vector<Rewrites>& attempts) {
     if (std::optional<Decision> pinned = without_measuring(attempts.front()))
       return std::move(*pinned);
     std::optional<Error> misfit;
@@ -157,7 +184,6 @@ class Decider {
     throw Error(misfit.value());
   }
 
- private:
   void enforce(int64_t limit) const {
     worker_.limit_memory(std::max<int64_t>(0, tensor_budget(limit) - kTransportBytes / 2));
   }
@@ -277,7 +303,10 @@ class Decider {
     const Graph graph = graph_for(rewrites);
     file.check(graph, text.name);
     if (plan.shard_optimizer && !request_.can_shard)
-      throw bad_input("{} shards the optimizer, which must then be given by name", text.name);
+      throw bad_input(
+          "{} shards the optimizer, which must then be given by name, with no hooks on "
+          "the parameters",
+          text.name);
     if (job_.task != Task::plan)
       return conclude(graph, rewrites, plan, bare_profile(hardware_), {}, "--plan leaves it out");
     const Profile profile = measure(graph, rewrites);
@@ -402,7 +431,8 @@ class Decider {
     Planned& message = decision.message;
     message.summary = describe_plan(graph, runnable, names);
     message.plan_json = plan_text(decision.stored, graph);
-    message.has_statistics = request_.training && has_statistics(graph);
+    message.has_local_statistics =
+        request_.training && plan.batch_norm == BatchNorm::local && has_statistics(graph);
     message.profile_seconds = profile_seconds_;
     message.layout = {std::ssize(plan.stages), planning_.plan ||
                                                    !planning_.request.shares.empty() ||
@@ -428,9 +458,8 @@ class Decider {
              fmt::format("its share of {} is 0", format_count(plan.micro_batch_size, "sample"))});
       }
     }
-    if (message.has_statistics && plan.micro_batches() > 1) {
-      message.events.push_back({"warning", "", 0, describe_split_statistics(plan)});
-    }
+    if (request_.training && is_layerwise(graph, plan))
+      message.events.push_back({"advice", "", 0, describe_layerwise(plan)});
     return decision;
   }
 

@@ -8,7 +8,7 @@
 namespace abreast {
 
 std::string Ticket::text() const {
-  return fmt::format("{},{},{},{}", id, job, line, journal);
+  return fmt::format("{},{},{},{},{}", id, job, line, journal, shared);
 }
 
 std::optional<Ticket> Ticket::from_environment() {
@@ -17,8 +17,8 @@ std::optional<Ticket> Ticket::from_environment() {
   for (const std::string& piece : split(text != nullptr ? text : "", ',')) {
     if (const auto number = parse_number<int>(piece)) numbers.push_back(*number);
   }
-  if (numbers.size() != 4) return std::nullopt;
-  return Ticket{.id = numbers[0], .job = numbers[1], .line = numbers[2], .journal = numbers[3]};
+  if (numbers.size() != 5) return std::nullopt;
+  return Ticket{numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
 }
 
 }  // namespace abreast

@@ -18,6 +18,7 @@ struct Ticket {
   int job = -1;
   int line = -1;
   int journal = -1;
+  int shared = -1;  // an empty file that all workers of one supervisor have
 
   std::string text() const;
   static std::optional<Ticket> from_environment();

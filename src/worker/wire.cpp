@@ -8,7 +8,7 @@ namespace abreast {
 namespace keras {
 ABREAST_SERIALIZE(ModelSource, name, config, weights, version)
 ABREAST_SERIALIZE(Overrides, optimizer, learning_rate, schedule, run_steps, clipping, larc,
-                  shows_gradient_norm, losses, loss_weights, metrics, frozen, precision,
+                  shows_gradient_norm, losses, loss_weights, metrics, frozen, undecayed, precision,
                   has_half_gradients)
 }  // namespace keras
 
@@ -50,8 +50,9 @@ ABREAST_SERIALIZE(PlaceRule, layers, device)
 ABREAST_SERIALIZE(Plan, batch_size, micro_batch_size, stages, eager, shard_optimizer, batch_norm,
                   bucket_bytes, overlap)
 ABREAST_SERIALIZE(Planned, settled, summary, devices, events, plan_json, profile_json,
-                  explanation_text, explanation_json, classes_json, predictions, has_statistics,
-                  predicted_samples_per_second, profile_seconds, links, layout)
+                  explanation_text, explanation_json, classes_json, predictions,
+                  has_local_statistics, predicted_samples_per_second, profile_seconds, links,
+                  layout)
 ABREAST_SERIALIZE(Planning, request, rules, memory_limits, memory_caps, all_cores, plan, profile,
                   settled)
 ABREAST_SERIALIZE(PlanRequest, batch_size, training, optimizer_slots, can_shard, label_bytes,
@@ -63,9 +64,11 @@ ABREAST_SERIALIZE(Post, task, host, device, memory_limit, key)
 ABREAST_SERIALIZE(Progress, title, step, steps, samples_per_second, seconds, scores)
 ABREAST_SERIALIZE(Range, begin, end)
 ABREAST_SERIALIZE(Replica, device, share, most)
-ABREAST_SERIALIZE(Reply, stops, learning_rate, report)
+ABREAST_SERIALIZE(Reply, stops, learning_rate, report, weights_step, file_bytes, objects, optimizer,
+                  bytes)
 ABREAST_SERIALIZE(Requests, checkpoint, stop)
-ABREAST_SERIALIZE(Review, kind, step, steps_per_epoch, last_step, learning_rate, scores)
+ABREAST_SERIALIZE(Review, kind, step, steps_per_epoch, last_step, learning_rate, scores,
+                  has_weights, objects, offset)
 ABREAST_SERIALIZE(Rewrites, kept_apart, splits, traced)
 ABREAST_SERIALIZE(Roster, hosts, posts, events)
 ABREAST_SERIALIZE(RunLayout, stages, is_pinned, fits_one_device, single_samples_per_second,

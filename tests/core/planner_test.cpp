@@ -57,7 +57,8 @@ class Exhaustive {
       plan_.shard_optimizer = switches / 2 == 1;
       const Prediction prediction = predict(model_, plan_);
       if (prediction.fits())
-        best = std::min(best, {splits_statistics(model_, plan_), prediction.step_seconds});
+        best =
+            std::min(best, {model_.is_layerwise(plan_.micro_batch_size), prediction.step_seconds});
     }
   }
 
@@ -78,8 +79,8 @@ TEST(Planner, ComesWithinTwoPercentOfExhaustiveSearch) {
     RC_ASSERT(search.chosen.has_value());
     winners.insert(*search.chosen);
     const Candidate& chosen = search.best.at(*search.chosen);
-    RC_ASSERT(std::pair(splits_statistics(model, chosen.plan), chosen.prediction.step_seconds) <=
-              std::pair(splits, 1.02 * seconds));
+    RC_ASSERT(std::pair(model.is_layerwise(chosen.plan.micro_batch_size),
+                        chosen.prediction.step_seconds) <= std::pair(splits, 1.02 * seconds));
   };
   EXPECT_TRUE(always(property, 600));
   EXPECT_GE(winners.size(), 5);

@@ -1,0 +1,208 @@
+"""A torch.nn.Module, as fit() sends it off and brings it back."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+
+from abreast import _identity, _losses, _random, _trees, _values
+from abreast._module import check_module
+from abreast._native import engine
+from abreast._optimizers import Optimizers, check_optimizers
+from abreast._self_check import ModuleCheck, try_to_observe
+from abreast._state import State
+from abreast._trainee import Trainee, checkpoint_file, is_named, stored_bytes, structure
+from abreast._weights import Weights, layers_of
+from abreast._worker import Cargo
+from abreast.errors import InputError
+
+# PyTorch's names that Keras lacks.
+TORCH_LOSSES = {
+    "cross_entropy": torch.nn.functional.cross_entropy,
+    "nll_loss": torch.nn.functional.nll_loss,
+    "binary_cross_entropy": torch.nn.functional.binary_cross_entropy,
+    "binary_cross_entropy_with_logits": torch.nn.functional.binary_cross_entropy_with_logits,
+    "l1_loss": torch.nn.functional.l1_loss,
+    "mse_loss": torch.nn.functional.mse_loss,
+}
+
+
+class OptimizerView:
+    """A torch.optim optimizer, or one that was given by name, with Keras' `learning_rate`."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer | None) -> None:
+        self.own = optimizer
+        self.named = [{"lr": 0.0}]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.own, name)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.own.param_groups if self.own else self.named
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.param_groups[0]["lr"])
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        first = self.learning_rate
+        for group in self.param_groups:
+            group["lr"] = group["lr"] * float(rate) / first if first else float(rate)
+
+
+class ModuleView:
+    """A module, with what Keras' callbacks expect of a model."""
+
+    def __init__(self, module: torch.nn.Module, optimizer: OptimizerView) -> None:
+        vars(self).update(module=module, optimizer=optimizer, stop_training=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.module, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def get_weights(self) -> list[torch.Tensor]:
+        return [tensor.clone() for tensor in self.module.state_dict().values()]
+
+    def set_weights(self, weights: list[torch.Tensor]) -> None:
+        self.module.load_state_dict(dict(zip(self.module.state_dict(), weights, strict=True)))
+
+
+class ModuleTrainee(Trainee):
+    takes_names = False
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        check_module(model)
+        self.layers = layers_of(model)
+        self.tensors = Weights(model)
+        self.optimizer = OptimizerView(None)
+        self.own: Optimizers | None = None
+        self.facts: dict[str, str] = {}
+        self.trains = False
+
+    @property
+    def rate(self) -> float | None:
+        """The user's own optimizer takes its rates to the workers itself."""
+        return None if self.own else self.optimizer.learning_rate
+
+    @rate.setter
+    def rate(self, rate: float | None) -> None:
+        if not self.own and rate is not None:
+            self.optimizer.named[0]["lr"] = rate
+
+    def take_options(self, options: dict[str, Any], cargo: Cargo, has_loss: bool) -> None:
+        cargo.module, cargo.init = self.model, options.pop("init", None)
+        self.state = State(cargo.objects, self.kept_by_engine)
+        if not is_named(options.get("optimizer")):
+            cargo.optimizer = optimizer = options.pop("optimizer")
+            check_optimizers([optimizer], self.tensors)
+            self.own, self.optimizer = (
+                Optimizers([optimizer], self.tensors),
+                OptimizerView(optimizer),
+            )
+            self.facts["--optimizer"] = type(optimizer).__name__
+        loss = options.get("loss")
+        loss = TORCH_LOSSES.get(loss, loss) if isinstance(loss, str) else loss
+        functions = [metric for metric in _trees.leaves(options.get("metrics")) if callable(metric)]
+        if has_loss and (loss is None or callable(loss)):
+            options.pop("loss", None)
+            cargo.scores = [loss or _losses.own_loss, *functions]
+            self.facts["--loss"] = ",".join(map(_losses.name_of, cargo.scores))
+            if functions:
+                options["metrics"] = [
+                    m for m in _trees.leaves(options["metrics"]) if not callable(m)
+                ]
+        elif functions or not is_named(loss):
+            raise InputError(
+                "a module's loss must be Keras' names or one function, and metrics that are "
+                "functions need the latter"
+            )
+
+    def send(self, request: engine.Request, cargo: Cargo, folder: Path, batch: Any) -> None:
+        request.own.has_model = True
+        shapes = [(weight.name, tuple(weight.shape)) for weight in self.tensors.stored]
+        request.own.facts |= self.facts | {
+            "the model": structure(type(self.model).__name__, shapes)
+        }
+        if batch is not None and not any(x.tensor.is_meta for x in self.tensors.stored):
+            loss = next(iter(cargo.scores), None)
+            cargo.check = ModuleCheck(self.model, loss, cargo.optimizer, batch, cargo.trains)
+            cargo.expected = try_to_observe(cargo.check)
+
+    def describe(self, are_weights_fixed: bool) -> _identity.Details:
+        others = {name: x for name, x in self.state.roots().items() if name != "model"}
+        details = _identity.describe_module(self.model, others, are_weights_fixed)
+        details.move_to_tuning(lambda name: name.endswith(("].lr", "].initial_lr")))
+        return details
+
+    def seed_state(self) -> tuple[int, str] | None:
+        is_seeded = _random.is_torch_seeded()
+        return (torch.initial_seed(), _values.digest(torch.get_rng_state())) if is_seeded else None
+
+    def kept_by_engine(self) -> set[int]:
+        return self.tensors.ids() | ({id(self.optimizer.state)} if self.own else set())
+
+    def weights(self) -> list[Any]:
+        states = self.optimizer.state.values() if self.own else ()
+        moments = [x for state in states for x in state.values() if torch.is_tensor(x)]
+        return [weight.tensor for weight in self.tensors.stored] + moments
+
+    def ids(self) -> set[int]:
+        owners = [*self.model.modules(), self.optimizer, self.optimizer.own]
+        return {*map(id, owners), *map(id, self.weights())}
+
+    def fixed_settings(self) -> dict[str, Any]:
+        tensors = dict(self.model.named_parameters())
+        return {f"whether {name} learns": x.requires_grad for name, x in tensors.items()} | {
+            f"the parameter {name}": (id(x), x.shape) for name, x in tensors.items()
+        }
+
+    def load_weights(self, file: Path) -> None:
+        with tempfile.NamedTemporaryFile(dir=file.parent) as lasting:
+            shutil.copyfile(file, lasting.name)
+            self.load(Path(lasting.name), Path(lasting.name))
+
+    def load(self, weights: Path, optimizer_state: Path | None) -> None:
+        self.tensors.load(weights)
+        if self.own is None:
+            return
+        self.own.follow_weights()
+        if optimizer_state is None or not optimizer_state.exists():
+            return
+        with safe_open(optimizer_state, "np") as stored:
+            names = set(stored.keys())
+            for index, weight in enumerate(self.tensors.stored):
+                if (name := f"own/state/{weight.name}") in names:
+                    self.own.load(index, stored.get_tensor(name).tobytes())
+
+    def save_weights(self, file: Path) -> None:
+        tensors = {}
+        for index, weight in enumerate(self.tensors.stored):
+            tensors[weight.name] = (
+                weight.tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+            )
+            if self.own:
+                state = bytearray(self.own.save(index, even_if_empty=True))
+                tensors[f"own/state/{weight.name}"] = torch.frombuffer(state, dtype=torch.uint8)
+        file.write_bytes(save(tensors))
+
+    def load_result(self, out: Path, step: int | None) -> None:
+        self.load(out / "model.safetensors", None if step is None else checkpoint_file(out, step))
+        self.load_objects(b"" if step is None else stored_bytes(out, "own/objects", step))
+
+    def for_callbacks(self) -> Any:
+        return ModuleView(self.model, self.optimizer)

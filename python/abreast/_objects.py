@@ -1,0 +1,260 @@
+"""Finds all that some objects can reach and that holds values: attributes, closures and globals."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from abreast import _values
+
+LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(__file__),
+    )
+)
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {
+    "_flat_weights",
+    "_flat_weight_refs",
+}
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+# What Keras changes for its own ends, or keeps of other objects.
+KERAS_INTERNALS = frozenset(
+    "name built training history optimizer stop_training stop_evaluating stop_predicting "
+    "train_function test_function predict_function input_spec supports_jit".split()
+)
+
+
+@dataclasses.dataclass
+class Holder:
+    """Some named places with values in them."""
+
+    owner: Any
+    entries: dict[Any, Any]
+    put: Callable[[Any, Any], object]
+    drop: Callable[[Any], object] = lambda _: None
+
+    @staticmethod
+    def of(owner: Any, mapping: Any, keys: Iterable[Any] | None = None) -> "Holder":
+        entries = {key: mapping[key] for key in (mapping if keys is None else keys)}
+        return Holder(owner, entries, mapping.__setitem__, mapping.__delitem__)
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith((*LIBRARIES, "<frozen"))
+
+
+@functools.cache
+def is_users_module(name: str | None) -> bool:
+    path = getattr(sys.modules.get(name or ""), "__file__", None)
+    return name == "__main__" or (path is not None and is_users_file(path))
+
+
+def is_users(value: Any) -> bool:
+    """Of a function, a class or a module."""
+    if isinstance(value, FunctionType):
+        path = value.__code__.co_filename  # a wrapper takes the name of another's module
+        return is_users_file(path) and (path != "<string>" or value.__module__ == "__main__")
+    return is_users_module(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+
+@functools.lru_cache(2**14)
+def names_in(code: CodeType) -> frozenset[str]:
+    """Of the globals and attributes that it uses."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def is_keras_kind(value: Any, *kinds: str) -> bool:
+    return any(
+        kind.__name__ in kinds and kind.__module__.startswith("keras.")
+        for kind in type(value).__mro__
+    )
+
+
+def has_state_dict(value: Any) -> bool:
+    """A library's own account of its state is better than its attributes."""
+    kind = type(value)
+    can = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    is_walked = isinstance(value, nn.Module | torch.optim.Optimizer | DataLoader)
+    return can and not is_users(kind) and not is_walked
+
+
+def is_open(value: Any) -> bool:
+    """Most of a library's objects are none of a job's business: files, loggers, progress bars."""
+    kinds = (nn.Module, torch.optim.Optimizer, DataLoader, Dataset, Sampler)
+    return hasattr(value, "__dict__") and (
+        isinstance(value, (*kinds, argparse.Namespace, SimpleNamespace))
+        or is_users(type(value))
+        or dataclasses.is_dataclass(value)
+        or type(value).__name__.endswith("Config")
+        or type(value).__module__.startswith(("torchvision.transforms", "albumentations"))
+        or is_keras_kind(value, "KerasSaveable", "Callback", "PyDataset")
+    )
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer) -> Holder:
+    def put(_: str, state: Any) -> None:
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    return Holder(optimizer, {"state": optimizer.state_dict()["state"]}, put)
+
+
+class Walk:
+    """`holders` are by a path that is the same in every process that has such objects.
+
+    `hidden` are the ids of what is kept elsewhere. `follows` chooses among a holder's keys.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        hidden: Collection[int] = (),
+        follows: Callable[[Holder], Iterable[Any]] = lambda holder: holder.entries,
+    ) -> None:
+        self.hidden = hidden
+        self.follows = follows
+        self.holders: dict[str, Holder] = {}
+        self.found: dict[int, tuple[str, Any]] = {}  # by id, with its path
+        self.waiting = deque(roots.items())
+        while self.waiting:
+            path, value = self.waiting.popleft()
+            if id(value) not in self.found and id(value) not in hidden:
+                self.found[id(value)] = path, value
+                self.visit(path, value)
+
+    def entries(self) -> Iterator[tuple[str, Holder, Any, Any]]:
+        for path, holder in self.holders.items():
+            for key, value in holder.entries.items():
+                yield path, holder, key, value
+
+    def add(self, path: str, holder: Holder) -> None:
+        while path in self.holders:  # two classes or functions of one name
+            path += "'"
+        holder.entries = {key: holder.entries[key] for key in self.follows(holder)}
+        self.holders[path] = holder
+        for key, value in holder.entries.items():
+            if not _values.is_plain(value, self.hidden):
+                self.waiting.append((name_of(path, key), value))
+
+    def add_parts(self, path: str, parts: Iterable[Any]) -> None:
+        self.add(path, Holder(None, dict(enumerate(parts)), lambda *_: None))
+
+    def visit(self, path: str, value: Any) -> None:
+        if isinstance(value, Holder):
+            self.add(path, value)
+        elif isinstance(value, FunctionType):
+            self.visit_function(path, value)
+        elif isinstance(value, MethodType):
+            self.add_parts(path, (value.__func__, value.__self__))
+        elif isinstance(value, functools.partial):
+            self.add_parts(path, (value.func, value.args, value.keywords))
+        elif isinstance(value, staticmethod | classmethod | property):
+            self.waiting.append(
+                (path, value.fget if isinstance(value, property) else value.__func__)
+            )
+        elif isinstance(value, type):
+            self.visit_class(value)
+        elif isinstance(value, torch.Tensor | ModuleType):
+            pass
+        elif _values.is_container(value):
+            self.visit_container(path, value)
+        elif has_state_dict(value):
+            state = {"state": value.state_dict()}
+            self.add(path, Holder(value, state, lambda _, new: value.load_state_dict(new)))
+        elif is_open(value):
+            self.visit_object(path, value)
+
+    def visit_container(self, path: str, value: Any) -> None:
+        if len(value) > _values.MOST_ITEMS:
+            return
+        if isinstance(value, dict):
+            self.add(path, Holder.of(value, value, [k for k in value if isinstance(k, str | int)]))
+        elif isinstance(value, list):
+            self.add(path, Holder(value, dict(enumerate(value)), value.__setitem__))
+        elif not isinstance(value, set):
+            self.add_parts(path, value)
+
+    def visit_class(self, kind: type) -> None:
+        if not is_users(kind):
+            return
+        entries = {
+            key: value
+            for key, value in vars(kind).items()
+            if not key.startswith(("__", "_abc_")) or isinstance(value, FunctionType)
+        }
+        self.add(kind.__name__, Holder(kind, entries, functools.partial(setattr, kind)))
+        self.waiting += (("", base) for base in kind.__bases__)
+
+    def visit_function(self, path: str, function: FunctionType) -> None:
+        if wrapped := getattr(function, "__wrapped__", None):
+            self.waiting.append((path, wrapped))
+        if not is_users(function):
+            return
+        code, scope = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        names = sorted(names_in(code))
+        entries = {name: scope[name] for name in names if name in scope and name[:2] != "__"}
+        for name, cell in cells.items():
+            with suppress(ValueError):  # it has no value yet
+                entries[name] = cell.cell_contents
+        if function.__defaults__ or function.__kwdefaults__:
+            entries["(defaults)"] = function.__defaults__, function.__kwdefaults__
+
+        def put(name: str, value: Any) -> None:
+            if name in cells:
+                cells[name].cell_contents = value
+            elif name.isidentifier():
+                scope[name] = value
+
+        self.add(path, Holder(function, entries, put))
+        for name, module in entries.items():
+            if isinstance(module, ModuleType) and is_users(module):
+                used = [key for key in names if key in vars(module) and key[:2] != "__"]
+                self.add(name_of(path, name), Holder.of(module, vars(module), used))
+
+    def visit_object(self, path: str, value: Any) -> None:
+        attributes = vars(value)
+        keys = [key for key in attributes if not key.startswith("_abreast")]
+        hooks: Iterable[str] = ()
+        if is_keras_kind(value, "KerasSaveable"):
+            keys = [k for k in keys if k[0] != "_" and k not in KERAS_INTERNALS]
+            keys += [key for key in ("_trainable", "_fn_kwargs") if key in attributes]
+        elif isinstance(value, nn.Module):
+            keys = [key for key in keys if key not in MODULE_INTERNALS]
+            hooks = MODULE_HOOKS
+            for kind in ("modules", "parameters", "buffers"):
+                if members := attributes[f"_{kind}"]:
+                    self.add(f"{path}:{kind}", Holder.of(value, members))
+        elif isinstance(value, torch.optim.Optimizer):
+            unwanted = ("state", "step", "defaults", "_opt_called", "_zero_grad_profile_name")
+            keys = [key for key in keys if key not in unwanted and not key.endswith("_hooks")]
+            hooks = OPTIMIZER_HOOKS
+            if id(value.state) not in self.hidden:
+                self.add(f"{path}:state", optimizer_state(value))
+        self.add(path, Holder.of(value, attributes, keys))
+        if functions := [hook for name in hooks for hook in attributes.get(name, {}).values()]:
+            self.add_parts(f"{path}.hooks", functions)
+        self.waiting.append(("", type(value)))
+
+
+def name_of(path: str, key: Any) -> str:
+    """As a user would write it."""
+    owner = path.partition(":")[0]
+    return f"{owner}[{key}]" if isinstance(key, int) else f"{owner}.{key}".lstrip(".")

@@ -1,0 +1,71 @@
+"""The schedulers that are attached to the torch.optim optimizer of a fit()."""
+
+import gc
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from abreast._objects import Walk
+from abreast.errors import InputError
+
+INTERVALS = ("step", "epoch", "manual")
+
+
+def attached_to(optimizers: Collection[Optimizer]) -> list[LRScheduler]:
+    """Not counting those that another drives."""
+    ours = set(map(id, optimizers))
+    found = [
+        x
+        for x in gc.get_objects()
+        if issubclass(type(x), LRScheduler) and id(getattr(x, "optimizer", None)) in ours
+    ]
+    inner = {id(x) for outer in found for x in getattr(outer, "_schedulers", ())}
+    return sorted((x for x in found if id(x) not in inner), key=lambda x: type(x).__name__)
+
+
+@dataclass
+class EachEpoch:
+    """A callback."""
+
+    schedulers: Sequence[Any]
+    monitor: str | None
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, float]) -> None:
+        score = logs[self.monitor or ("val_loss" if "val_loss" in logs else "loss")]
+        for scheduler in self.schedulers:
+            scheduler.step(*[score] * isinstance(scheduler, ReduceLROnPlateau))
+
+
+def take_schedulers(
+    optimizer: Optimizer | None, options: dict[str, Any], others: Mapping[str, Any]
+) -> tuple[list[LRScheduler], list[EachEpoch]]:
+    """Those for the workers to step, and callbacks for the rest.
+
+    Nothing in a scheduler says when it is meant to step. One that `others` hold, such as a callback
+    or a hook, is theirs to step.
+    """
+    interval = options.pop("scheduler_interval", None)
+    found = attached_to([optimizer]) if optimizer else []
+    if interval is not None and (interval not in INTERVALS or not found):
+        raise InputError(
+            "scheduler_interval= is 'step', 'epoch' or 'manual', for a torch.optim optimizer that "
+            "has a scheduler"
+        )
+    if not found:
+        return [], []
+    vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it has stepped first
+    held = Walk(others).found
+    if interval is None and (idle := [x for x in found if id(x) not in held]):
+        raise InputError(
+            f"the optimizer has a {type(idle[0]).__name__}, and fit() cannot know when to step it",
+            "give scheduler_interval='step' or 'epoch', or 'manual' if you step it yourself",
+        )
+    if interval == "step" and any(isinstance(x, ReduceLROnPlateau) for x in found):
+        raise InputError(
+            "ReduceLROnPlateau needs an epoch's score", "give scheduler_interval='epoch'"
+        )
+    by_epoch = [EachEpoch(found, options.get("monitor"))] if interval == "epoch" else []
+    return found if interval == "step" else [], by_epoch

@@ -1,0 +1,176 @@
+"""Plain values, such as numbers, tensors, generators and lists of them: as marks, and as data."""
+
+import math
+import random
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast._native import engine
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+CONTAINERS = (list, tuple, set, deque, dict, OrderedDict, defaultdict, Counter)
+MOST_ITEMS = 10_000  # of a container, that are looked at to tell what it holds
+MOST_ELEMENTS = 2**20  # of an array, that are looked at to tell whether it has changed
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("keras"), "Variable", ()))
+
+
+def is_container(value: Any) -> bool:
+    is_tracked = type(value).__module__ == "keras.src.utils.tracking"
+    return type(value) in CONTAINERS or (is_tracked and isinstance(value, CONTAINERS))
+
+
+def some_items(container: Any) -> list[Any]:
+    items = container.items() if isinstance(container, dict) else container
+    return list(islice(items, 0, None, len(container) // MOST_ITEMS + 1))
+
+
+def is_plain(value: Any, hidden: Collection[int] = (), depth: int = 0) -> bool:
+    """`hidden` are the ids of things that are kept elsewhere."""
+    if type(value) in SCALARS or isinstance(value, np.number | np.bool_):
+        return True
+    if id(value) in hidden:
+        return False
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and not value.is_meta
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    if is_container(value):
+        return depth < 8 and all(is_plain(x, hidden, depth + 1) for x in some_items(value))
+    return is_variable(value) or (depth == 0 and is_generator(value))
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def element_count(value: Any) -> int:
+    return math.prod(getattr(value, "shape", ()))
+
+
+def can_only_be_overwritten(value: Any) -> bool:
+    """A decoded value could not stand in its place."""
+    return is_generator(value) or is_variable(value) or isinstance(value, torch.nn.Parameter)
+
+
+def as_array(value: Any) -> Any:
+    """A Keras variable as a tensor or an array; anything else as it is."""
+    if not is_variable(value):
+        return value
+    return value.value if isinstance(value.value, Tensor) else value.numpy()
+
+
+def digest(array: Any, most: int = sys.maxsize) -> str:
+    """Of every value, or of about `most` that are spread evenly."""
+    array = as_array(array)
+    stride = element_count(array) // most + 1
+    if isinstance(array, Tensor):
+        flat = (
+            array.detach().reshape(-1)[::stride].cpu().clone(memory_format=torch.contiguous_format)
+        )
+        return engine.digest(flat.view(torch.uint8).numpy())
+    return engine.digest(np.ascontiguousarray(np.reshape(array, -1)[::stride]))
+
+
+def mark(value: Any) -> Any:
+    """Something small that differs once the value has changed."""
+    if is_generator(value):
+        return mark(encode(value))
+    if is_container(value):
+        marks = [mark(item) for item in some_items(value)]
+        return len(value), engine.digest(repr(marks).encode())
+    if isinstance(value, Tensor | np.ndarray) or is_variable(value):
+        is_sampled = isinstance(value, Tensor) and value.numel() > MOST_ELEMENTS
+        writes = value._version if is_sampled and not value.is_inference() else 0
+        return tuple(value.shape), digest(value, MOST_ELEMENTS), writes
+    return repr(value)
+
+
+def encode(value: Any) -> Any:
+    """A copy, made of what `torch.load` reads without running code."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray) or is_variable(value):
+        return "array", torch.from_numpy(np.array(value.numpy() if is_variable(value) else value))
+    if is_generator(value):
+        return "generator", encode(generator_state(value))
+    if isinstance(value, dict):
+        return "dict", [encode(item) for item in value.items()]
+    if isinstance(value, deque):
+        return "deque", [encode(item) for item in value], value.maxlen
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind.__name__, [encode(item) for item in value]
+    raise TypeError(f"a {type(value).__name__} is no plain value")
+
+
+def decode(data: Any) -> Any:
+    if not isinstance(data, tuple):
+        return data.clone() if isinstance(data, Tensor) else data
+    kind, content, *rest = data
+    if kind == "array":
+        return content.numpy().copy()
+    if kind == "generator":
+        return decode(content)
+    make: Any = {"dict": dict, "deque": deque, "list": list, "tuple": tuple, "set": set}[kind]
+    return make([decode(item) for item in content], *rest)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def overwrite(old: Any, new: Any) -> Any:
+    """Gives `old` the decoded value in place, if it can, so that all who hold it see the change.
+
+    Returns what is to stand in its place.
+    """
+    if is_generator(old):
+        set_generator_state(old, new)
+    elif is_variable(old):
+        old.assign(new)
+    elif isinstance(old, Tensor) and isinstance(new, Tensor):
+        if (old.shape, old.dtype) != (new.shape, new.dtype) or old.grad_fn is not None:
+            return new.to(old.device)
+        if not torch.equal(old, new.to(old.device)):  # it may be one that cannot be written to
+            old.data.copy_(new)
+    elif isinstance(old, np.ndarray) and np.shape(new) == old.shape and old.flags.writeable:
+        old[...] = new
+    elif isinstance(old, dict) and isinstance(new, dict):
+        entries = {key: overwrite(old.get(key), item) for key, item in new.items()}
+        old.clear()
+        for key, item in entries.items():
+            old[key] = item
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = list(map(overwrite, old, new)) if len(old) == len(new) else new
+    elif isinstance(old, set | deque) and isinstance(new, type(old)):
+        old.clear()
+        (old.update if isinstance(old, set) else old.extend)(new)
+    else:
+        return new
+    return old

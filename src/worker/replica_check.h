@@ -1,0 +1,16 @@
+#pragma once
+
+#include "worker/model_part.h"
+#include "worker/own_code.h"
+
+namespace abreast {
+
+// Often at first, when mistakes in a script's set-up show, and then seldom enough to cost nothing.
+bool is_replica_check_due(int64_t step);
+
+// Throws, with the first difference, unless all replicas have the same weights and the same
+// settings, which are lines of "NAME is VALUE". Unlike devices may round differently, so weights
+// that differ only that much are made equal again. All workers of the plan call it.
+void check_replicas(const ModelPart& model, const Job& job, const OwnModel& own_model);
+
+}  // namespace abreast
