@@ -1,20 +1,16 @@
 # Whole programs on the public API. Each is built where its libraries are found.
 
-find_path(UTF8_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp)
-find_path(FCCP_INCLUDE_DIR libfccp/csv.h)
 pkg_check_modules(speech QUIET IMPORTED_TARGET sndfile soxr)
 pkg_check_modules(detect QUIET IMPORTED_TARGET libexif libturbojpeg pugixml stb)
 
-if(UTF8_INCLUDE_DIR)
-  add_library(recipe_common STATIC EXCLUDE_FROM_ALL
-    common/files.cpp common/parallel.cpp common/saved_model.cpp common/screening.cpp)
-  target_include_directories(recipe_common PUBLIC .)
-  target_include_directories(recipe_common SYSTEM PUBLIC ${UTF8_INCLUDE_DIR})
-  target_link_libraries(recipe_common
-    PUBLIC abreast::abreast fmt::fmt nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)
-  target_precompile_headers(recipe_common PRIVATE
-    <filesystem> <ATen/core/Tensor.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
-endif()
+add_library(recipe_common STATIC EXCLUDE_FROM_ALL
+  common/files.cpp common/parallel.cpp common/saved_model.cpp common/screening.cpp)
+target_include_directories(recipe_common PUBLIC .)
+target_include_directories(recipe_common SYSTEM PUBLIC ${UTF8_INCLUDE_DIR})
+target_link_libraries(recipe_common
+  PUBLIC abreast::abreast fmt::fmt nlohmann_json::nlohmann_json PRIVATE ZLIB::ZLIB)
+target_precompile_headers(recipe_common PRIVATE
+  <filesystem> <ATen/core/Tensor.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
 
 # The tests link with all of a recipe but its main().
 function(add_recipe name)
@@ -27,20 +23,19 @@ function(add_recipe name)
   set_property(GLOBAL APPEND PROPERTY recipes abreast-${name})
 endfunction()
 
-if(UTF8_INCLUDE_DIR AND FCCP_INCLUDE_DIR AND speech_FOUND)
+if(speech_FOUND)
   add_recipe(speech audio.cpp corpus.cpp decoding.cpp error_rates.cpp features.cpp listening.cpp
     manifest.cpp network.cpp training.cpp vocabulary.cpp)
-  target_include_directories(speech_recipe SYSTEM PRIVATE ${FCCP_INCLUDE_DIR})
 else()
-  message(STATUS "No abreast-speech: it needs libsndfile, soxr, utfcpp and fast-cpp-csv-parser")
+  message(STATUS "No abreast-speech: it needs libsndfile and soxr")
 endif()
 
-if(UTF8_INCLUDE_DIR AND detect_FOUND)
+if(detect_FOUND)
   add_recipe(detect anchors.cpp annotation.cpp boxes.cpp darknet.cpp drawing.cpp folder.cpp
     framing.cpp looking.cpp network.cpp picture.cpp precision.cpp slots.cpp training.cpp
     transfer.cpp)
   # Its loop over pixels.
   set_source_files_properties(detect/framing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 else()
-  message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml, stb and utfcpp")
+  message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml and stb")
 endif()

@@ -33,8 +33,11 @@ add_library(abreast_core STATIC
   api/launch.cpp
   api/option_values.cpp
   api/options.cpp
+  api/out_check.cpp
   api/outer_options.cpp
+  api/prediction_table.cpp
   api/preparation.cpp
+  api/run_files.cpp
   api/run_folder.cpp
   api/task.cpp
   base/atomic_file.cpp
@@ -69,9 +72,13 @@ add_library(abreast_core STATIC
   data/array.cpp
   data/array_file.cpp
   data/classes.cpp
+  data/column_choice.cpp
+  data/columns.cpp
   data/csv.cpp
   data/idx.cpp
+  data/input_text.cpp
   data/npy.cpp
+  data/numeric_header.cpp
   data/order.cpp
   data/sheet.cpp
   data/sheet_layout.cpp
@@ -244,6 +251,7 @@ target_precompile_headers(abreast_engine REUSE_FROM abreast_comm)
 # Loops over samples and gradients, which must be vectorised, and the innermost ones of the CSV reader and the planner.
 set_source_files_properties(comm/shared_memory.cpp data/array.cpp data/csv.cpp plan/cost_table.cpp
   PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(data/input_text.cpp PROPERTIES COMPILE_OPTIONS "-isystem;${UTF8_INCLUDE_DIR}")
 
 if(TARGET abreast::torch_cuda)
   target_sources(abreast_comm PRIVATE comm/nccl.cpp worker/cuda.cpp)
@@ -313,6 +321,7 @@ add_library(abreast_library SHARED
   program/launching.cpp
   program/model.cpp
   program/sequences.cpp
+  program/text_files.cpp
   program/trainer.cpp
   program/weights.cpp)
 add_library(abreast::abreast ALIAS abreast_library)

@@ -4,5 +4,6 @@
 
 #include <abreast/command.h>
 #include <abreast/model.h>
+#include <abreast/text_files.h>
 #include <abreast/trainer.h>
 #include <abreast/weights.h>

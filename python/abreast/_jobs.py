@@ -193,9 +193,12 @@ def predict(model: Any, x: Any = None, **options: Any) -> Any:
     """The outputs as an array, or a list or dictionary of them, with the samples first."""
     with job_for(engine.Task.predict, model, x, None, options) as job:
         job.request.out = job.request.out or str(job.folder / "outputs.npz")
-        if job.run() is None:
-            return None
-        stored = np.load(job.request.out)
+        # If out= is a table, which has no shapes, the arrays come in this file too.
+        arrays = job.folder / "arrays.npz"
+        with arrays.open("w+b") as file:
+            if job.run(None, file.fileno()) is None:
+                return None
+        stored = np.load(arrays if arrays.stat().st_size > 0 else job.request.out)
         if isinstance(stored, np.ndarray):
             return stored
         with stored:

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <abreast/arguments.h>
+#include <abreast/text_files.h>
 #include <fmt/format.h>
 
 #include <filesystem>
@@ -18,9 +18,6 @@ BadInput bad_input(fmt::format_string<Values...> format, Values&&... values) {
 }
 
 std::string read_file(const Path& path);
-// As UTF-8 with \n for line ends, from whatever an editor or a spreadsheet made of it.
-std::string read_text(const Path& path);
-std::vector<std::string> read_lines(const Path& path);
 
 // With its folder. A failure leaves what was there.
 void write_file(const Path& path, std::string_view bytes);

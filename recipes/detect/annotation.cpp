@@ -2,6 +2,7 @@
 
 #include <utf8.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <pugixml.hpp>
@@ -9,25 +10,39 @@
 namespace recipes::detect {
 namespace {
 
+// Tags may be in any letter case.
+pugi::xml_node child_of(const pugi::xml_node& parent, const char* tag) {
+  return parent.find_child(
+      [&](const pugi::xml_node& node) { return lowercase(node.name()) == tag; });
+}
+
+std::string text_in(const pugi::xml_node& parent, const char* tag) {
+  return trimmed(child_of(parent, tag).child_value());
+}
+
 std::optional<double> number_in(const pugi::xml_node& parent, const char* tag) {
-  const std::string text = trimmed(parent.child_value(tag));
+  std::string text = text_in(parent, tag);
   if (text.empty()) return std::nullopt;
+  // A decimal comma, unless it could be one of thousands.
+  if (const size_t comma = text.find(',');
+      comma != std::string::npos && (text.size() != comma + 4 || text.starts_with("0,")))
+    text[comma] = '.';
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error == std::errc() && *end == 0 && std::abs(number) < 1e9) return number;
-  throw bad_input("<{}> is {:?}, and not a number of pixels", tag, text);
+  throw bad_input("<{}> is {:?}, and not a number of pixels", tag, text_in(parent, tag));
 }
 
 Object read_object(const pugi::xml_node& node, size_t number) {
-  Object object{.name = trimmed(node.child_value("name"))};
+  Object object{.name = text_in(node, "name")};
   if (object.name.empty()) throw bad_input("object {} has no <name>", number);
   if (!utf8::is_valid(object.name) || object.name.find_first_of("\r\n") != std::string::npos)
     throw bad_input("the <name> of object {} is not one line of UTF-8", number);
   const std::string owner = fmt::format("object {} ({})", number, object.name);
-  const pugi::xml_node box = node.child("bndbox");
+  const pugi::xml_node box = child_of(node, "bndbox");
   if (box.empty()) {
     throw bad_input("{} has no <bndbox>{}", owner,
-                    node.child("polygon").empty()
+                    child_of(node, "polygon").empty()
                         ? ""
                         : ", but a <polygon>: this is LabelMe's format, not VOC");
   }
@@ -40,14 +55,27 @@ Object read_object(const pugi::xml_node& node, size_t number) {
     throw bad_input("{} has a box with no area, from ({}, {}) to ({}, {})", owner, given.left,
                     given.top, given.right, given.bottom);
   }
-  // VOC counts pixels from 1, and a box includes both of its ends.
-  object.box = {given.left - 1, given.top - 1, given.right, given.bottom};
-  const std::string difficult = trimmed(node.child_value("difficult"));
-  object.is_difficult = difficult == "1" || difficult == "true" || difficult == "True";
+  object.box = given;
+  const std::string difficult = lowercase(text_in(node, "difficult"));
+  object.is_difficult = difficult == "1" || difficult == "true";
   return object;
 }
 
+// A fraction may overshoot the edge a little.
+bool ends_by_one(const Object& object) {
+  return std::max(object.box.right, object.box.bottom) < 1.5;
+}
+
 }  // namespace
+
+Box Annotation::in_pixels(const Box& given, Size picture) const {
+  const auto scaled = [&](double edge, int64_t side) {
+    return has_fractions ? std::round(edge * static_cast<double>(side)) : edge;
+  };
+  // VOC counts pixels from 1, and a box includes both of its ends.
+  return {scaled(given.left, picture.width) - 1, scaled(given.top, picture.height) - 1,
+          scaled(given.right, picture.width), scaled(given.bottom, picture.height)};
+}
 
 Annotation parse_annotation(const std::string& bytes) {
   if (trimmed(bytes).empty()) throw bad_input("the file is empty");
@@ -55,14 +83,24 @@ Annotation parse_annotation(const std::string& bytes) {
   if (const pugi::xml_parse_result result = document.load_buffer(bytes.data(), bytes.size());
       !result)
     throw bad_input("it is not XML: at byte {}: {}", result.offset, result.description());
-  const pugi::xml_node root = document.child("annotation");
+  const pugi::xml_node root = child_of(document, "annotation");
   if (root.empty()) throw bad_input("it has no <annotation>, so it is not Pascal VOC");
   const auto side = [&](const char* tag) {
-    return std::llround(number_in(root.child("size"), tag).value_or(0));
+    return std::llround(number_in(child_of(root, "size"), tag).value_or(0));
   };
-  Annotation annotation{trimmed(root.child_value("filename")), {side("width"), side("height")}, {}};
-  for (const pugi::xml_node& object : root.children("object"))
-    annotation.objects.push_back(read_object(object, annotation.objects.size() + 1));
+  Annotation annotation{text_in(root, "filename"), {side("width"), side("height")}, {}};
+  std::vector<Object>& objects = annotation.objects;
+  for (const pugi::xml_node& node : root.children()) {
+    if (lowercase(node.name()) == "object")
+      objects.push_back(read_object(node, objects.size() + 1));
+  }
+  const auto small = std::ranges::find_if(objects, ends_by_one);
+  annotation.has_fractions = small != objects.end();
+  if (annotation.has_fractions && !std::ranges::all_of(objects, ends_by_one)) {
+    throw bad_input("object {} ({}) has its box in fractions of the picture, and others in pixels",
+                    small - objects.begin() + 1, small->name);
+  }
+  if (annotation.has_fractions && annotation.size == Size{1, 1}) annotation.size = {};
   return annotation;
 }
 

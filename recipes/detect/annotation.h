@@ -7,9 +7,13 @@ namespace recipes::detect {
 
 // A Pascal VOC file, as far as it can be read without its picture.
 struct Annotation {
-  std::string file_name;  // often wrong
-  Size size;              // often 0
-  std::vector<Object> objects;
+  std::string file_name;        // often wrong
+  Size size;                    // often 0
+  std::vector<Object> objects;  // with the boxes' numbers as the file has them
+  bool has_fractions = false;   // of the picture's sides, in place of pixels
+
+  // `picture` is the size of what the box was drawn on.
+  Box in_pixels(const Box& given, Size picture) const;
 };
 
 // Its errors do not name the file.

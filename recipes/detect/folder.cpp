@@ -32,19 +32,28 @@ std::optional<Path> subfolder(const Path& parent, std::initializer_list<std::str
   return std::nullopt;
 }
 
+// Annotations and pictures, each in a folder of their own or side by side.
 class Shelf {
  public:
   explicit Shelf(const Path& folder) {
     const std::optional<Path> pictures = subfolder(folder, {"jpegimages", "images"});
-    if (!pictures) throw bad_input("{} has no folder JPEGImages or images", folder.string());
-    for (const Path& file : files_in(*pictures)) {
-      if (has_picture_name(file)) pictures_.emplace(file.stem(), file);
-    }
-    annotations_ = subfolder(folder, {"annotations"}).value();
-    for (const Path& file : files_in(annotations_)) {
-      if (lowercase(file.extension()) == ".xml") files_[file.stem()] = file;
+    const std::optional<Path> annotations = subfolder(folder, {"annotations"});
+    has_annotations_folder_ = annotations.has_value();
+    annotations_ = annotations.value_or(folder);
+    for (const std::optional<Path>& place : {pictures, annotations, std::optional(folder)}) {
+      for (const Path& file : place ? files_in(*place) : std::vector<Path>()) {
+        if (has_picture_name(file)) pictures_.emplace(file.stem(), file);
+        const bool is_in_place = !annotations || place == annotations;
+        if (is_in_place && lowercase(file.extension()) == ".xml") files_.emplace(file.stem(), file);
+      }
     }
   }
+
+  // A stray XML file does not make a data set.
+  bool is_data_set() const {
+    return has_annotations_folder_ || (!files_.empty() && has_pictures());
+  }
+  bool has_pictures() const { return !pictures_.empty(); }
 
   std::vector<std::string> names() const {
     const auto keys = std::views::keys(files_);
@@ -52,11 +61,15 @@ class Shelf {
   }
 
   Scene examine(const std::string& name) const {
-    const auto found = files_.find(name);
+    auto found = files_.find(name);
+    // A list may have the files' whole names.
+    if (const Path file(name);
+        found == files_.end() && (has_picture_name(file) || lowercase(file.extension()) == ".xml"))
+      found = files_.find(file.stem());
     if (found == files_.end())
       throw bad_input("{}: there is no such file", (annotations_ / (name + ".xml")).string());
     try {
-      return scene_of(name, parse_annotation(read_file(found->second)));
+      return scene_of(found->first, parse_annotation(read_file(found->second)));
     } catch (const BadInput& fault) {
       throw bad_input("{}: {}", found->second.string(), fault.what());
     }
@@ -87,6 +100,7 @@ class Shelf {
     }
     for (size_t number = 0; Object& object : annotation.objects) {
       ++number;
+      object.box = annotation.in_pixels(object.box, differs ? given : picture.size);
       if (differs) object.box = picture.orientation.upright(object.box, picture.size);
       object.box = object.box.within(picture.size.box());
       if (object.box.area() == 0)
@@ -95,6 +109,7 @@ class Shelf {
     return {path, picture.size, std::move(annotation.objects)};
   }
 
+  bool has_annotations_folder_ = false;
   Path annotations_;
   std::map<std::string, Path> files_;
   std::multimap<std::string, Path> pictures_;
@@ -102,32 +117,35 @@ class Shelf {
 
 }  // namespace
 
-Folder::Folder(Path root)
-    : root_(std::move(root)), sets_are_folders_(!subfolder(root_, {"annotations"})) {
+Folder::Folder(Path root) : root_(std::move(root)), sets_are_folders_(!Shelf(root_).is_data_set()) {
   if (sets_are_folders_) {
     for (const Path& folder : entries_of(root_, /*are_folders=*/true)) {
-      if (subfolder(folder, {"annotations"})) sets_[folder.filename()] = folder;
+      if (Shelf(folder).is_data_set()) sets_[folder.filename()] = folder;
     }
     if (!sets_.empty()) return;
-    throw BadInput(
-        fmt::format("{} is not a Pascal VOC folder", root_.string()),
-        "it needs Annotations/ and JPEGImages/, or train/annotations/ and train/images/");
+    throw BadInput(fmt::format("{} is not a Pascal VOC folder", root_.string()),
+                   "it needs pictures and their .xml files, side by side or in JPEGImages/ and "
+                   "Annotations/; or such a folder for each set, as in train/ and val/");
   }
   const std::optional<Path> sets = subfolder(root_, {"imagesets"});
   const std::optional<Path> lists = sets ? subfolder(*sets, {"main"}) : std::nullopt;
   for (const Path& file : lists ? files_in(*lists) : std::vector<Path>()) {
-    if (file.extension() == ".txt") sets_[file.stem()] = file;
+    if (lowercase(file.extension()) == ".txt") sets_[file.stem()] = file;
   }
 }
 
 std::string Folder::first_of(std::initializer_list<const char*> names) const {
-  const auto* found =
-      std::ranges::find_if(names, [&](const char* name) { return sets_.contains(name); });
-  return found == names.end() ? "" : *found;
+  for (const char* name : names) {
+    if (sets_.contains(name)) return name;
+    for (const std::string& set : std::views::keys(sets_)) {
+      if (lowercase(set) == name) return set;
+    }
+  }
+  return "";
 }
 
 std::string Folder::validation_set() const {
-  return first_of({"val", "validation"});
+  return first_of({"val", "validation", "valid"});
 }
 
 std::vector<Scene> Folder::read(const std::string& set, const Screening& screening) const {
@@ -140,8 +158,11 @@ std::vector<Scene> Folder::read(const std::string& set, const Screening& screeni
   }
   const Path source = set.empty() ? root_ : sets_.at(set);
   const Shelf shelf(sets_are_folders_ ? source : root_);
+  if (!shelf.has_pictures())
+    throw bad_input("{} has no pictures, in it or in a folder JPEGImages or images",
+                    (sets_are_folders_ ? source : root_).string());
   std::vector<std::string> names =
-      sets_are_folders_ || set.empty() ? shelf.names() : read_lines(source);
+      sets_are_folders_ || set.empty() ? shelf.names() : abreast::read_lines(source);
   std::ranges::transform(names, names.begin(), trimmed);
   std::erase(names, "");
   return screening.sift(source, std::ssize(names),

@@ -13,8 +13,8 @@ struct Scene {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scene, path, size, objects)
 
-// Pascal VOC's layout, whose sets are lists in ImageSets/Main; or ImageAI's, whose sets are
-// folders.
+// Pascal VOC's layout or labelImg's, whose sets are lists in ImageSets/Main; or ImageAI's or
+// Roboflow's, whose sets are folders.
 class Folder {
  public:
   explicit Folder(Path root);

@@ -13,8 +13,8 @@ using abreast::Tensors;
 
 struct Survey {
   std::vector<abreast::Flag> data_flags() {
-    return {{"DATA", &root, "DIR", "A Pascal VOC folder, in the standard layout or ImageAI's"},
-            {"set", &set, "NAME", "A list in ImageSets/Main, or ImageAI's folder (default: train)"},
+    return {{"DATA", &root, "DIR", "Pictures with Pascal VOC annotations"},
+            {"set", &set, "NAME", "A list in ImageSets/Main, or a folder (default: train)"},
             {"classes", &design.classes, "LIST", "The objects to find (default: all)"},
             {"preset", &design.preset, "full|tiny", "YOLOv3, or YOLOv3-tiny"},
             {"size", &size, "N|WxH", "Of the network's input, in multiples of 32"},
@@ -61,7 +61,8 @@ struct Training : Survey {
     std::vector<abreast::Flag> all = data_flags();
     all.insert(
         all.end(),
-        {{"val-set", &validation, "NAME", "To validate on, or none (default: val or validation)"},
+        {{"val-set", &validation, "NAME",
+          "To validate on, or none (default: val, validation or valid)"},
          {"anchors", &anchors, "LIST",
           "Widths and heights, smallest first (default: as `anchors` finds)"},
          {"weights", &weights, "PATH", "Begin with these: Darknet's, Keras', or of an earlier run"},

@@ -29,14 +29,19 @@ std::string Vocabulary::decode(std::span<const int64_t> labels) const {
 
 std::string read_characters(const Path& path) {
   std::string characters;
-  for (int number = 0; const std::string& line : read_lines(path)) {
+  for (int number = 0; const std::string& line : abreast::read_lines(path)) {
     ++number;
     if (line.empty() || line.starts_with('#')) continue;
     std::string character = trimmed(line);
     if (character.empty()) character = " ";
+    // A spreadsheet quotes its delimiters, and doubles a quote.
+    if (character == R"("""")" ||
+        (character.size() == 3 && character[0] == '"' && character[2] == '"'))
+      character = character.substr(1, 1);
     if (character == "\\#") character = "#";
     if (utf8::distance(character.begin(), character.end()) != 1)
       throw bad_input("{}, line {}: expected one character, not {:?}", path.string(), number, line);
+    if (character == " " && characters.find(' ') != std::string::npos) continue;  // a blank line
     if (characters.find(character) != std::string::npos)
       throw bad_input("{}, line {}: {:?} is there twice", path.string(), number, character);
     characters += character;

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include "api/run_files.h"
 #include "base/atomic_file.h"
 #include "report/files.h"
 #include "report/tools.h"
@@ -9,15 +10,15 @@
 namespace abreast {
 
 void Bulletin::attend() {
-  constexpr Seconds kInterval{2};
   const Seconds now = fleet_.waiting().now();
-  if (!chronicle_.planned() || (writing_ && !writing_->is_done()) ||
-      (last_ && now - *last_ < kInterval))
+  if (!chronicle_.planned() || (writing_ && !writing_->is_done()) || (next_ && now < *next_))
     return;
-  last_ = now;
-  writing_.emplace([report = chronicle_.report("running"), out = folder_.path(),
+  RunReport running = chronicle_.report("running");
+  // A long history takes long to write, and that time is taken from training.
+  next_ = now + Seconds(std::max(2.0, 1e-3 * static_cast<double>(running.history.size())));
+  writing_.emplace([report = std::move(running), out = folder_.path(),
                     file = folder_.progress()](const Chore::Tick&) {
-    write_file(file, report_json(report));
+    if (!run_files::is_foreign(file)) write_file(file, report_json(report));
     if (!report.history.empty()) write_events(out, tensorboard_events(report));
   });
 }
@@ -29,7 +30,7 @@ Bulletin::~Bulletin() {
       poll(&done, 1, /*timeout=*/100);
   }
   std::error_code absent;
-  remove(folder_.progress(), absent);
+  if (!run_files::is_foreign(folder_.progress())) remove(folder_.progress(), absent);
 }
 
 }  // namespace abreast

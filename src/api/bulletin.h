@@ -25,7 +25,7 @@ class Bulletin {
   const RunFolder& folder_;
   Fleet& fleet_;
   const Chronicle& chronicle_;
-  std::optional<Seconds> last_;
+  std::optional<Seconds> next_;
   std::optional<Chore> writing_;
 };
 

@@ -1,6 +1,10 @@
 #include "api/commands.h"
 
+#include "api/inputs.h"
 #include "api/launch.h"
+#include "api/out_check.h"
+#include "api/prediction_table.h"
+#include "api/run_files.h"
 #include "api/task.h"
 #include "base/atomic_file.h"
 #include "base/text.h"
@@ -27,7 +31,7 @@ class Training {
         bulletin_(folder_, fleet, chronicle) {}
 
   std::optional<RunReport> run() {
-    for (const Path& file : folder_.files()) prepared_.refuse_to_replace_input(file);
+    check_out(folder_, prepared_);
     std::optional<Checkpoint> checkpoint = keeper_.restore();
     const int64_t steps = prepared_.last_step.value_or(INT64_MAX);
     const std::string& out = prepared_.options.out;
@@ -51,6 +55,11 @@ class Training {
       }
       leave_records("failed");
       throw;
+    }
+    for (const Path& file : folder_.files(prepared_.options.traces)) {
+      if (run_files::is_foreign(file))
+        console_.say(
+            fmt::format("warning: something else wrote {}, so it is left as it is", file.string()));
     }
     return chronicle_.report("finished");
   }
@@ -91,10 +100,11 @@ class Training {
     const keras::ModelSource trained{folder_.model(), saved.config, weights->get(),
                                      version.starts_with("3.") ? version : "3.0.0"};
     const RunRecords records = records_of("finished");
-    return [model, weights, trained, records, format = prepared_.options.save_format,
+    const RunRecords description = model_records(*chronicle_.planned(), prepared_.columns);
+    return [model, weights, trained, records, description, format = prepared_.options.save_format,
             out = folder_.path()](const Chore::Tick& tick) {
       keras::pack_archive(trained, format, model->descriptor(), tick);
-      model->commit();
+      publish_model(*model, trained.name, description);
       write_records(out, records);
     };
   }
@@ -178,12 +188,22 @@ std::optional<RunReport> predict(const Options& options, const Environment& envi
            [&](const PreparedJob& prepared, Fleet& fleet, Chronicle& chronicle) {
              prepared.refuse_to_replace_input(options.out);
              AtomicFile predictions(options.out);
+             const ClassList classes = saved_classes(options);
              const bool packs = prepared.job.packs_predictions;
              const Descriptor loose =
                  packs ? scratch_file(absolute(Path(options.out)).parent_path()) : Descriptor();
              const SharedFile result{options.out, packs ? loose.get() : predictions.descriptor()};
              Launcher(prepared, fleet, chronicle, environment.console, {.result = result}).run();
-             if (packs) pack_predictions(*chronicle.planned(), result, predictions.descriptor());
+             const Planned& planned = chronicle.planned().value();
+             if (const std::optional<char> delimiter = prediction_delimiter(options.out)) {
+               write_prediction_table(planned, result, classes, *delimiter,
+                                      predictions.descriptor());
+               // A table has lost the outputs' shapes, which a caller in Python wants.
+               if (environment.review_file >= 0)
+                 pack_predictions(planned, result, environment.review_file);
+             } else if (packs) {
+               pack_predictions(planned, result, predictions.descriptor());
+             }
              predictions.commit();
              report = chronicle.report("finished");
            });
@@ -197,6 +217,7 @@ std::optional<Planned> plan(const Options& options, const Environment& environme
              std::optional<RunFolder> folder;
              if (!options.out.empty()) {
                prepared.refuse_to_replace_input(folder.emplace(options.out).profile());
+               run_files::refuse_foreign({folder->profile()});
              }
              Launcher(prepared, fleet, chronicle, environment.console, {}).run();
              planned = chronicle.planned();

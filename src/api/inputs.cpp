@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "data/array_file.h"
 #include "data/classes.h"
+#include "data/columns.h"
 #include "data/sheet.h"
 #include "data/split.h"
 #include "graph/names.h"
@@ -50,6 +51,13 @@ Names expand(const std::string& list) {
                   format_count(limits::kFiles));
 }
 
+// A file that describes the weights that a job begins with; empty if those are in no user's file.
+Path beside_weights(const Options& options, const char* name) {
+  const bool has_donor = !options.weights.empty() && !options.own.has_weights;
+  const Path weights = has_donor ? options.weights : options.model;
+  return weights.empty() ? Path() : Path(weights).replace_filename(name);
+}
+
 class Opener {
  public:
   Opener(Task task, const Options& options) : task_(task), options_(options) {}
@@ -61,7 +69,9 @@ class Opener {
     if (!options_.own.model_name.empty()) files.model.name = options_.own.model_name;
     if (!options_.weights.empty())
       files.donor = is_keras ? open_model(options_.weights) : open_tensors(options_.weights);
+    if (!options_.data.sheets.empty() || !options_.validation.sheets.empty()) find_columns();
     if (options_.data.is_given()) files.data = open_data(options_.data);
+    if (!options_.data.sheets.empty()) inputs_.columns = columns_.inputs;
     if (options_.validation.is_given()) files.validation = open_data(options_.validation);
     if (options_.validation_split && files.data) split_data();
     if (files.data) find_classes();
@@ -106,7 +116,7 @@ class Opener {
   // Each file is a class, under its own name.
   SeriesSource labels_by_file(const SeriesSource& x) {
     SeriesSource labels{.name = x.name, .may_name_classes = true, .has_ordered_texts = true};
-    labels.first_text = "--label-by-file needs a loss over classes";
+    labels.first_text = "--label-by-file needs an output with a value for each class";
     const int descriptor = inputs_.descriptors.emplace_back(anonymous_file("abreast-labels")).get();
     int64_t samples = 0;
     for (const ArraySource& part : x.parts) {
@@ -131,12 +141,28 @@ class Opener {
     return labels;
   }
 
+  // What a run itself wrote says nothing of a model that merely lies in its folder.
+  bool is_own(const Path& path) const {
+    std::error_code absent;
+    return task_ == Task::train && equivalent(path, options_.out / path.filename(), absent);
+  }
+
+  // A model that was trained on a table with a header has its columns' names beside it.
+  void find_columns() {
+    const Path path = beside_weights(options_, kColumnsFile);
+    const bool has_weights = inputs_.files.model.weights >= 0 || inputs_.files.donor;
+    if (!has_weights || is_own(path) || !holds_columns(path)) return;
+    const bool trains = task_ == Task::train || task_ == Task::plan;
+    columns_ = {.inputs = read_columns(path),
+                .of = trains ? KnownColumns::Of::starting_model : KnownColumns::Of::model,
+                .file = path};
+  }
+
   void open_sheets(const std::string& list, DataSource& data) {
     const Names paths = expand(list);
     Sheets sheets = read_sheets(paths, list, options_.sheet,
-                                task_ != Task::predict && !options_.sheet.label.empty());
-    check_same_columns(sheets.names, list, columns_, options_.data.sheets);
-    columns_ = sheets.names;
+                                task_ != Task::predict && !options_.sheet.label.empty(), columns_);
+    columns_ = sheets.columns;
     inputs_.paths.insert(inputs_.paths.end(), paths.begin(), paths.end());
     inputs_.descriptors.push_back(std::move(sheets.features_file));
     inputs_.descriptors.push_back(std::move(sheets.labels_file));
@@ -198,17 +224,13 @@ class Opener {
     if (labels.empty() || !labels.front().may_name_classes) return;
     const bool is_list = !options_.classes.empty() && !names_a_file(options_.classes) &&
                          options_.classes.find(',') != std::string::npos;
-    const Path path = options_.classes.empty()
-                          ? Path(options_.model).replace_filename("classes.json")
-                          : Path(options_.classes);
-    std::error_code absent;
-    const bool is_own =
-        task_ == Task::train && equivalent(path, Path(options_.out) / "classes.json", absent);
+    const Path path = options_.classes.empty() ? Path(options_.model).replace_filename(kClassesFile)
+                                               : Path(options_.classes);
     if (is_list) {
       files.classes = split(options_.classes, ',');
     } else if (!options_.classes.empty() ||
-               (!options_.model.empty() && holds_classes(path) && !is_own)) {
-      files.classes = read_classes(Mapping(open_input(path).get()).bytes(), path);
+               (!options_.model.empty() && holds_classes(path) && !is_own(path))) {
+      files.classes = read_classes(path, options_.sheet.label);
       files.notes.push_back("the class list is " + path.string());
     }
   }
@@ -216,13 +238,18 @@ class Opener {
   Task task_;
   const Options& options_;
   Inputs inputs_;
-  Names columns_;  // of the last table
+  KnownColumns columns_;  // that the next table must have
 };
 
 }  // namespace
 
 Inputs open_inputs(Task task, const Options& options) {
   return Opener(task, options).run();
+}
+
+Names saved_classes(const Options& options) {
+  const Path path = beside_weights(options, kClassesFile);
+  return holds_classes(path) ? read_classes(path) : Names();
 }
 
 }  // namespace abreast

@@ -115,8 +115,8 @@ std::vector<Option> training_options() {
   return {
       {"out", "DIR", {Task::train}, "The folder for the trained model and the report", set_out},
       {"out", "DIR", plan, "A folder to write the measurements to, as profile.json", set_out},
-      {"out", "FILE.npy", predict, "The file for the predictions; FILE.npz for several outputs",
-       set_out},
+      {"out", "FILE.npy", predict,
+       "For the predictions; also FILE.csv, or FILE.npz for several outputs", set_out},
       {"save-format", "keras|h5", train, "For Keras 3, or for tf-keras (default: keras)",
        [](O o, Text t) {
          o.save_format = choice<keras::SaveFormat>(

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include "api/identity.h"
 #include "api/inputs.h"
+#include "api/prediction_table.h"
 #include "base/text.h"
 #include "plan/plan_file.h"
 
@@ -58,6 +59,7 @@ void adopt_plan(const TextFile& file, const Cluster& cluster, Options& options) 
 void open_files(PreparedJob& prepared) {
   Inputs inputs = open_inputs(prepared.job.task, prepared.options);
   prepared.input_paths = std::move(inputs.paths);
+  prepared.columns = std::move(inputs.columns);
   prepared.station.provisions.files = std::move(inputs.files);
   prepared.station.provisions.descriptors = std::move(inputs.descriptors);
 }
@@ -147,7 +149,8 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   job.monitoring = options.monitoring;
   if (options.own.has_model) options.save_format = keras::SaveFormat::safetensors;
   job.save_format = options.save_format;
-  job.packs_predictions = task == Task::predict && options.out.ends_with(".npz");
+  job.packs_predictions = task == Task::predict && (prediction_delimiter(options.out) ||
+                                                    lowercase(options.out).ends_with(".npz"));
   job.steps_between_validations = options.validation_steps;
   job.steps_between_checkpoints = options.checkpoint_steps;
   Station& station = prepared.station;

@@ -29,6 +29,7 @@ struct PreparedJob {
   Station station;
   Facts run;
   std::vector<Path> input_paths;
+  std::vector<std::string> columns;  // the names of a table's inputs, if they are known
 
   // Throws if `path` is one of the job's inputs, under any name.
   void refuse_to_replace_input(const Path& path) const;

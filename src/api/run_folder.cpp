@@ -5,30 +5,24 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <list>
 #include <mutex>
 #include <nlohmann/json.hpp>
 
-#include "base/atomic_file.h"
+#include "api/run_files.h"
 #include "base/error.h"
 #include "data/classes.h"
+#include "data/columns.h"
 #include "report/files.h"
 #include "report/page.h"
 #include "report/reading.h"
 #include "report/tools.h"
 
 namespace abreast {
-namespace {
 
-constexpr std::array kModels{"model.keras", "model.h5", "model.safetensors"};  // by format
-constexpr const char* kReport = "report.json";
-constexpr const char* kHistory = "history.csv";
-constexpr const char* kClasses = "classes.json";
-constexpr const char* kPage = "report.html";
-constexpr const char* kProgress = "progress.json";
-constexpr const char* kTrace = "trace.json";
-constexpr const char* kEvents = "tensorboard/events.out.tfevents.abreast";
-constexpr const char* kPlan = "plan.json";
-constexpr const char* kProfile = "profile.json";
+using namespace run_files;
+
+namespace {
 
 bool is_locked(const Path& folder) {
   const Descriptor lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -57,9 +51,28 @@ RunFolder::~RunFolder() {
   if (created_) rmdir(path_.c_str());
 }
 
-std::vector<Path> RunFolder::files() const {
-  return {path_ / model_name_, path_ / kReport, path_ / kHistory, path_ / kPage,
-          path_ / kTrace,      progress(),      path_ / kPlan,    path_ / kProfile};
+std::vector<Path> RunFolder::files(bool with_trace) const {
+  std::vector<Path> files{model(),       path_ / kReport, path_ / kHistory,
+                          path_ / kPage, progress(),      path_ / kPlan,
+                          profile(),     checkpoints(),   (path_ / kEvents).parent_path()};
+  if (with_trace) files.push_back(path_ / kTrace);
+  return files;
+}
+
+std::vector<Path> RunFolder::other_models() const {
+  std::vector<Path> models;
+  for (const char* name : kModels) {
+    if (path_ / name != model() && exists(path_ / name)) models.push_back(path_ / name);
+  }
+  return models;
+}
+
+Path RunFolder::profile() const {
+  return path_ / kProfile;
+}
+
+Path RunFolder::checkpoints() const {
+  return path_ / kCheckpoints;
 }
 
 Path RunFolder::progress() const {
@@ -78,8 +91,33 @@ RunRecords run_records(const RunReport& report, const Planned& planned) {
       {kPlan, planned.plan_json}, {kHistory, history_csv(report)}, {kReport, report_json(report)}};
   if (!planned.profile_json.empty())
     records.emplace(records.begin(), kProfile, planned.profile_json);
-  records.emplace(records.begin(), kClasses, planned.classes_json);
   return records;
+}
+
+RunRecords model_records(const Planned& planned, const std::vector<std::string>& columns) {
+  return {{kClassesFile, planned.classes_json},
+          {kColumnsFile, columns.empty() ? "" : columns_text(columns)}};
+}
+
+void publish_model(AtomicFile& model, const Path& path, const RunRecords& records) {
+  // All that could fill the disk is on it before anything old goes.
+  std::list<AtomicFile> changed;
+  std::vector<Path> stale;
+  for (const auto& [name, text] : records) {
+    const Path file = Path(path).replace_filename(name);
+    if (is_foreign(file) || read_text(file).value_or("") == text) continue;
+    stale.push_back(file);
+    if (!text.empty()) write_at(changed.emplace_back(file).descriptor(), 0, text, file.string());
+  }
+  if (!stale.empty()) {
+    if (fsync(model.descriptor()) != 0)
+      throw bad_input("cannot write {}: {}", path.string(), errno_text());
+    remove(path);
+    sync_folder(path.parent_path());
+  }
+  for (const Path& file : stale) remove(file);
+  for (AtomicFile& file : changed) file.commit();
+  model.commit();
 }
 
 RunRecords report_views(const RunReport& report, bool with_trace) {
@@ -107,7 +145,8 @@ RunReport read_run(const Path& folder) {
   if (std::error_code absent; !is_directory(folder, absent))
     throw bad_input("{} is no folder", folder.string())
         .with_hint("give the --out of a training run");
-  if (const std::optional<std::string> text = read_text(folder / kProgress)) {
+  if (const std::optional<std::string> text = read_text(folder / kProgress);
+      text && !is_foreign(folder / kProgress)) {
     RunReport report = read_report(*text, folder / kProgress);
     if (is_locked(folder)) return report;
     report.status = "failed";
@@ -121,15 +160,15 @@ RunReport read_run(const Path& folder) {
 }
 
 Path write_page(const Path& folder, const RunReport& report) {
+  refuse_foreign({folder / kPage});
   write_file(folder / kPage, report_html(report));
   return folder / kPage;
 }
 
 void write_records(const Path& folder, const RunRecords& records) {
   for (const auto& [name, text] : records) {
-    if (text.empty()) {  // an earlier run's class list would be taken for this one's
-      if (holds_classes(folder / name)) unlink((folder / name).c_str());
-    } else if (name == kEvents) {
+    if (text.empty() || is_foreign(folder / name)) continue;
+    if (name == kEvents) {
       write_events(folder, text);
     } else if (read_text(folder / name) != text) {
       write_file(folder / name, text);

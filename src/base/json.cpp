@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "base/unbounded_json.h"
 
 namespace abreast {
 
@@ -38,6 +39,10 @@ Json parse_json(std::string_view text, std::string_view name) {
   if (std::ssize(text) > limits::kJsonBytes) {
     throw bad_input("{} is more than {} of JSON", name, format_bytes(limits::kJsonBytes));
   }
+  return parse_unbounded_json(text, name);
+}
+
+Json parse_unbounded_json(std::string_view text, std::string_view name) {
   const std::string decoded = decode_text(text);
   check_limits(decoded, name);
   try {

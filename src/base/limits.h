@@ -23,5 +23,9 @@ constexpr int64_t unpacked_weights(int64_t archive_bytes) {
 constexpr int64_t unpacked_data(int64_t archive_bytes) {
   return (int64_t{1} << 30) + 1'100 * archive_bytes;
 }
+// Gzipped text, which declares no length.
+constexpr int64_t unpacked_text(int64_t archive_bytes) {
+  return (int64_t{1} << 30) + 100 * archive_bytes;
+}
 
 }  // namespace abreast::limits

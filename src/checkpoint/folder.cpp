@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "base/atomic_file.h"
 #include "base/digest.h"
@@ -22,20 +23,42 @@ void check_written(const std::error_code& problem, const Path& path) {
   if (problem) throw bad_input("cannot write {}: {}", path.string(), problem.message());
 }
 
+std::string name_for(int64_t steps) {
+  return fmt::format("{}{:09}", kPrefix, steps);
+}
+
+bool has_only_our_files(const Path& folder) {
+  return std::ranges::all_of(std::filesystem::directory_iterator(folder), [](const auto& entry) {
+    return entry.path().filename() == kManifest || entry.path().filename() == kState;
+  });
+}
+
+bool has_our_manifest(const Path& folder) {
+  std::string start(256, '\0');
+  std::ifstream(folder / kManifest).read(start.data(), std::ssize(start));
+  return start.find(R"("state_checksum":)") != std::string::npos;
+}
+
 }  // namespace
 
 std::vector<std::pair<int64_t, Path>> CheckpointFolder::list() const {
   std::vector<std::pair<int64_t, Path>> found;
-  if (!exists(path_)) return found;
+  if (std::error_code absent; !is_directory(path_, absent)) return found;
   for (const Path& path : std::filesystem::directory_iterator(path_)) {
     const std::string name = path.filename();
     if (!name.starts_with(kPrefix)) continue;
-    if (const auto steps = parse_number<int64_t>(std::string_view(name).substr(kPrefix.size()))) {
+    const auto steps = parse_number<int64_t>(std::string_view(name).substr(kPrefix.size()));
+    if (steps && name == name_for(*steps) && is_directory(path) &&
+        (has_only_our_files(path) || has_our_manifest(path)))
       found.emplace_back(*steps, path);
-    }
   }
   std::ranges::sort(found, std::greater());
   return found;
+}
+
+bool CheckpointFolder::has_manifest() const {
+  return std::ranges::any_of(list(),
+                             [](const auto& each) { return has_our_manifest(each.second); });
 }
 
 CheckpointFolder::Search CheckpointFolder::search(const Chore::Tick& tick) const {
@@ -85,8 +108,13 @@ void CheckpointFolder::discard_draft() const {
 // It loses its name first, so that nobody finds half of it.
 void CheckpointFolder::discard(const Path& checkpoint) const {
   std::error_code problem;
-  rename(checkpoint, path_ / kDiscarded, problem);
-  if (!problem) remove_all(path_ / kDiscarded, problem);
+  if (has_only_our_files(checkpoint)) {
+    rename(checkpoint, path_ / kDiscarded, problem);
+    if (!problem) remove_all(path_ / kDiscarded, problem);
+  } else {  // the user's files stay, in a folder that is no checkpoint without its manifest
+    remove(checkpoint / kManifest, problem);
+    if (!problem) remove(checkpoint / kState, problem);
+  }
   check_written(problem, checkpoint);
 }
 
@@ -109,9 +137,19 @@ void CheckpointFolder::commit(const Descriptor& draft, Manifest manifest, bool i
   for (const auto& [steps, path] : list()) {
     if (is_new_run || steps >= manifest.position.steps) discard(path);
   }
+  const Path target = path_ / name_for(manifest.position.steps);
   std::error_code problem;
-  rename(folder, path_ / fmt::format("{}{:09}", kPrefix, manifest.position.steps), problem);
-  check_written(problem, path_);
+  if (is_directory(target)) {  // which holds a user's files; the manifest completes it
+    for (const char* name : {kState, kManifest}) {
+      if (exists(target / name)) problem = std::make_error_code(std::errc::file_exists);
+    }
+    if (!problem) rename(folder / kState, target / kState, problem);
+    if (!problem) rename(folder / kManifest, target / kManifest, problem);
+    sync_folder(target);
+  } else {
+    rename(folder, target, problem);
+  }
+  check_written(problem, target);
   sync_folder(path_);
   sync_folder(path_.parent_path());
   const auto all = list();

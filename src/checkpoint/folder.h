@@ -18,12 +18,16 @@ struct Checkpoint {
 };
 
 // A run's checkpoints. Each is a folder that gets its name only when all of it is on the disk, and
-// an older one goes only after that.
+// an older one goes only after that. What else a user keeps among them is left alone.
 class CheckpointFolder {
  public:
   static constexpr size_t kKept = 3;
 
   explicit CheckpointFolder(Path path) : path_(std::move(path)) {}
+
+  bool is_empty() const { return list().empty(); }
+  // Whether any has a manifest that Abreast wrote, be it sound or not.
+  bool has_manifest() const;
 
   struct Search {
     std::optional<Checkpoint> newest_sound;

@@ -6,6 +6,7 @@
 #include "base/digest.h"
 #include "base/fields.h"
 #include "base/text.h"
+#include "base/unbounded_json.h"
 
 namespace abreast {
 namespace {
@@ -70,7 +71,7 @@ std::string manifest_text(const Manifest& manifest) {
 }
 
 Manifest read_manifest(std::string text, const std::string& name) {
-  const Json json = parse_json(text, name);
+  const Json json = parse_unbounded_json(text, name);
   const Field file(json, name);
   file["format"].integer(1);
   try {

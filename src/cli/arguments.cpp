@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "data/input_text.h"
 
 namespace abreast {
 namespace {
@@ -53,10 +54,10 @@ std::string overview() {
 // A file of `name = value` lines, which is a small part of TOML. The command line wins over it.
 void read_config(const std::string& path, const std::vector<Option>& known, const CLI::App& app,
                  Options& options) {
-  const std::string text = decode_text(Mapping(open_input(path).get()).bytes());
   std::vector<std::string> seen;
   int number = 0;
-  for (const std::string& line : split(text, '\n')) {
+  for (const std::string& given : InputText(path).lines()) {
+    const std::string line(trim(given));
     ++number;
     if (line.empty() || line.starts_with('#')) continue;
     try {
@@ -65,9 +66,10 @@ void read_config(const std::string& path, const std::vector<Option>& known, cons
       if (items.size() != 1 || line.find('=') == std::string::npos) {
         throw bad_input("expected name = value, not '{}'", line.substr(0, 60));
       }
-      std::string name = items.front().fullname();
+      std::string name = lowercase(items.front().fullname());
       std::ranges::replace(name, '_', '-');
-      const auto option = std::ranges::find(known, name, &Option::name);
+      const auto option =
+          std::ranges::find(known, name, [](const Option& each) { return lowercase(each.name); });
       if (option == known.end()) throw bad_input("this command has no option '{}'", name);
       const bool repeats = option->repeats != Repeats::no;
       if (!repeats && std::ranges::count(seen, name) > 0) throw bad_input("{} is set twice", name);

@@ -19,7 +19,8 @@ struct ArrayFile {
 // one array of an archive that has several.
 ArrayFile open_array(const std::string& name);
 
-// A file, or what is in it if it is gzipped. `name` is for errors.
+// A file, or what is in it if it is gzipped. Unpacking stops at the length that an array declares,
+// or at the limit for text. `name` is for errors.
 Descriptor open_unzipped(const Path& path, const std::string& name);
 
 }  // namespace abreast

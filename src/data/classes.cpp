@@ -2,11 +2,15 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <set>
 
 #include "base/fields.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "data/columns.h"
+#include "data/csv.h"
+#include "data/input_text.h"
 
 namespace abreast {
 namespace {
@@ -28,6 +32,45 @@ std::set<float> distinct_values(const Series& labels) {
   return values;
 }
 
+// False, then True, each as it is first spelled.
+ClassList both_truths(const std::vector<std::string>& texts) {
+  ClassList classes{"False", "True"};
+  for (const std::string& text : std::views::reverse(texts))
+    classes[*cell_truth(text) ? 1 : 0] = text;
+  return classes;
+}
+
+ClassList classes_in_json(std::string_view text, const std::string& name) {
+  const Json json = parse_json(text, name);
+  const Field file(json, name);
+  if (!json.is_array()) file.check_format(kClassesFormat);
+  ClassList classes;
+  for (const Field& entry :
+       (json.is_array() ? file : file.with_keys({"format", "classes"})["classes"]).items())
+    classes.push_back(entry.text());
+  return classes;
+}
+
+ClassList cells_of(std::string_view line, char delimiter) {
+  ClassList cells;
+  for (CsvRecords records(line, delimiter); records.next();)
+    std::ranges::transform(records.cells(), std::back_inserter(cells), cell_text);
+  return cells;
+}
+
+ClassList classes_in_lines(std::vector<std::string> lines) {
+  // A spreadsheet pads its rows with delimiters.
+  for (std::string& line : lines) line.erase(line.find_last_not_of(",;\t ") + 1);
+  std::erase_if(lines,
+                [](const std::string& line) { return line.empty() || line.starts_with("# "); });
+  if (lines.size() == 1) {
+    const size_t delimiter = lines[0].find_first_of(",;\t");
+    return cells_of(lines[0], delimiter == std::string::npos ? ',' : lines[0][delimiter]);
+  }
+  // Each line is one cell, since a name may have a comma in it.
+  return cells_of(fmt::format("{}", fmt::join(lines, "\n")), '\0');
+}
+
 }  // namespace
 
 std::string classes_text(const ClassList& classes) {
@@ -40,19 +83,40 @@ bool holds_classes(const Path& path) {
   return json.contains("format") && json.contains("classes");
 }
 
-ClassList read_classes(std::string_view text, const std::string& name) {
-  const Json json = parse_json(text, name);
-  const Field file(json, name);
-  file.check_format(kClassesFormat);
-  ClassList classes;
-  for (const Field& entry : file.with_keys({"format", "classes"})["classes"].items())
-    classes.push_back(entry.text());
+ClassList read_classes(const Path& path, const std::string& header) {
+  const InputText file(path);
+  const std::string_view text = trim(file.text());
+  const bool is_json = text.starts_with('{') || (text.starts_with('[') && Json::accept(text));
+  ClassList classes = is_json ? classes_in_json(text, path) : classes_in_lines(file.lines());
+  if (!is_json && classes.size() > 2 && folded_name(classes.front()) == folded_name(header))
+    classes.erase(classes.begin());
+  if (classes.empty()) throw bad_input("{} lists no classes", path.string());
   return classes;
+}
+
+bool are_truths(const std::vector<std::string>& texts) {
+  return !texts.empty() && std::ranges::all_of(texts, [](const std::string& text) {
+    return cell_truth(text).has_value();
+  });
+}
+
+int64_t classes_to_regress_on(const SeriesSource& labels, const Shape& output, bool has_list) {
+  if (!labels.may_name_classes || output.size() > 1) return 0;
+  const int64_t count = std::max<int64_t>(2, element_count(output));
+  if (labels.has_ordered_texts || has_list) return count;
+  // A word among numbers is a mistake, and no class.
+  const bool are_words = std::ranges::none_of(labels.texts, [](const std::string& text) {
+    return cell_number(text, '.') || cell_number(text, ',');
+  });
+  if (are_truths(labels.texts)) return count == 2 ? 2 : 0;
+  return are_words && std::ssize(labels.texts) == count ? count : 0;
 }
 
 ClassList infer_classes(const Series& labels, int64_t count) {
   ClassList classes = labels.source().texts;
   if (!labels.source().has_ordered_texts) std::ranges::sort(classes, comes_before);
+  if (!labels.source().has_ordered_texts && count == 2 && are_truths(classes))
+    classes = both_truths(labels.source().texts);
   if (classes.empty()) {
     std::set<float> values = distinct_values(labels);
     const bool are_whole =
@@ -82,15 +146,21 @@ std::map<float, int64_t> code_labels(const Series& labels, const ClassList& clas
       throw bad_input("the class '{}' is listed twice", name);
     }
   }
+  // A spreadsheet turns True into TRUE. Classes that differ only in their case are told apart.
+  std::multimap<std::string, int64_t> by_folded_name;
+  for (const auto& [name, number] : by_name) by_folded_name.emplace(lowercase(name), number);
   std::map<float, int64_t> codes;
   for (const float value : distinct_values(labels)) {
     const std::string name =
         source.texts.empty() ? fmt::format("{}", value) : source.texts[static_cast<size_t>(value)];
-    if (!by_name.contains(name)) {
+    if (by_name.contains(name)) {
+      codes[value] = by_name[name];
+    } else if (by_folded_name.count(lowercase(name)) == 1) {
+      codes[value] = by_folded_name.find(lowercase(name))->second;
+    } else {
       throw bad_input("{} has the label '{}', which is not among the classes: {}", source.name,
                       name, list_some(classes, 30));
     }
-    codes[value] = by_name[name];
   }
   return codes;
 }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/text.h"
+
 namespace abreast {
 namespace {
 
@@ -124,6 +126,11 @@ std::optional<float> cell_number(std::string_view cell, char decimal_mark) {
   const auto rounded = static_cast<float>(value);
   if (problem != std::errc() || stop != end || !std::isfinite(rounded)) return std::nullopt;
   return rounded;
+}
+
+std::optional<bool> cell_truth(std::string_view cell) {
+  const std::string word = lowercase(cell.substr(0, 6));
+  return word == "true" || word == "false" ? std::optional(word == "true") : std::nullopt;
 }
 
 }  // namespace abreast

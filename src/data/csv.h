@@ -7,6 +7,9 @@
 
 namespace abreast {
 
+// How far into a table its header, its delimiter and its decimal mark are looked for.
+inline constexpr int kRowsToJudgeBy = 200;
+
 // The records of RFC 4180, with any delimiter and any line ends. A space as the delimiter stands
 // for any run of spaces. Records with nothing in them are passed over.
 class CsvRecords {
@@ -17,6 +20,7 @@ class CsvRecords {
   // Without their quotes and the spaces around them. A quote inside is still doubled.
   const std::vector<std::string_view>& cells() const { return cells_; }
   int64_t line() const { return line_; }
+  char delimiter() const { return delimiter_; }
 
  private:
   std::string_view next_cell();
@@ -36,5 +40,8 @@ std::string cell_text(std::string_view cell);
 
 // The finite number that the whole of a cell spells, with this decimal mark.
 std::optional<float> cell_number(std::string_view cell, char decimal_mark);
+
+// True or False, in any letter case.
+std::optional<bool> cell_truth(std::string_view cell);
 
 }  // namespace abreast

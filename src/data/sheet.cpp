@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/text.h"
-#include "data/array_file.h"
 #include "data/csv.h"
+#include "data/input_text.h"
 
 namespace abreast {
 namespace {
@@ -39,12 +39,14 @@ class SheetReader {
  public:
   enum class LabelsAre { unwanted, numbers, texts };
 
-  SheetReader(const std::string& name, const SheetOptions& options, LabelsAre labels)
+  SheetReader(const std::string& name, const SheetOptions& options, LabelsAre labels,
+              KnownColumns known)
       : options_(options),
         labels_are_(labels),
         sheets_{temporary_file(), temporary_file()},
         features_(sheets_.features_file.get()),
         labels_(sheets_.labels_file.get()) {
+    sheets_.columns = std::move(known);
     sheets_.features.name = name;
     sheets_.features.is_flat = true;
     if (labels == LabelsAre::unwanted) return;
@@ -54,19 +56,10 @@ class SheetReader {
 
   // Returns false at a label that is no number, if they were taken for numbers.
   bool read(const std::string& path) {
-    const Descriptor file = open_unzipped(path, path);
-    const Mapping mapping(file.get());
-    std::string_view text = mapping.bytes();
-    if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-    const bool is_utf16 = text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
-    const std::string decoded = is_utf16 ? decode_text(text) : "";
-    if (is_utf16) text = decoded;
-    if (text.substr(0, 4096).find('\0') != std::string_view::npos) {
-      throw bad_input("{} is not text", path)
-          .with_hint("save a workbook as CSV; give an array with --x");
-    }
+    const InputText file(path);
+    const std::string_view text = file.text();
     path_ = path;
-    layout_ = find_layout(text, path, options_);
+    layout_ = find_layout(text, path, options_, sheets_.columns);
     adopt_layout();
 
     ArraySource features{
@@ -94,17 +87,17 @@ class SheetReader {
   }
 
  private:
+  // The first header settles the columns for the files that follow.
   void adopt_layout() {
-    std::vector<std::string> names;
-    for (const size_t column : layout_.features) {
-      if (!layout_.names.empty()) names.push_back(layout_.names[column]);
+    if (sheets_.features.parts.empty()) sheets_.description = layout_.description;
+    KnownColumns& known = sheets_.columns;
+    if (layout_.names.empty()) {
+      if (known.inputs.size() != layout_.features.size()) known = {};
+      return;
     }
-    if (sheets_.features.parts.empty()) {
-      sheets_.description = layout_.description;
-      sheets_.names = names;
-    } else {
-      check_same_columns(names, path_, sheets_.names, sheets_.features.parts.front().name);
-    }
+    if (!known.inputs.empty() && known.of == KnownColumns::Of::earlier_table) return;
+    known = {.label = layout_.label ? layout_.names[*layout_.label] : "", .file = path_};
+    for (const size_t column : layout_.features) known.inputs.push_back(layout_.names[column]);
   }
 
   Error bad_cell(const CsvRecords& row, size_t column) const {
@@ -127,8 +120,9 @@ class SheetReader {
                       column + 1, format_count(static_cast<int64_t>(layout_.width), "column"));
     }
     for (const size_t column : layout_.features) {
-      const auto value =
-          column < cells.size() ? cell_number(cells[column], layout_.decimal_mark) : std::nullopt;
+      const std::string_view cell = column < cells.size() ? cells[column] : "";
+      std::optional<float> value = cell_number(cell, layout_.decimal_mark);
+      if (!value) value = cell_truth(cell);
       if (!value) throw bad_cell(row, column);
       features_.add(*value);
     }
@@ -172,24 +166,16 @@ class SheetReader {
 }  // namespace
 
 Sheets read_sheets(const std::vector<std::string>& paths, const std::string& name,
-                   const SheetOptions& options, bool wants_labels) {
+                   const SheetOptions& options, bool wants_labels, const KnownColumns& known) {
   using enum SheetReader::LabelsAre;
   for (auto labels = wants_labels ? numbers : unwanted;; labels = texts) {
-    SheetReader reader(name, options, labels);
+    SheetReader reader(name, options, labels, known);
     if (std::ranges::all_of(paths, [&](const std::string& path) { return reader.read(path); })) {
       Sheets sheets = std::move(reader).finish();
       sheets.features.check_parts();
       return sheets;
     }
   }
-}
-
-void check_same_columns(const std::vector<std::string>& names, const std::string& file,
-                        const std::vector<std::string>& other_names,
-                        const std::string& other_file) {
-  const auto [ours, theirs] = std::ranges::mismatch(names, other_names);
-  if (ours == names.end() || theirs == other_names.end()) return;
-  throw bad_input("{} has the column '{}' where {} has '{}'", file, *ours, other_file, *theirs);
 }
 
 }  // namespace abreast

@@ -11,17 +11,13 @@ struct Sheets {
   Descriptor labels_file;
   SeriesSource features;
   std::optional<SeriesSource> labels;
-  std::vector<std::string> names;  // of the features, if a header gave them
+  KnownColumns columns;  // that were read, if their names are known
   std::string description;
 };
 
-// The files must have the same columns. They may be gzipped. Labels that are only to be left out,
-// as for prediction, may be anything.
+// The files must all have the input columns of the first, or those that are known. They may be
+// gzipped. Labels that are only to be left out, as for prediction, may be anything.
 Sheets read_sheets(const std::vector<std::string>& paths, const std::string& name,
-                   const SheetOptions& options, bool wants_labels);
-
-// Throws if both have names, and those differ.
-void check_same_columns(const std::vector<std::string>& names, const std::string& file,
-                        const std::vector<std::string>& other_names, const std::string& other_file);
+                   const SheetOptions& options, bool wants_labels, const KnownColumns& known = {});
 
 }  // namespace abreast

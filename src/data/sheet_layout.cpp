@@ -6,7 +6,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "data/column_choice.h"
+#include "data/columns.h"
 #include "data/csv.h"
+#include "data/numeric_header.h"
 
 namespace abreast {
 namespace {
@@ -19,9 +22,8 @@ struct Row {
 };
 
 std::vector<Row> first_rows(std::string_view text, char delimiter) {
-  constexpr size_t kRows = 200;
   std::vector<Row> rows;
-  for (CsvRecords records(text, delimiter); rows.size() < kRows && records.next();) {
+  for (CsvRecords records(text, delimiter); rows.size() < kRowsToJudgeBy && records.next();) {
     Cells cells = records.cells();
     while (cells.back().empty()) cells.pop_back();
     // Excel's way to name the delimiter.
@@ -38,8 +40,13 @@ size_t usual_width(const std::vector<Row>& rows) {
   return counts.empty() ? 0 : std::ranges::max_element(counts, {}, rank)->first;
 }
 
+std::optional<float> number_in(std::string_view cell) {
+  const std::optional<float> number = cell_number(cell, '.');
+  return number ? number : cell_number(cell, ',');
+}
+
 bool is_number(std::string_view cell) {
-  return cell_number(cell, '.') || cell_number(cell, ',');
+  return number_in(cell) || cell_truth(cell).has_value();
 }
 
 int64_t count_numbers(const std::vector<Row>& rows) {
@@ -68,9 +75,11 @@ bool could_be_thousands(std::string_view cell) {
 
 class Finder {
  public:
-  Finder(std::string_view text, const std::string& name, const SheetOptions& options)
+  Finder(std::string_view text, const std::string& name, const SheetOptions& options,
+         const KnownColumns& known)
       : name_(name),
         options_(options),
+        known_(known),
         layout_{.delimiter = find_delimiter(text)},
         rows_(first_rows(text, layout_.delimiter)) {
     if (count_numbers(rows_) == 0) throw bad_input("{} holds no rows of numbers", name);
@@ -81,35 +90,16 @@ class Finder {
     const size_t first = find_data();
     if (first == rows_.size()) throw bad_input("{} holds no rows of numbers", name_);
     layout_.first_line = rows_[first].line;
-    choose_columns();
+    const std::vector<std::string> remarks = choose_columns(layout_, name_, options_, known_);
     layout_.decimal_mark = find_decimal_mark(first);
     layout_.description = fmt::format(
         "{} from line {} on, {}", format_count(std::ssize(layout_.features), "column"),
         layout_.first_line, layout_.names.empty() ? "with no header" : "below a header");
+    for (const std::string& remark : remarks) layout_.description += "; " + remark;
     return layout_;
   }
 
  private:
-  std::optional<size_t> column_by_place(const std::string& given) const {
-    if (given == "first") return 0;
-    if (given == "last") return layout_.width - 1;
-    const std::optional<int64_t> number = parse_number<int64_t>(given);
-    if (!number) return std::nullopt;
-    if (*number >= 1 && std::cmp_less_equal(*number, layout_.width)) return *number - 1;
-    throw bad_input("{} has no column {}: they count from 1 to {}", name_, given, layout_.width);
-  }
-
-  size_t column(const std::string& given) const {
-    const std::vector<std::string>& names = layout_.names;
-    const auto count = parse_number<int64_t>(given) ? 0 : std::ranges::count(names, given);
-    if (count == 1) return std::ranges::find(names, given) - names.begin();
-    if (count > 1) throw bad_input("{} has {} columns named '{}'", name_, count, given);
-    if (const std::optional<size_t> place = column_by_place(given)) return *place;
-    throw bad_input("{} has no column '{}'", name_, given)
-        .with_hint(names.empty() ? "it has no header, so give the column's number, counted from 1"
-                                 : fmt::format("did you mean '{}'?", nearest(given, names)));
-  }
-
   static std::string name_in(std::string_view cell) {
     if (cell.starts_with('#')) cell = trim(cell.substr(1));  // as numpy.savetxt writes a header
     return cell_text(cell);
@@ -128,15 +118,10 @@ class Finder {
     return balance > 0 && cells.size() == layout_.width;
   }
 
-  // pandas numbers its columns from 0, and people number theirs from 1, or by years.
-  bool has_numbered_columns(const Cells& cells) const {
-    std::vector<int64_t> numbers;
-    for (const std::string_view cell : cells) {
-      if (const auto number = parse_number<int32_t>(cell)) numbers.push_back(*number);
-    }
-    const auto breaks = [](int64_t a, int64_t b) { return b != a + 1; };
-    return numbers.size() >= 3 && numbers.size() + 2 >= cells.size() &&
-           std::ranges::adjacent_find(numbers, breaks) == numbers.end();
+  static std::vector<std::string> names_in(const Row& row) {
+    std::vector<std::string> names;
+    std::ranges::transform(row.cells, std::back_inserter(names), name_in);
+    return names;
   }
 
   bool names_the_label(const Row& row) const {
@@ -145,9 +130,33 @@ class Finder {
            std::ranges::any_of(row.cells, is_label);
   }
 
-  bool is_header(const Row& row) const {
+  bool names_the_inputs(const Row& row) const {
+    return !known_.inputs.empty() && std::ranges::count(match_names(known_.inputs, names_in(row)),
+                                                        std::optional<size_t>()) == 0;
+  }
+
+  FirstRow judge_numbers(size_t row) const {
+    std::vector<RowOfNumbers> numbers;
+    for (const Row& each : std::span(rows_).subspan(row))
+      std::ranges::transform(each.cells, std::back_inserter(numbers.emplace_back()), number_in);
+    // A sample would have a number there too.
+    const Cells& cells = rows_[row].cells;
+    const bool has_index = cells[0].empty() && numbers.size() > 1 && numbers[1][0].has_value();
+    const FirstRow verdict = judge_first_row(numbers[0], std::span(numbers).subspan(1));
+    const bool counts_from_0 =
+        cells.size() > 1 && cells[1] == "0" && cells.back() == std::to_string(cells.size() - 2);
+    return has_index && (counts_from_0 || verdict != FirstRow::sample) ? FirstRow::header : verdict;
+  }
+
+  bool is_header(size_t index) const {
+    const Row& row = rows_[index];
     if (is_words(row.cells) || row.cells[0].starts_with('#') || names_the_label(row)) return true;
-    if (!has_numbered_columns(row.cells) || has_numbered_columns(rows_.back().cells)) return false;
+    // Names that are numbers prove nothing if a sample has them too.
+    const auto names_them = [&](const Row& each) { return names_the_inputs(each); };
+    if (names_them(row) && std::ranges::none_of(std::span(rows_).subspan(index + 1), names_them))
+      return true;
+    const FirstRow verdict = judge_numbers(index);
+    if (verdict != FirstRow::doubtful) return verdict == FirstRow::header;
     throw bad_input("{}, line {}: these could be the columns' names, or a sample", name_, row.line)
         .with_hint("say which, with --header yes or --header no");
   }
@@ -160,29 +169,31 @@ class Finder {
       return i < rows_.size() && std::ranges::none_of(rows_[i].cells, is_number);
     };
     const auto is_full = [&](size_t i) { return rows_[i].cells.size() == layout_.width; };
+    // A header may also name columns that are empty, such as one for the answers.
+    const auto is_wide_header = [&] {
+      return options_.has_header != false && rows_[row].cells.size() > layout_.width &&
+             layout_.delimiter != ' ' && is_text(row) && !is_text(row + 1) &&
+             !rows_[row].cells[0].starts_with('#');
+    };
     const auto is_title = [&] {
+      if (names_the_inputs(rows_[row]) || is_wide_header()) return false;
       if (is_full(row))
         return !names_the_label(rows_[row]) && is_text(row) && is_text(row + 1) && is_full(row + 1);
       return is_text(row) || rows_[row].cells[0].starts_with('#');
     };
     while (row < rows_.size() && is_title()) ++row;
     if (row == rows_.size() ||
-        !(options_.has_header ? *options_.has_header : is_header(rows_[row])))
+        !(options_.has_header ? *options_.has_header : is_wide_header() || is_header(row)))
       return row;
-    std::ranges::transform(rows_[row].cells, std::back_inserter(layout_.names), name_in);
-    layout_.names.resize(layout_.width);
-    return row + 1;
-  }
-
-  void choose_columns() {
-    std::vector<bool> is_feature(layout_.width, true);
-    for (const std::string& skipped : options_.skipped) is_feature[column(skipped)] = false;
-    if (!options_.label.empty()) is_feature[layout_.label.emplace(column(options_.label))] = false;
-    for (size_t i = 0; i < layout_.width; ++i) {
-      if (is_feature[i]) layout_.features.push_back(i);
+    layout_.names = names_in(rows_[row]);
+    if (layout_.names.size() < layout_.width && names_the_inputs(rows_[row])) {
+      throw bad_input("{}, line {}: the header has {}, and the rows have {}", name_,
+                      rows_[row].line, format_count(std::ssize(layout_.names), "name"),
+                      format_count(static_cast<int64_t>(layout_.width), "column"))
+          .with_hint("give each column a name");
     }
-    if (layout_.features.empty())
-      throw bad_input("{} has no column left for the model's input", name_);
+    layout_.names.resize(std::max(layout_.width, layout_.names.size()));
+    return row + 1;
   }
 
   // Whichever is chosen, a later cell with the other is an error.
@@ -208,15 +219,16 @@ class Finder {
 
   const std::string& name_;
   const SheetOptions& options_;
+  const KnownColumns& known_;
   SheetLayout layout_;
   std::vector<Row> rows_;
 };
 
 }  // namespace
 
-SheetLayout find_layout(std::string_view text, const std::string& name,
-                        const SheetOptions& options) {
-  return Finder(text, name, options).run();
+SheetLayout find_layout(std::string_view text, const std::string& name, const SheetOptions& options,
+                        const KnownColumns& known) {
+  return Finder(text, name, options, known).run();
 }
 
 }  // namespace abreast

@@ -14,15 +14,6 @@ Json with_scores(Json object, const Scores& scores) {
   return object;
 }
 
-// A metric's name comes from a model file, and must not become a spreadsheet's formula.
-std::string csv_text(std::string text) {
-  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, "'");
-  if (text.find_first_of(",;\"\r\n") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char c : text) quoted.append(c == '"' ? 2 : 1, c);
-  return quoted + '"';
-}
-
 Json timeline_json(const std::vector<Span>& spans) {
   const auto rounded = [](double seconds) { return std::round(seconds * 1e7) / 1e7; };
   Json json = Json::array();
@@ -112,6 +103,14 @@ std::string report_json(const RunReport& report) {
         {{"kind", kind}, {"device", device}, {"step", step}, {"message", message}});
   }
   return to_pretty(json);
+}
+
+std::string csv_text(std::string text) {
+  if (text.find_first_of("=+-@\t\r") == 0) text.insert(0, "'");
+  if (text.find_first_of(",;\"\t\r\n") == std::string::npos) return text;
+  std::string quoted = "\"";
+  for (const char c : text) quoted.append(c == '"' ? 2 : 1, c);
+  return quoted + '"';
 }
 
 std::string history_csv(const RunReport& report) {

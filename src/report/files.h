@@ -13,6 +13,8 @@ inline constexpr int kReportFormat = 1;
 std::vector<Span> in_outline(const std::vector<Span>& spans);
 
 std::string report_json(const RunReport& report);
+// A name as a cell. It comes from a user's file, and must not become a spreadsheet's formula.
+std::string csv_text(std::string text);
 std::string history_csv(const RunReport& report);
 // One object on one line.
 std::string scores_json(const Scores& scores);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fields.h"
+#include "base/unbounded_json.h"
 #include "report/files.h"
 #include "report/verdict.h"
 
@@ -47,7 +48,7 @@ DeviceRecord read_device(const Field& field) {
 }  // namespace
 
 RunReport read_report(std::string_view text, const std::string& name) {
-  const Json json = parse_json(text, name);
+  const Json json = parse_unbounded_json(text, name);
   const Field file(json, name);
   file.check_format(kReportFormat);
   RunReport report;

@@ -105,27 +105,32 @@ void Feeder::check_input(size_t index, const Feed& feed, const Samples& samples)
 
 Feed Feeder::open_labels(const SeriesSource& source, const Head& head) {
   Feed feed{Series(source), source.sample_shape()};
-  if (head.classes() == 0 && !source.first_text.empty()) throw bad_input("{}", source.first_text);
-  if (head.classes() == 0 && !classes_.empty()) {
+  const int64_t count = head.classes() > 0
+                            ? head.classes()
+                            : classes_to_regress_on(source, head.label_shape(), !classes_.empty());
+  const bool is_one_hot =
+      head.classes() > 0 ? head.takes_one_hot() : element_count(head.label_shape()) > 1;
+  if (count == 0 && !source.first_text.empty()) throw bad_input("{}", source.first_text);
+  if (count == 0 && !classes_.empty()) {
     throw bad_input("there is a class list, but the loss is not one over classes");
   }
-  if (head.classes() == 0 || !source.may_name_classes) return feed;
+  if (count == 0 || !source.may_name_classes) return feed;
   if (classes_.empty() && !std::exchange(has_seen_labels_, true)) {
     // Probabilities, and classes with some to ignore, are meant as they stand.
-    const bool may_be_as_they_are = source.texts.empty() && !head.takes_one_hot();
+    const bool may_be_as_they_are = source.texts.empty() && !is_one_hot;
     if (may_be_as_they_are && are_in_range(feed, head)) return feed;
-    classes_ = infer_classes(feed.series, head.classes());
+    classes_ = infer_classes(feed.series, count);
   }
   if (classes_.empty() && source.texts.empty()) return feed;
-  if (std::ssize(classes_) != head.classes()) {
-    throw bad_input("the class list has {}, but the model tells {} classes apart", classes_.size(),
-                    head.classes());
+  if (std::ssize(classes_) != count) {
+    throw bad_input("the class list has {}, but the model tells {} classes apart: {}",
+                    classes_.size(), count, list_some(classes_, 30));
   }
   has_coded_ = true;
   feed.classes = code_labels(feed.series, classes_);
-  feed.is_one_hot = head.takes_one_hot();
+  feed.is_one_hot = is_one_hot;
   if (feed.is_one_hot && feed.shape == Shape{1}) feed.shape.clear();
-  if (feed.is_one_hot) feed.shape.push_back(head.classes());
+  if (feed.is_one_hot) feed.shape.push_back(count);
   return feed;
 }
 
@@ -134,13 +139,15 @@ void Feeder::open_own_labels(const DataSource& source, const Objective& objectiv
   if (!source.weights.empty() || !classes_.empty())
     throw bad_input("sample weights and class lists need a loss that is given by name");
   for (const SeriesSource& labels : source.labels) {
-    if (!labels.first_text.empty() && !labels.has_ordered_texts) {
+    const bool has_truths = !labels.has_ordered_texts && are_truths(labels.texts);
+    if (!labels.first_text.empty() && !labels.has_ordered_texts && !has_truths) {
       throw bad_input("{}", labels.first_text)
           .with_hint("text labels need a loss such as 'sparse_categorical_crossentropy'");
     }
     const at::ScalarType type = objective.example_labels().at(data.labels.size()).scalar_type();
-    const Feed& feed = data.labels.emplace_back(
+    Feed& feed = data.labels.emplace_back(
         Feed{.series = Series(labels), .shape = labels.sample_shape(), .type = type});
+    if (has_truths) feed.classes = code_labels(feed.series, {"False", "True"});
     data.weights.emplace_back();
     if (type != at::kLong) continue;
     check_samples(feed, data.samples, [&](const std::vector<float>& values, int64_t sample) {

@@ -263,6 +263,28 @@ def test_bad_samples_are_named_and_left_out(detect, tmp_path):
     assert all(reason in refusal for reason in bad.values())
 
 
+def test_every_layout_and_fractions_give_the_same_boxes(detect, tmp_path):
+    def anchors(folder):
+        return detect.run("anchors", folder, preset="tiny", strict=True, workers=0).stdout
+
+    expected = anchors(write_folder(tmp_path / "plain"))
+    for i, place in enumerate([".", "images", "train", "Train/images"]):
+        beside = shutil.copytree(tmp_path / "plain" / "Annotations", tmp_path / str(i) / place)
+        shutil.copytree(tmp_path / "plain" / "JPEGImages", beside, dirs_exist_ok=True)
+        assert anchors(tmp_path / str(i)) == expected, place
+
+    data = write_folder(tmp_path / "fractions")
+    for i in range(6):
+        picture, objects = scene(i)
+        scaled = [(kind, np.divide(box, picture.size * 2).round(4)) for kind, box in objects]
+        size = [picture.size, None, (1, 1)][i % 3]
+        (data / "Annotations" / f"{i}.xml").write_text(annotation(scaled, size))
+    assert anchors(data) == expected
+    (data / "Annotations" / "5.xml").write_text(annotation([objects[0], scaled[1]]))
+    error = detect.refusal("anchors", data, strict=True, workers=0)
+    assert "object 2 (blue) has its box in fractions of the picture, and others in pixels" in error
+
+
 @needs_data
 def test_annotations_as_tools_write_them(detect, tmp_path):
     data, boxes = write_folder(tmp_path / "data", 0), 0

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import struct
+import subprocess
 import zipfile
 
 import h5py
@@ -254,3 +255,26 @@ def test_a_model_too_large_for_memory_has_its_own_status(abreast):
 def test_json_as_an_editor_saves_it(abreast):
     model = file_of(abreast, json.dumps(IDENTITY, indent=2).replace("\n", "\r\n").encode("utf-16"))
     assert np.array_equal(abreast.predict(model, VALUES), VALUES)
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "message"),
+    [
+        (b"", b"\0", "holds neither an array nor text"),
+        (npy(X), b"\0", "is longer than one array"),
+        (idx(VALUES, 0x0D, ">f4"), b"\0", "is longer than one array"),
+        (b"a,b\n", b"\n", "unpacks to more than 1.3 GiB"),
+    ],
+    ids=["zeros", "npy", "idx", "text"],
+)
+def test_unpacking_gzip_stops_at_a_bound(abreast, start, filler, message):
+    """Each file holds 3 GiB. A limit on the size of files shows how little of that is written."""
+    file = abreast.path(".gz")
+    file.write_bytes(gzip.compress(start) + gzip.compress(filler * (1 << 24)) * 192)
+    is_text = filler == b"\n"
+    given = {"data" if is_text else "x": file, "out": abreast.path(".npy")}
+    limit = ["prlimit", f"--fsize={3 << 29 if is_text else 1 << 20}"]
+    command = abreast.command("predict", architecture((2,), ("Identity", {})), **given)
+    result = subprocess.run([*limit, *command], capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert message in result.stderr

@@ -65,6 +65,7 @@ BAD_TABLES = {
     "has 3 values for each sample, but the model takes (4,)": "cat,1,5,2\ndog,3,1,2\n",
     "3 different labels, but the model tells 2 classes apart": HEADED + "Cat,1,1,1,1\n",
     "holds no rows of numbers": "kind,a,b,c,d\n",
+    "line 3: this is not UTF-8 text": HEADED.replace("dog", "bär").encode("cp1252"),
     "is not text": b"PK\x03\x04\0\0",
 }
 
@@ -122,7 +123,11 @@ def test_a_run_beside_its_model_resumes_and_spares_a_strangers_file(abreast):
         table(abreast, '{"0": "ant"}', "classes.json"),
     )
     abreast.train(model, VALUES, np.arange(3) % 2, out=abreast.folder)
+    assert "classes.json is not from" in abreast.refusal(
+        model, None, None, overwrite=True, **options
+    )
     assert other.read_text() == '{"0": "ant"}'
+    other.unlink()
     abreast.train(model, None, None, overwrite=True, **options)
     assert "going on from" in abreast.train(model, None, None, epochs=2, **options).stderr
 
