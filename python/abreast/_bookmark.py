@@ -107,7 +107,7 @@ class Bookmark:
             if names := self.script.apart_names(self.stored.get("script", {"apart": [{}]})):
                 engine.note(
                     f"{', '.join(names)} had a value for each worker, and the workers are not as "
-                    "many now; until the script next sets them, their sums are not the whole batch's"
+                    "many now; until the script next sets them, their sums may be off"
                 )
         place.generators, place.script_generators = (
             [_random.get_state(), None],

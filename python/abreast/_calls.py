@@ -1,8 +1,8 @@
 """What this process remembers of its earlier calls of fit()."""
 
-import os
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from abreast._identity import Details
@@ -13,11 +13,11 @@ from abreast._trainee import Trainee
 class Earlier:
     count: int = 0
     # By folder: what the run there is known by, and what the model was like when it came back.
-    runs: dict[str, tuple[Details, Details]] = field(default_factory=dict)
+    runs: dict[Path, tuple[Details, Details]] = field(default_factory=dict)
 
 
 by_model: weakref.WeakKeyDictionary[Any, Earlier] = weakref.WeakKeyDictionary()
-first_draws: dict[tuple[str, int], str] = {}  # by folder and seed
+first_draws: dict[tuple[Path, int], str] = {}  # by folder and seed
 
 
 def earlier(trainee: Trainee) -> Earlier:
@@ -28,12 +28,12 @@ def are_weights_fixed(trainee: Trainee, out: str) -> bool:
     """A notebook's cell that builds its model again draws on from where the seed was set."""
     if (seeded := trainee.seed_state()) is None:
         return False
-    return first_draws.setdefault((os.path.abspath(out), seeded[0]), seeded[1]) == seeded[1]
+    return first_draws.setdefault((Path(out).resolve(), seeded[0]), seeded[1]) == seeded[1]
 
 
 def describe(trainee: Trainee, out: str) -> Details:
     """What training has changed in the model does not make it another run's."""
-    if (run := earlier(trainee).runs.get(os.path.abspath(out))) is None:
+    if (run := earlier(trainee).runs.get(Path(out).resolve())) is None:
         return trainee.describe(are_weights_fixed(trainee, out))
     details = trainee.describe(are_weights_fixed=True)
     for now, first, last in zip(*(vars(x).values() for x in (details, *run)), strict=True):
@@ -44,4 +44,4 @@ def describe(trainee: Trainee, out: str) -> Details:
 
 
 def note_return(trainee: Trainee, out: str, details: Details) -> None:
-    earlier(trainee).runs[os.path.abspath(out)] = details, trainee.describe(are_weights_fixed=True)
+    earlier(trainee).runs[Path(out).resolve()] = details, trainee.describe(are_weights_fixed=True)

@@ -49,7 +49,7 @@ def has_small_numbers(leaf: Any) -> bool:
     array = np.asarray(leaf)
     if array.dtype.kind not in "iu":
         return not is_path(leaf)
-    return bool(-(2**24) < array.min(initial=0) and array.max(initial=0) < 2**24)
+    return bool(array.min(initial=0) > -(2**24) and array.max(initial=0) < 2**24)
 
 
 def check_source(source: Any) -> None:

@@ -56,7 +56,7 @@ class SingleWriter:
         is_worker = self.is_on and os.getpid() == self.process and not sys.is_finalizing()
         if not is_worker or not isinstance(file, str | os.PathLike) or engine.size() == 1:
             return None
-        path = os.fsdecode(os.path.abspath(file))
+        path = os.fsdecode(os.path.abspath(file))  # noqa: PTH100  # which follows no link
         is_exempt = path.startswith(SYSTEM) or any(part in path for part in SHARED_BY_DESIGN)
         return None if is_exempt else path
 
@@ -80,7 +80,7 @@ class SingleWriter:
 
     def is_the_firsts(self, path: str, at_any_time: bool = False) -> bool:
         """Whether the first worker has done this too, at this place in the script."""
-        if os.path.basename(path).startswith("events.out.tfevents."):  # named after the process
+        if Path(path).name.startswith("events.out.tfevents."):  # named after the process
             return True
         if not self.own.isdisjoint(map(str, (path, *Path(path).parents))) or holds_a_lock():
             return False
@@ -165,7 +165,7 @@ class SingleWriter:
                 self.current_copies().pop(target, None)
                 if source not in self.listed and os.path.lexists(source):  # a name of its own
                     self.own.add(source)
-                    (shutil.rmtree if os.path.isdir(source) else os.remove)(source)
+                    (shutil.rmtree if Path(source).is_dir() else os.remove)(source)
             elif copy := self.current_copies().get(source):
                 shutil.copyfile(f"/proc/self/fd/{copy.fileno()}", target)
             else:

@@ -6,7 +6,6 @@ reads it, and first weights only where the script has fixed them.
 
 import enum
 import functools
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -81,7 +80,7 @@ def content(value: Any) -> object:
     if isinstance(value, Tensor | np.ndarray) or _values.is_variable(value):
         return tuple(value.shape), _values.digest(value, MOST_ELEMENTS)
     if isinstance(value, str):
-        return "a device" if DEVICE.fullmatch(value) else os.path.basename(value)
+        return "a device" if DEVICE.fullmatch(value) else value.rpartition("/")[2]
     return value.item() if isinstance(value, np.generic) else value
 
 

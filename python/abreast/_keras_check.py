@@ -80,7 +80,7 @@ class KerasCheck:
         losses = _trees.leaves(self.model.loss)
         names = [getattr(x, "name", getattr(x, "__name__", str(x))) for x in losses]
         ranges = [torch.aminmax(on_host(each)) for each in outputs]
-        is_extreme = any(0 <= a and b <= 1 and min(a, 1 - b) < 1e-4 for a, b in ranges)
+        is_extreme = any(a >= 0 and b <= 1 and min(a, 1 - b) < 1e-4 for a, b in ranges)
         return is_extreme and any("crossentropy" in x or x in ("bce", "ce") for x in names)
 
     def expected_updates(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 import functools
-import os
 import site
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from abreast import _values
 
 LIBRARIES = tuple(
-    os.path.join(folder, "")
+    f"{folder}/"
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        os.path.dirname(__file__),
+        Path(__file__).parent,
     )
 )
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {
@@ -36,8 +36,21 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # What Keras changes for its own ends, or keeps of other objects.
 KERAS_INTERNALS = frozenset(
-    "name built training history optimizer stop_training stop_evaluating stop_predicting "
-    "train_function test_function predict_function input_spec supports_jit".split()
+    [
+        "name",
+        "built",
+        "training",
+        "history",
+        "optimizer",
+        "stop_training",
+        "stop_evaluating",
+        "stop_predicting",
+        "train_function",
+        "test_function",
+        "predict_function",
+        "input_spec",
+        "supports_jit",
+    ]
 )
 
 
