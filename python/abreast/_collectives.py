@@ -35,7 +35,7 @@ class Gather(torch.autograd.Function):
         sizes = [gradient.numel() for gradient in gradients]
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
         theirs = engine.gather(torch.zeros_like(flat) if context.is_idle else flat)
-        own = torch.stack([each.split(sizes)[rank()] for each in theirs]).sum(0)
+        own = torch.stack([torch.split(each, sizes)[rank()] for each in theirs]).sum(0)
         return own.view(context.shape) if own.numel() else own.new_zeros(context.shape)
 
 
@@ -45,7 +45,7 @@ def all_gather(value: Number) -> list[Number]:
         return [value]
     if isinstance(value, torch.Tensor):
         is_traced = value.requires_grad and torch.is_grad_enabled()
-        return list(Gather.apply(value)) if is_traced else engine.gather(value)  # type: ignore[no-untyped-call]
+        return list(Gather.apply(value)) if is_traced else engine.gather(value)
     parts = engine.gather(torch.tensor(value, dtype=torch.float64))
     return [type(value)(part.item()) for part in parts]
 

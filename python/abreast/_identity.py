@@ -104,9 +104,8 @@ def describe_value(value: Any, owner: Any, hidden: Collection[int]) -> str:
 def describe(roots: Mapping[str, Any], hidden: Collection[int] = ()) -> Facts:
     read: set[str] = set()
     for _, value in Walk(roots, hidden).found.values():
-        read |= (
-            mentions(value) if isinstance(value, FunctionType) else mentions_of_class(type(value))
-        )
+        kind: type = type(value)
+        read |= mentions(value) if isinstance(value, FunctionType) else mentions_of_class(kind)
 
     def follows(holder: Holder) -> Iterable[Any]:
         owner = holder.owner

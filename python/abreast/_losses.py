@@ -106,7 +106,7 @@ def measuring(
                 given = [_trees.filled(nesting, labels)] if labels else []
                 return read_loss(function(output, *given))
 
-            measured = _input_types.in_types_that_work(run, labels)[1]
+            measured: Measured = _input_types.in_types_that_work(run, labels)[1]
         if is_trained_on:
             refuse_parameters_in(measured[0], model)
         return measured

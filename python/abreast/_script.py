@@ -76,8 +76,10 @@ def calls(node: ast.AST, *wanted: str) -> list[ast.Call]:
 @functools.cache
 def digest_of(loop: ast.For) -> str:
     """Of its body, without comments, layout or printing."""
-    is_print = lambda line: isinstance(line, ast.Expr) and line.value in calls(line, "print")  # noqa: E731
-    return fingerprint([ast.unparse(line) for line in loop.body if not is_print(line)])
+    is_print = [isinstance(x, ast.Expr) and x.value in calls(x, "print") for x in loop.body]
+    return fingerprint(
+        [ast.unparse(x) for x, skips in zip(loop.body, is_print, strict=True) if not skips]
+    )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def is_held(weight: Weight) -> bool:
 def gather_whole(weight: Weight, holder: int) -> Tensor:
     """It is in NumPy's memory, which is outside the device's."""
     whole = torch.from_numpy(np.empty(weight.shape, np.float32))
-    for index, chunk in enumerate(whole.view(-1).split(CHUNK)):
+    for index, chunk in enumerate(torch.split(whole.view(-1), CHUNK)):
         own = weight.tensor.detach().view(-1)[index * CHUNK :][: CHUNK * (holder == engine.rank())]
         chunk.copy_(engine.gather(own.cpu())[holder])
     return whole.to(weight.dtype)
@@ -48,7 +48,7 @@ def whole_state(weights: Weights) -> Iterator[None]:
         return {slot[1]: apart[slot] for slot in slots if slot in apart}
 
     def save_whole(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        save(module, state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        save(module, state, prefix, keep_vars)
         for key, (weight, holder) in apart_in(module).items():
             try:
                 state[prefix + key] = gather_whole(weight, holder)

@@ -52,7 +52,7 @@ struct Reading {
 
 // Where a weight lies in Keras 3's file.
 inline std::string path_in_file(const DeclaredWeight& weight) {
-  return weight.layer_group + '/' + weight.path;
+  return weight.layer_group.empty() ? weight.path : weight.layer_group + '/' + weight.path;
 }
 
 // Reads a Sequential or Functional model.
