@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from bench import (
+    checks,
     cluster,
     doctor,
     gpu,
@@ -41,6 +42,7 @@ ON_CPUS = SPEED_TABLE | {
     "planner": planning.planner,
     "faults": reliability.faults,
     "watching": reliability.watching,
+    "checks": checks.checks,
     "overload": reliability.overload,
     "soak": soak.soak,
     "reading": reading.reading,

@@ -172,7 +172,7 @@ class Bookmark:
                 "a scheduler, or something in keep=, has state that is not tensors and plain values"
             ) from None
 
-    def restore(self) -> None:
+    def restore(self, with_script: bool = True) -> None:
         """It may come more than once: the program may step a scheduler for epochs that it skips."""
         if self.stored is None:
             return
@@ -193,5 +193,5 @@ class Bookmark:
             scaler.load_state_dict(state)
         for group, stored in zip(self.optimizers.groups, self.stored["groups"], strict=True):
             group.update(stored)
-        if "script" in self.stored:
+        if with_script and "script" in self.stored:
             self.script.restore(self.stored["script"])

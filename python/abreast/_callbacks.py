@@ -184,7 +184,9 @@ class Callbacks:
             reply.learning_rate, self.has_set_rate = trainee.rate, True
         reply.optimizer = trainee.optimizer_changes()
         reply.stops = bool(self.model.stop_training) and review.kind != "end"
-        reply.weights_step = review.step + 1 + min(map(steps_without_weights, self.callbacks))
+        reply.weights_step = (
+            self.reviewed_step + 1 + min(map(steps_without_weights, self.callbacks))
+        )
         return reply
 
     def review(self, review: engine.Review) -> engine.Reply:

@@ -151,7 +151,7 @@ class SingleWriter:
             self.current_copies().pop(path, None)
             return None if self.is_the_firsts(path) else function(*args, **options)
 
-        return call
+        return staticmethod(call)  # as a built-in function is, if a class holds it
 
     def renaming(self, function: Callable[..., None]) -> Callable[..., None]:
         once = self.once(function, 1, "dst")
@@ -171,7 +171,7 @@ class SingleWriter:
             else:
                 function(src, dst, **options)
 
-        return rename
+        return staticmethod(rename)
 
     def take_over(self) -> None:
         """If the plan has left the first worker idle, the next goes on with its open files."""
@@ -182,7 +182,7 @@ class SingleWriter:
                     os.dup2(real.fileno(), file.fileno(), inheritable=False)
 
     def install(self) -> None:
-        builtins.open = io.open = lambda *args, **options: self.open(*args, **options)
+        builtins.open = io.open = self.open
         for name in ("mkdir", "rmdir", "remove", "unlink"):
             setattr(os, name, self.once(getattr(os, name), 0, "path"))
         os.rename, os.replace = self.renaming(os.rename), self.renaming(os.replace)

@@ -140,6 +140,7 @@ class KerasCode:
     """A trial runs in the user's own process, on objects that it must leave as they were."""
 
     def __init__(self, live: list[Any], device: torch.device, is_trial: bool = False) -> None:
+        self.before_running: Callable[[], None] = lambda: None
         self.live = live
         self.device = device
         self.is_trial = is_trial
@@ -193,9 +194,12 @@ class KerasCode:
         ]
         for weight in [] if self.is_trial else weights.stored:  # which are the engine's from now on
             weight.move(torch.zeros((), device=self.device).expand(weight.shape))
-        made = graph.add_node(
-            [name], "", weights.bind, use.run, values, ids, [], shaped, False, False
-        )
+
+        def run(given: list[Tensor], training: bool) -> list[Tensor]:
+            self.before_running()
+            return use.run(given, training)
+
+        made = graph.add_node([name], "", weights.bind, run, values, ids, [], shaped, False, False)
 
         rest = iter(made[len(outputs) :])
         passed = {id(mask): flow[1] for mask, flow in zip(known, inputs, strict=True)} | {
@@ -221,6 +225,7 @@ class KerasCode:
 
         def values(labels: Tensor, output: Tensor) -> Tensor:
             """One for each position of the output."""
+            self.before_running()
             if not is_class and labels.shape == output.shape[:-1] and output.shape[-1] == 1:
                 labels = labels.unsqueeze(-1)
             found: Tensor = (made.call if is_class else made)(labels, output).float()

@@ -130,6 +130,7 @@ class Loop:
                 f"the run has had {target.epoch} epochs already, and this loop asks for {count}"
             )
         self._plan_again()
+        self._bookmark.restore()
         self._place.epoch, self._place.passes = target.epoch, target.first_pass
         if target.epoch_generators and self._bookmark.stored is not None:
             self._bookmark.set_generators(target.epoch_generators)
@@ -306,7 +307,8 @@ class Loop:
             self._place.example, self._place.batch_size = target.example, target.batch_size
             example = _example.from_plain(target.example)
             self._plan(None if example is None else any_loss, example)
-            self._bookmark.restore()
+            # The script may yet count its way through the passes that are behind the checkpoint.
+            self._bookmark.restore(with_script=False)
 
     def _check_backward(self, _: Tensor) -> None:
         if not self._is_in_backward:

@@ -177,10 +177,13 @@ class ModuleModel:
         given = [stand_in(weight, self.device) for weight in self.weights.stored]
         with self.state.preserved():
             self.bind(given)
+            self.state.begin()
             try:
                 with torch.no_grad():
                     three = self.choose_types(training)
-                    self.is_stateful = training and self.keeps_changing()
+                    self.is_stateful = (
+                        training and any(self.state.changed()) and self.keeps_changing()
+                    )
                 with torch.enable_grad():
                     two = self.call_on(self.example, 2, training)
                 replaced = [
@@ -294,13 +297,13 @@ class ModuleModel:
         value.copy_(self.first_value(self.weights.stored[index]))
 
     def adopt(self, values: list[Tensor | None], gradients: list[Tensor | None]) -> None:
+        self.undo_planning()
+        self.undo_planning, self.undo_step, self.repeats_steps = lambda: None, None, None
         self.gradients = gradients
         for weight, value in zip(self.weights.stored, values, strict=True):
             weight.move(torch.empty(0, device="cpu") if value is None else value)
         self.weights.bind([])
         self.after_adopting()
-        self.undo_planning()
-        self.undo_planning, self.undo_step, self.repeats_steps = lambda: None, None, None
 
     def hooks(self) -> Iterator[tuple[int, Tensor]]:
         for index, weight in enumerate(self.weights.stored):

@@ -14,7 +14,7 @@ from abreast._module import check_module
 from abreast._native import engine
 from abreast._optimizers import Optimizers, check_optimizers
 from abreast._self_check import ModuleCheck, try_to_observe
-from abreast._state import State
+from abreast._state import Changes, State
 from abreast._trainee import Trainee, checkpoint_file, is_named, stored_bytes, structure
 from abreast._weights import Weights, layers_of
 from abreast._worker import Cargo
@@ -92,7 +92,6 @@ class ModuleTrainee(Trainee):
         self.optimizer = OptimizerView(None)
         self.own: Optimizers | None = None
         self.facts: dict[str, str] = {}
-        self.trains = False
 
     @property
     def rate(self) -> float | None:
@@ -170,6 +169,11 @@ class ModuleTrainee(Trainee):
         return {f"whether {name} learns": x.requires_grad for name, x in tensors.items()} | {
             f"the parameter {name}": (id(x), x.shape) for name, x in tensors.items()
         }
+
+    def object_changes(self) -> Changes:
+        """A callback that has evaluated the model need not put it back into training mode."""
+        changes = self.state.changes()
+        return {x: y for x, y in changes.items() if self.model.training or x[1] != "training"}
 
     def load_weights(self, file: Path) -> None:
         with tempfile.NamedTemporaryFile(dir=file.parent) as lasting:

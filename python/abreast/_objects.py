@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import site
 import sys
 import sysconfig
 from collections import deque
@@ -19,14 +18,11 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from abreast import _values
 
-LIBRARIES = tuple(
-    f"{folder}/"
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        Path(__file__).parent,
-    )
+LIBRARIES = (
+    "<frozen",
+    f"{sysconfig.get_path('stdlib')}/",
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parent}/",
 )
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {
     "_flat_weights",
@@ -70,13 +66,16 @@ class Holder:
 
 
 def is_users_file(path: str) -> bool:
-    return not path.startswith((*LIBRARIES, "<frozen"))
+    is_installed = "/site-packages/" in path or "/dist-packages/" in path
+    return not is_installed and not path.startswith(LIBRARIES)
 
 
-@functools.cache
-def is_users_module(name: str | None) -> bool:
-    path = getattr(sys.modules.get(name or ""), "__file__", None)
-    return name == "__main__" or (path is not None and is_users_file(path))
+def is_users_module(name: str) -> bool:
+    """A worker has not imported that of a class which came to it whole."""
+    path = getattr(sys.modules.get(name), "__file__", None)
+    return (
+        name == "__main__" or name not in sys.modules or (path is not None and is_users_file(path))
+    )
 
 
 def is_users(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """A script as its own worker."""
 
 import json
+import multiprocessing
 import os
 import sys
 import traceback
@@ -38,7 +39,8 @@ def start(**options: Any) -> None:
         raise InputError("the workers have started already", "give all options to abreast.start()")
     has_started = True
     forces_resume |= bool(options.pop("force_resume", False))
-    if is_worker:
+    # A process that a script has spawned imports that script again.
+    if is_worker or getattr(multiprocessing.current_process(), "_inheriting", False):
         return
     main = sys.modules["__main__"]
     can_run_again = Path(getattr(main, "__file__", "")).is_file() or sys.argv[0] == "-c"

@@ -40,7 +40,7 @@ def first_batch(source: Any, arrays: tuple[Any, Any, Any]) -> Any:
     """Of the source, or else of the inputs, labels and weights. None if there is none to be had."""
 
     def first_rows(leaf: Any) -> torch.Tensor:
-        rows = leaf[:FEW]
+        rows = (np.load(leaf, mmap_mode="r") if _data.is_path(leaf) else leaf)[:FEW]
         is_tensor = isinstance(rows, torch.Tensor)
         return rows.detach().cpu().clone() if is_tensor else _trees.as_tensor(np.array(rows))
 
@@ -50,5 +50,5 @@ def first_batch(source: Any, arrays: tuple[Any, Any, Any]) -> Any:
                 read(source, [0] if _data.is_batched(source) else [0, 0.25, 0.5, 0.75])[0]
             )
         return None if arrays[0] is None else _trees.map_batch(first_rows, arrays)
-    except Exception:  # as for paths
+    except Exception:  # as for paths of other files than .npy
         return None

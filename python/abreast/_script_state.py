@@ -67,7 +67,8 @@ class ScriptState:
         loop = TrainingLoop.current()
         if loop is not None and (digest := _script.digest_of(loop.statement)) not in self.loops:
             self.loops[digest] = loop.frame.f_globals.get("__name__", "")
-            self.note_settings(loop)
+            if engine.was_given("out"):
+                self.note_settings(loop)
 
     def note_settings(self, loop: TrainingLoop) -> None:
         scope = loop.frame.f_globals | dict(loop.frame.f_locals)

@@ -83,7 +83,7 @@ def cut_from_whole(batches: Iterable[Any], skipped: int, divide: Divide) -> Iter
         yield share
 
 
-def index_batches(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
+def index_batches(sampler: Any, seed: int) -> Iterator[Any]:
     """A sampler may be endless, so it is read a part at a time. The first part is read at once, and
     draws from the script's own generators."""
     batches = iter(sampler)
@@ -110,7 +110,7 @@ def index_batches(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
 def loaded_apart(loader: DataLoader[Any], skipped: int, divide: Divide) -> Iterator[Share]:
     """It draws from the generators just what iterating over the loader would."""
     seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-    batches = index_batches(loader.batch_sampler or (), seed)
+    batches = index_batches(loader.batch_sampler, seed)
     waiting: deque[Share] = deque()
 
     def keys() -> Iterator[list[tuple[Any, int]]]:

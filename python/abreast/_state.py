@@ -6,7 +6,6 @@ that moment, can then make the same changes.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -25,25 +24,6 @@ def is_small(value: Any) -> bool:
     if _values.is_container(value):
         return len(value) <= 256 and all(map(is_small, _values.some_items(value)))
     return _values.element_count(value) <= LARGE
-
-
-@dataclass
-class Saved:
-    holder: Holder
-    key: Any
-    value: Any
-    copy: Any = None  # of a plain value, which may be changed in place
-
-    @staticmethod
-    def of(holder: Holder, key: Any, value: Any, is_plain: bool) -> "Saved":
-        is_copied = is_plain and type(value) not in _values.SCALARS
-        return Saved(holder, key, value, _values.encode(value) if is_copied else None)
-
-    def put_back(self) -> None:
-        value = self.value
-        if self.copy is not None:
-            value = _values.overwrite(value, _values.decode(self.copy))
-        self.holder.put(self.key, value)
 
 
 class State:
@@ -145,20 +125,24 @@ class State:
 
     def snapshot(self) -> Callable[[], None]:
         """Returns a function that puts all back as it is now, but for changes in large arrays."""
-        holders = {
+        keys = {
             path: set(x.entries) for path, x in Walk(self.roots(), self.hidden()).holders.items()
         }
-        saved = [
-            Saved.of(holder, place[1], value, is_plain and is_small(value))
-            for place, holder, value, is_plain in self.entries()
-        ]
+        saved = {place: (holder, value) for place, holder, value, _ in self.entries()}
+        copies = self.values(
+            lambda _, value: type(value) not in _values.SCALARS and is_small(value)
+        )
 
         def put_back() -> None:
-            for (path, key), holder, _, _ in self.entries():
-                if path in holders and key not in holders[path]:
+            now = {place: (holder, value) for place, holder, value, _ in self.entries()}
+            for (path, key), (holder, _) in now.items():
+                if path in keys and key not in keys[path]:
                     holder.drop(key)
-            for entry in saved:
-                entry.put_back()
+            for place, (holder, value) in saved.items():
+                if place in copies:
+                    value = _values.overwrite(value, _values.decode(copies[place][1]))
+                if place not in now or now[place][1] is not value:
+                    holder.put(place[1], value)
 
         return put_back
 

@@ -13,7 +13,7 @@ from abreast import _trees, _values
 from abreast._identity import Details
 from abreast._native import engine
 from abreast._optimizers import from_bytes, to_bytes
-from abreast._state import State
+from abreast._state import Changes, State
 from abreast._worker import Cargo
 from abreast.errors import InputError
 
@@ -105,6 +105,9 @@ class Trainee:
         """Those that the plan and the engine's own layers are built on."""
         return {}
 
+    def object_changes(self) -> Changes:
+        return self.state.changes()
+
     @contextmanager
     def sending_changes(self, reply: engine.Reply, file: Path) -> Iterator[None]:
         def digests() -> list[str]:
@@ -116,7 +119,7 @@ class Trainee:
         now = self.fixed_settings()
         for name in (*(x for x in now if now[x] != settings.get(x)), *self.state.replaced()):
             raise cannot_follow(name)
-        if changes := self.state.changes():
+        if changes := self.object_changes():
             reply.objects = to_bytes(changes)
         if digests() != weights:
             self.save_weights(file)

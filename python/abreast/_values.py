@@ -44,7 +44,7 @@ def is_plain(value: Any, hidden: Collection[int] = (), depth: int = 0) -> bool:
     if isinstance(value, Tensor):
         return value.layout == torch.strided and not value.is_meta
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf"
+        return value.dtype.kind in "biuf" and not isinstance(value, np.memmap)
     if is_container(value):
         return depth < 8 and all(is_plain(x, hidden, depth + 1) for x in some_items(value))
     return is_variable(value) or (depth == 0 and is_generator(value))

@@ -147,7 +147,7 @@ class Weights:
 
     def ids(self) -> set[int]:
         """Of what the engine keeps."""
-        variables = self.model.weights if is_keras(self.model) else []
+        variables = getattr(self.model, "weights", []) if is_keras(self.model) else []
         return {*map(id, variables), *(id(x.tensor) for x in self.stored if not x.is_replaced)}
 
     def others(self) -> dict[str, Tensor]:
@@ -163,6 +163,10 @@ class Weights:
                     found[name] = tensor.detach()
             elif weight.dtype != torch.float32 and tensor.shape == weight.shape:
                 found[name] = tensor.to(weight.dtype)
+        for name, module in self.model.named_modules():
+            has_extra = type(module).get_extra_state is not nn.Module.get_extra_state
+            if has_extra and isinstance(extra := module.get_extra_state(), Tensor):
+                found[f"{name}._extra_state".lstrip(".")] = extra
         return found
 
     def prepare_for_binding(self) -> None:

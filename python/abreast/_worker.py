@@ -1,5 +1,6 @@
 """The worker of fit(), evaluate(), predict() and plan(), where those have Python code to run."""
 
+import functools
 import json
 import os
 import sys
@@ -95,18 +96,23 @@ class Cargo:
         return [sys.executable, "-c", "from abreast._worker import main; main()", str(folder)]
 
 
-def object_state(state: State, always: Callable[[], set[int]] = set) -> engine.ObjectState:
-    """A buffer that is drawn anew in each run of a script is saved even if it has not changed."""
+def object_state(
+    state: State, always: Callable[[], set[int]] = set, before: Callable[[], None] = lambda: None
+) -> engine.ObjectState:
+    """`always` are the ids of buffers that each run of a script may draw anew."""
 
     def save() -> bytes:
+        before()
         kept = always()
         buffers = state.values(lambda _, value: id(value) in kept and is_small(value))
         return to_bytes(buffers | state.changes())
 
+    def load(data: bytes) -> None:
+        before()
+        state.restore(from_bytes(data, engine.device()), "the model")
+
     state.begin()
-    return engine.ObjectState(
-        save, lambda data: state.restore(from_bytes(data, engine.device()), "the model")
-    )
+    return engine.ObjectState(save, load)
 
 
 def run_keras(cargo: Cargo, data: engine.Source | None, validation: engine.Source | None) -> None:
@@ -117,9 +123,14 @@ def run_keras(cargo: Cargo, data: engine.Source | None, validation: engine.Sourc
 
     share_normalization()
     cargo.keras_objects = [x.make() if isinstance(x, Rebuilt) else x for x in cargo.keras_objects]
-    custom = KerasCode(cargo.keras_objects, torch.device(engine.device())).for_engine()
-    objects = object_state(State(cargo.objects, cargo.weight_ids))
-    engine.run_job(None, custom, data, validation, [], None, 0, objects)
+    code, state = (
+        KerasCode(cargo.keras_objects, torch.device(engine.device())),
+        State(cargo.objects, cargo.weight_ids),
+    )
+    undo_planning = functools.cache(state.snapshot())  # which then runs once
+    code.before_running = lambda: undo_planning() if engine.steps() > 0 else None
+    objects = object_state(state, before=undo_planning)
+    engine.run_job(None, code.for_engine(), data, validation, [], None, 0, objects)
 
 
 def run_module(

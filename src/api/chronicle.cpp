@@ -11,6 +11,7 @@ namespace abreast {
 
 Chronicle::Chronicle(const Job& job, Console& console)
     : task_(job.task),
+      has_callbacks_(job.reviews >= Reviews::each_epoch),
       console_(console),
       report_{.batch_size = job.planning.request.batch_size, .seed = job.seed} {
   report_.start_time = Seconds(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -83,6 +84,15 @@ void Chronicle::take(const Advanced& advanced) {
 }
 
 void Chronicle::take(const EpochEnded& ended) {
+  // A callback stops a run after its epoch has ended, and a rerun ends that epoch again.
+  const auto step_of = [](const EpochRecord& row) {
+    return std::pair(row.epoch, row.scores.front().first == "step" ? row.scores.front().second : 0);
+  };
+  if (has_callbacks_ && !report_.history.empty() &&
+      step_of(report_.history.back()) == step_of(ended.record)) {
+    report_.history.pop_back();
+    report_.epoch_seconds.pop_back();
+  }
   report_.history.push_back(ended.record);
   report_.epoch_seconds.push_back(ended.seconds);
   if (task_ != Task::train) return;

@@ -48,6 +48,7 @@ class Chronicle {
   void watch_for_idling(int worker, const DeviceUsage& usage);
 
   Task task_;
+  bool has_callbacks_;
   Console& console_;
   RunReport report_;
   std::optional<Planned> planned_;

@@ -140,7 +140,7 @@ TEST(HandWrittenProfile, FourT4sWithPeerLinksInPairs) {
   const Explanation worse = plan_for(yolo, profile, 16);
   EXPECT_THAT(worse.chosen.plan.devices(), ElementsAre(0, 1));
   EXPECT_GT(worse.idle.at(0).paying_batch_size, 16);
-  EXPECT_THAT(worse.advice, ::testing::Contains(HasSubstr("--micro-batches")));
+  EXPECT_THAT(worse.advice, ::testing::Contains(HasSubstr("--batch-norm local")));
 }
 
 TEST(HandWrittenProfile, AModelFourTimesOneCardOn256) {

@@ -137,10 +137,10 @@ std::vector<Tensors> train_with_own_loop(const Setting& setting, Plan plan) {
 
 class ExecutorTest : public OnEachSetting {
  protected:
-  // Tensor by tensor, against one CPU with the same micro-batches.
+  // Tensor by tensor, against one CPU that takes each batch whole.
   void expect_one_devices_weights(const Plan& plan) const {
     if (!has_room_for(static_cast<int>(plan.devices().size()))) return;
-    const Plan single = plan_of(graph, {{"", {1}}}, plan.micro_batches());
+    const Plan single = plan_of(graph, {{"", {1}}});
     const Tensors expected =
         train_with_own_loop({"", Hardware::cpu, Transport::shared_memory}, single)[0];
     const std::vector<Tensors> ranks = train_with_own_loop(GetParam(), plan);

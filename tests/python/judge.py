@@ -67,3 +67,16 @@ def assert_same_gradients(abreast, model, loss, x, y, **options):
             assert_close(gradient, to_numpy(before.value.grad), before.path)
         else:  # Keras has just moved its own statistics too
             assert_close(to_numpy(after.value), to_numpy(before.value), before.path)
+
+
+def twins(make):
+    models = []
+    for _ in range(2):
+        keras.utils.set_random_seed(1)
+        models.append(randomize(make()))
+    return models
+
+
+def assert_same(ours, theirs):
+    for mine, other in zip(ours.weights, theirs.weights, strict=True):
+        assert_close(to_numpy(mine.value), to_numpy(other.value), other.path)

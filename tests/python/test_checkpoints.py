@@ -66,7 +66,7 @@ def test_another_run_is_refused_without_overwrite(abreast, out):
         (other_model, Y, {}, "the model is one with fingerprint"),
         (MODEL, other_y, {}, "--y is float32 (400,) with fingerprint"),
         (MODEL, Y, {"batch_size": 16}, "--batch-size is 32 there, and 16 now"),
-        (MODEL, Y, {"micro_batches": 2, "epochs": 7}, "has used micro-batches of 32"),
+        (MODEL, Y, {"learning_rate": 0.5}, "0.5 now"),
     ]:
         error = abreast.refusal(model, X, y, out=out, **(REPLICAS | options))
         assert words in error
@@ -95,11 +95,10 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(abreast, finished, ou
 def test_saved_on_a_pipeline_it_resumes_on_any_devices(anywhere, tmp_path):
     cpu = Abreast(tmp_path / "cpu", "cpu")
     cpu.folder.mkdir()
-    expected = cpu.train(MODEL, X, Y, micro_batches=2, **BASE)
+    expected = cpu.train(MODEL, X, Y, **BASE)
     out = cpu.train(MODEL, X, Y, steps=14, **PIPELINE).out
     anywhere.train(MODEL, X, Y, out=out, workers=3, steps=37, **BASE)
     run = anywhere.train(MODEL, X, Y, out=out, **BASE)
-    assert run.report["micro_batch_size"] == 16, "the statistics' parts must not change"
     assert_all_close(run.weights, expected.weights)
     assert_all_close(run.optimizer_state, expected.optimizer_state)
     for ours, theirs in zip(run.report["history"], expected.report["history"], strict=True):

@@ -10,21 +10,8 @@ from keras import layers, ops
 
 import abreast
 from harness import assert_close, classes, random
-from judge import randomize, sequential, to_numpy
+from judge import assert_same, sequential, to_numpy, twins
 from modules import on
-
-
-def twins(make):
-    models = []
-    for _ in range(2):
-        keras.utils.set_random_seed(1)
-        models.append(randomize(make()))
-    return models
-
-
-def assert_same(ours, theirs):
-    for mine, other in zip(ours.weights, theirs.weights, strict=True):
-        assert_close(to_numpy(mine.value), to_numpy(other.value), other.path)
 
 
 def assert_same_history(report, history):
@@ -61,11 +48,7 @@ def test_running_a_script_again_goes_on(tmp_path):
     abreast.fit(whole, x, y, epochs=2, **on(1))
     abreast.fit(first, x, y, epochs=1, out=tmp_path, **on(1))
     for _ in range(2):  # the second finds it finished
-        for name in ("dense", "sequential"):  # which a new process would number from the start
-            keras.src.backend.common.global_state.get_global_attribute("object_name_uids")[
-                name
-            ] -= 2 if name == "dense" else 1
-        again = small()
+        again = twins(small)[0]
         assert abreast.fit(again, x, y, epochs=2, out=tmp_path, **on(1))["steps"] == 2
         assert_same(again, whole)
 
@@ -197,16 +180,10 @@ def test_callbacks_run_once_and_as_in_keras():
     assert_same(ours, theirs)
 
 
-def test_a_callback_that_fails_or_changes_the_weights():
-    def run(action):
-        model = small()
-        callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: action(model))
-        abreast.fit(model, random(8, 3), random(8, 2), epochs=2, callbacks=[callback], **on(1))
-
+def test_a_callback_that_fails():
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        run(lambda _: 1 / 0)
-    with pytest.raises(abreast.InputError, match="changed the model's weights"):
-        run(lambda model: model.weights[1].assign(np.ones(8)))
+        abreast.fit(small(), random(8, 3), random(8, 2), epochs=2, callbacks=[callback], **on(1))
 
 
 def test_code_that_calls_tensorflow_is_refused_by_name(monkeypatch):

@@ -72,13 +72,13 @@ def test_placement_is_obeyed_with_a_return_and_repeats_as_replicas(anywhere, wor
     place = [f"g0={second}", f"g1..drop={first}", f"h*={second}"]
     options = {"batch_size": 37, "micro_batches": 3, "validation_split": 0.1, "epochs": 2}
     run = anywhere.train(SMALL, X, Y, workers=workers, place=place, **options)
-    one = anywhere.train(SMALL, X, Y, **options)
+    one = anywhere.train(SMALL, X, Y, **options | {"micro_batches": 1})
     assert_same_state(run, one)
     assert_all_close(run.report["history"][1], one.report["history"][1])
     assert layers_of(run) == [["g1", "norm", "drop"], ["g0", "head"]] * (workers // 2)
     sizes = [device["weight_bytes"] for device in run.report["devices"][:2]]
     assert sizes == [4 * (486 + 36), 4 * (252 + 40)]
-    assert "from each micro-batch of 13, not from the whole batch of 37" in run.stderr
+    assert "needs all 37 samples, so the micro-batches go layer by layer" in run.stderr
 
     split = {"workers": workers, "place": place, "batch_size": 16, "micro_batches": 4}
     assert_close(anywhere.predict(run.model, X, **split), anywhere.predict(run.model, X))

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -174,6 +175,7 @@ std::unique_ptr<Communicator> connect_with_faults(Transport transport, const Ren
 // Takes the place of the C library's.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
-  abreast::testing::reach("write");
+  struct stat file{};  // a draft has a name, and a file of offloaded activations has none
+  if (fstat(descriptor, &file) == 0 && file.st_nlink > 0) abreast::testing::reach("write");
   return syscall(SYS_pwrite64, descriptor, bytes, count, offset);
 }
