@@ -64,14 +64,15 @@ def checksum_seconds(name: str, batch: int, devices: str) -> tuple[float, float]
     make, loss = MODULES[name]
     loop = abreast.Loop(model := make(), optimizer_for(model))
     x, y = map(torch.from_numpy, made_up(name, batch))
-    steps, gaps = [], []
+    plain: list[float] = []
+    with_checksum: list[float] = []
     for inputs, labels in loop.batches([(x, y)] * 66):
         start = time.perf_counter()
         loop.step(loss, inputs, labels)
-        (gaps if loop.steps - 1 in (4, 8, 16, 32, 64) else steps).append(
-            time.perf_counter() - start
-        )
-    return statistics.median(steps), max(0, statistics.median(gaps) - statistics.median(steps))
+        seconds = time.perf_counter() - start
+        (with_checksum if loop.steps - 1 in (4, 8, 16, 32, 64) else plain).append(seconds)
+    step = statistics.median(plain)
+    return step, max(0, statistics.median(with_checksum) - step)
 
 
 def in_new_process(call: str) -> list[float]:

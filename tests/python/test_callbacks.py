@@ -84,7 +84,7 @@ def test_a_loss_follows_a_variable_and_an_attribute():
             def call(self, true, given):
                 return weight * ops.mean(ops.abs(true - given) ** self.power, -1)
 
-        def anneal(*_):
+        def anneal(batch, logs):
             weight.assign(weight * 0.8)
             loss.power = 1
 

@@ -73,6 +73,7 @@ def test_the_command_refuses_ids_that_a_built_in_layer_would_round(abreast):
 
 def test_each_call_of_fit_draws_anew_and_a_script_repeats():
     def losses():
+        keras.utils.set_random_seed(1)
         model = sequential((6,), layers.Dropout(0.5, name="drop"), layers.Dense(1))
         model.compile(keras.optimizers.SGD(0.0), "mse")
         reports = [abreast.fit(model, random(32, 6), random(32), seed=3, **on(1)) for _ in range(2)]
