@@ -16,7 +16,8 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,7 @@ import safetensors.torch
 import torch
 
 from abreast._native import engine
+from abreast._sample_order import Recording, TextFile, warn_of_loss
 
 COUNT_BYTES = 8  # see ProgramWorker::writes_files()
 # Libraries keep these for several processes, and have locks of their own.
@@ -42,7 +44,8 @@ class SingleWriter:
     def __init__(self) -> None:
         self.process = os.getpid()
         self.is_on = True
-        self.appends_apart = False  # each worker has samples of its own to write about
+        self.recordings: list[Recording] = []  # of the validation passes whose bodies are running
+        self.text_files: weakref.WeakSet[TextFile] = weakref.WeakSet()
         self.lock = threading.RLock()
         self.offset = COUNT_BYTES
         self.listed: dict[str, int] = {}  # each with the roll calls before it was last written
@@ -110,16 +113,29 @@ class SingleWriter:
         if (path := self.path_of(file)) is None or options.get("opener"):
             return real()
         reads, replaces = not set(mode) & set("wxa+"), bool(set(mode) & set("wx"))
+        if replaces and self.recordings:
+            self.recordings[-1].replaced.add(path)
+
+        def recorded(opened: Any, is_copy: bool) -> Any:
+            if reads or "b" in mode or not opened.seekable():
+                return opened
+            newline = args[3] if len(args) > 3 else options.get("newline")
+            self.text_files.add(text := TextFile(opened, newline, path, is_copy, self.recordings))
+            return text
+
         if engine.writes_files():
             try:
-                return real()
+                return recorded(real(), is_copy=False)
             finally:
                 if not reads:
                     self.announce(path, once=not replaces)
         copy = self.current_copies().get(path)
         if copy is None:
-            is_apart = self.appends_apart and "a" in mode
-            if reads or is_apart or not self.is_the_firsts(path, at_any_time=not replaces):
+            if self.recordings and "a" in mode:
+                if set(mode) & set("b+") or path in self.own:
+                    return real()
+                self.recordings[-1].appended.add(path)
+            elif reads or not self.is_the_firsts(path, at_any_time=not replaces):
                 return real()
             copy = tempfile.TemporaryFile()  # noqa: SIM115
             if replaces:
@@ -127,10 +143,53 @@ class SingleWriter:
             elif "+" in mode:
                 shutil.copyfile(path, f"/proc/self/fd/{copy.fileno()}")
         name = f"/proc/self/fd/{copy.fileno()}"
-        opened = real(opener=lambda _, flags: os.open(name, flags & ~os.O_EXCL))
+        opened = recorded(real(opener=lambda _, flags: os.open(name, flags & ~os.O_EXCL)), True)
         if not reads:
             self.diverted[opened] = path
         return opened
+
+    @contextmanager
+    def validating(self) -> Iterator[Callable[[int, int], None]]:
+        """Around a pass in which each worker has samples of its own to write about."""
+        recording, roll_calls = Recording(), engine.roll_calls()
+        binary = {x: x.tell() for x in self.binary_copies()}
+
+        def begin_batch(number: int, samples: int) -> None:
+            recording.batch, recording.samples[number] = number, samples
+            if recording not in self.recordings:
+                self.recordings.append(recording)
+
+        is_together = False
+        try:
+            yield begin_batch
+            is_together = True
+        except GeneratorExit:
+            # Python may close a pass long after the script has left it, and not in all at once.
+            is_together = engine.roll_calls() == roll_calls and not sys.is_finalizing()
+            raise
+        finally:
+            if recording in self.recordings:
+                self.recordings.remove(recording)
+            if os.getpid() == self.process and engine.size() > 1:
+                for file in self.binary_copies() if engine.roll_calls() == roll_calls else []:
+                    if file.tell() != binary.get(file, file.tell()):
+                        warn_of_loss(self.diverted[file])
+                if is_together:
+                    recording.merge([file for file in self.text_files if not file.closed])
+                else:
+                    recording.abandon()
+
+    def stop_recording(self) -> None:
+        """The script has gone on from a validation pass that it has not ended, but still holds."""
+        while self.recordings:
+            self.recordings.pop().abandon()
+
+    def binary_copies(self) -> list[IO[bytes]]:
+        return [
+            file
+            for file, path in list(self.diverted.items())
+            if not (isinstance(file, TextFile) or file.closed or "events.out.tfevents." in path)
+        ]
 
     def once(self, function: Callable[..., Any], position: int, name: str) -> Callable[..., Any]:
         """For a function that makes or removes the path which is one of its arguments."""
@@ -177,6 +236,9 @@ class SingleWriter:
         """If the plan has left the first worker idle, the next goes on with its open files."""
         for file, path in list(self.diverted.items()) if engine.writes_files() else []:
             if not file.closed and "events.out.tfevents." not in path:
+                del self.diverted[file]
+                if isinstance(file, TextFile):
+                    file.is_copy = False
                 with plain_open(path, "r+b") as real:
                     real.seek(0, os.SEEK_END)
                     os.dup2(real.fileno(), file.fileno(), inheritable=False)

@@ -3,11 +3,10 @@
 import atexit
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -52,6 +51,25 @@ The step call can split it:
 def any_loss(output: Any, *_: Any) -> Tensor:
     """To plan by, in a run that goes on from a checkpoint and has yet to show its own."""
     return torch.stack([x.float().mean() for x in _trees.leaves(output)]).mean()
+
+
+class SizedPass(Pass[Batch]):
+    """It has the length of its source, whatever a checkpoint or an empty share leaves out."""
+
+    def __init__(self, batches: Iterator[Batch], skipped: Callable[[], int], source: Any) -> None:
+        super().__init__(batches, skipped)
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        """Python would otherwise ask for a length, and the source may have none."""
+        return True
+
+    def close(self) -> None:
+        if isinstance(self._batches, Generator):
+            self._batches.close()
 
 
 class Loop:
@@ -146,7 +164,7 @@ class Loop:
 
     def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """One pass for the step call: the whole batches, less those behind a checkpoint."""
-        return Pass(self._whole_batches(batches), lambda: self._place.batches)
+        return SizedPass(self._whole_batches(batches), lambda: self._place.batches, batches)
 
     def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
         """Steps the optimizer on loss(model(x), y), under any plan, and returns that loss."""
@@ -197,8 +215,8 @@ class Loop:
         With training=False it only divides them, and gives nothing to a worker with no samples.
         """
         if not training:
-            return self._divide(batches)
-        return Pass(self._train_on(batches), lambda: self._place.batches)
+            return SizedPass(self._divide(batches), lambda: 0, batches)
+        return SizedPass(self._train_on(batches), lambda: self._place.batches, batches)
 
     def backward(self, loss: Any, *, retain_graph: bool = False) -> float:
         """In place of loss.backward(): .grad gets the whole batch's gradient. Returns its loss."""
@@ -318,6 +336,7 @@ class Loop:
             )
 
     def _end_step(self) -> None:
+        _files.writer.stop_recording()
         if self._free_form and self._share:
             self._share = None
             self._free_form.end()
@@ -385,11 +404,13 @@ class Loop:
         if self._engine is None:
             self._model.move_whole(self.device)
         rank, count = engine.rank(), engine.size()
-        for share in _shares.shares_of(
+        shares = _shares.shares_of(
             batches, 0, lambda n: (n * rank // count, n * (rank + 1) // count)
-        ):
-            if share.end > share.begin:
-                with patch.object(_files.writer, "appends_apart", True):
+        )
+        with _files.writer.validating() as begin_batch:
+            for number, share in enumerate(shares):
+                if share.end > share.begin:
+                    begin_batch(number, share.end - share.begin)
                     yield _shares.on_device(share.batch, self.device)
 
 

@@ -69,11 +69,16 @@ def fail(error: BaseException) -> NoReturn:
     engine.fail(error, "".join(summary.format()).rstrip())
 
 
-def keep_lengths_on_host() -> None:
+# These two stand in for functions of PyTorch's, so torch.jit.script must be able to compile them.
+def pack_by_lengths_on_host(
+    x: torch.Tensor, lengths: torch.Tensor, batch_first: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A batch comes to the card whole, but PyTorch packs sequences only by lengths on the host."""
-    functions: Any = torch._VF
-    pack = functions._pack_padded_sequence
-    functions._pack_padded_sequence = lambda x, lengths, first: pack(x, lengths.cpu(), first)
+    return torch._pack_padded_sequence(x, lengths.cpu(), batch_first)
+
+
+def accept_any_batch_size(size: list[int]) -> None:
+    """A share may be a single sample of a batch that has many."""
 
 
 def join() -> None:
@@ -86,13 +91,12 @@ def join() -> None:
     os.environ["KERAS_TORCH_DEVICE"] = engine.device()
     if engine.device() != "cpu":
         torch.cuda.init()  # type: ignore[no-untyped-call]  # or its seeding would come late
-        keep_lengths_on_host()
+        torch._VF._pack_padded_sequence = pack_by_lengths_on_host  # type: ignore[assignment]
     _mixed_precision.watch_scalers()
     _files.writer.install()
     _random.seed_all(engine.seed())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    # A share may be a single sample of a batch that has many.
-    torch.nn.functional._verify_batch_size = lambda size: None  # type: ignore[attr-defined]
+    torch.nn.functional._verify_batch_size = accept_any_batch_size  # type: ignore[attr-defined]
 
     def report(_: object, error: BaseException, __: TracebackType | None) -> None:
         fail(error)

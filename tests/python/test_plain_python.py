@@ -7,7 +7,7 @@ import abreast
 from modules import assert_same_state, on
 
 FILES = """
-    import json, logging, pathlib, shutil, tempfile
+    import csv, json, logging, pathlib, shutil, tempfile
     if sys.argv[1] != "alone":
         abreast.start(**on(3, [0, 1, 1]))
     os.chdir(sys.argv[1])
@@ -35,9 +35,36 @@ FILES = """
         with tempfile.TemporaryDirectory() as folder:
             pathlib.Path(folder, "scratch").write_text("mine")
             shutil.copyfile(pathlib.Path(folder, "scratch"), "results/copied")
+    batches = [torch.arange(6), torch.arange(6, 13), torch.arange(13, 15)]
+    validate = lambda: loop.shares(batches, training=False) if loop else batches
+    assert len(validate()) == 3
+    with open("results/predictions.csv", "w", newline="") as file, open("losses", "w") as losses:
+        rows = csv.writer(file)
+        rows.writerow(["sample", "class"])
+        for number, batch in enumerate(validate()):
+            logging.info("a batch of validation")
+            print("loss", batch.sum().item(), file=losses)
+            rows.writerow(["a batch begins"])
+            rows.writerows([x, x % 2] for x in batch.tolist())
+            rows.writerow(["it ends"])
+            with open("results/constant.txt", "a") as constant:
+                constant.write("1\\n" * len(batch))
+            if 12 in batch:
+                with open("results/rare.txt", "a") as rare:
+                    rare.write("12")
+        rows.writerow(["the end"])
+    assert pathlib.Path("results/constant.txt").read_text() == "1\\n" * 15
+    for batch in validate():
+        print(*batch.tolist(), sep="\\n", file=table)
+        break
     pathlib.Path(f"rank-{abreast.rank()}").write_text("its own")
     if loop:
+        assert (len(loop.shares(batches)), len(loop.batches(batches))) == (3, 3)
+        assert loop.shares(iter(batches))
+        held = validate()
+        next(held)
         loop.finish()
+    torch.jit.script(nn.BatchNorm1d(2))
     print("the end", file=table, flush=True)
 """
 
