@@ -99,6 +99,7 @@ class Bookmark:
         self.script.begin_pass()
         if self.stored is not None:
             self.restore()
+            self.restore_iterators("feeding")
             place.batches = target.batches
             self.set_generators([target.generators[0], target.script_generators])
             loader.apply(target.loader)
@@ -114,13 +115,21 @@ class Bookmark:
             self.generators()[1],
         )
         place.loader = loader.values(lambda *_: True)
+        self.script.iterators.begin_pass([batches, *(x for _, _, x, _ in loader.entries())])
+        self.script.refuse_lost()
 
     def reach_batch(self) -> None:
         """The first that this run gives. From now on the script goes its own way."""
         if self.stored is not None and self.place.batches > 0:
             self.restore()
             _random.set_state(self.stored["generators"])
+        self.restore_iterators("other")
+        self.script.refuse_lost()
         self.stored = None
+
+    def restore_iterators(self, kind: str) -> None:
+        if self.stored is not None:
+            self.script.restore_iterators(self.stored.get("script", {}), kind)
 
     def holders(self) -> dict[str, Any]:
         """The optimizers' schedulers are found, because one left out would go wrong in silence."""
@@ -152,7 +161,7 @@ class Bookmark:
                 "format": FORMAT,
                 "place": vars(self.place),
                 "details": vars(self.details),
-                "script": self.script.save(),
+                "script": self.script.save(self.place.is_final),
                 "generators": _random.get_state(),
                 "groups": [
                     {key: value for key, value in group.items() if key != "params"}
@@ -195,3 +204,6 @@ class Bookmark:
             group.update(stored)
         if with_script and "script" in self.stored:
             self.script.restore(self.stored["script"])
+            target = self.target
+            if target.is_final and target.passes in (target.first_pass, self.place.passes):
+                self.restore_iterators("other")

@@ -1,17 +1,26 @@
 """The running script: its variables, and the text of its training loop."""
 
 import ast
+import copy
 import ctypes
 import dis
 import functools
 import linecache
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from abreast._identity import fingerprint
 from abreast._objects import Holder, is_users_file
+
+Reference = tuple[Any, ...]  # a variable's name, then attributes and keys, as in args.clip
+UPDATES = ("backward", "step", "zero_grad", "clip_grad_norm_", "clip_grad_value_")
+LOGGING = (
+    *("print", "pprint", "write", "flush", "log", "debug", "info", "warning", "log_metric"),
+    *("log_metrics", "add_scalar", "add_scalars", "set_description", "set_postfix"),
+)
 
 
 def frames() -> list[FrameType]:
@@ -54,9 +63,13 @@ def scopes() -> dict[str, Holder]:
 
 
 @functools.cache
+def tree_of(path: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(path)))
+
+
+@functools.cache
 def loops_in(path: str) -> list[ast.For]:
-    tree = ast.parse("".join(linecache.getlines(path)))
-    return [node for node in ast.walk(tree) if isinstance(node, ast.For)]
+    return [node for node in ast.walk(tree_of(path)) if isinstance(node, ast.For)]
 
 
 def names(*nodes: ast.AST, use: type = ast.Load) -> set[str]:
@@ -64,22 +77,56 @@ def names(*nodes: ast.AST, use: type = ast.Load) -> set[str]:
     return {name.id for name in found if isinstance(name.ctx, use)}
 
 
+def reference(node: ast.AST) -> Reference | None:
+    match node:
+        case ast.Name(name, ast.Load()):
+            return (name,)
+        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(key)):
+            return (*start, key) if (start := reference(owner)) else None
+    return None
+
+
+def references(node: ast.AST) -> set[Reference]:
+    if found := reference(node):
+        return {found}
+    is_bar = isinstance(node, ast.Call) and callee(node) == "tqdm"  # its options are for display
+    children = (x for x in ast.iter_child_nodes(node) if not (is_bar and type(x) is ast.keyword))
+    return {x for child in children for x in references(child)}
+
+
+def callee(node: ast.AST) -> str:
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", getattr(function, "id", ""))
+
+
 def calls(node: ast.AST, *wanted: str) -> list[ast.Call]:
-    return [
-        call
-        for call in ast.walk(node)
-        if isinstance(call, ast.Call)
-        and getattr(call.func, "attr", getattr(call.func, "id", "")) in wanted
-    ]
+    return [x for x in ast.walk(node) if isinstance(x, ast.Call) and callee(x) in wanted]
+
+
+def arguments_of(frame: FrameType, caller: FrameType) -> dict[str | None, ast.expr]:
+    """The expressions that a running function was called with, by its parameters' names."""
+    code = frame.f_code
+    parameters = [x for x in code.co_varnames[: code.co_argcount] if x != "self"]
+    for call in calls(tree_of(caller.f_code.co_filename), code.co_name):
+        if call.lineno <= caller.f_lineno <= (call.end_lineno or 0):
+            keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+            return keywords | dict(zip(parameters, call.args, strict=False))
+    return {}
+
+
+class WithoutLogging(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if callee(node.value) in LOGGING and not calls(node, *UPDATES) else node
+
+    def visit_If(self, node: ast.If) -> ast.If | None:
+        self.generic_visit(node)
+        return node if node.body or node.orelse or calls(node, *UPDATES) else None
 
 
 @functools.cache
 def digest_of(loop: ast.For) -> str:
-    """Of its body, without comments, layout or printing."""
-    is_print = [isinstance(x, ast.Expr) and x.value in calls(x, "print") for x in loop.body]
-    return fingerprint(
-        [ast.unparse(x) for x, skips in zip(loop.body, is_print, strict=True) if not skips]
-    )
+    """Of its body, without comments, layout, printing or logging."""
+    return fingerprint([ast.unparse(x) for x in WithoutLogging().visit(copy.deepcopy(loop)).body])
 
 
 @dataclass(frozen=True)
@@ -97,19 +144,51 @@ class TrainingLoop:
                     return TrainingLoop(loop, frame)
         return None
 
-    def loss_names(self) -> set[str]:
-        """Of all that goes into a backward pass or a step."""
-        found = names(*(x for call in calls(self.statement, "backward", "step") for x in call.args))
+    def with_sources(self, nodes: list[ast.AST]) -> list[ast.AST]:
+        """Adds the assignments in the loop that they depend on."""
+        sources: list[ast.AST] = []
         kinds = ast.Assign | ast.AugAssign | ast.AnnAssign
         assignments = [x for x in ast.walk(self.statement) if isinstance(x, kinds)]
         for _ in assignments:
-            found |= names(*(x for x in assignments if names(x, use=ast.Store) & found))
-        return found
+            found = names(*nodes, *sources)
+            sources = [x for x in assignments if names(x, use=ast.Store) & found]
+        return nodes + sources
 
-    def input_names(self) -> set[str]:
-        """Of what its data and its loss come from."""
+    def loss_names(self) -> set[str]:
+        """Of all that goes into a backward pass or a step."""
+        steps = calls(self.statement, "backward", "step")
+        return names(*self.with_sources([x for call in steps for x in call.args]))
+
+    def update_terms(self) -> Iterator[ast.AST]:
+        """The expressions that decide how the weights are updated, and when."""
+        last = max((x.lineno for x in calls(self.statement, *UPDATES)), default=0)
+        for node in ast.walk(self.statement):
+            # PyTorch's operations in place, such as clamp_(), end with an underscore.
+            if isinstance(node, ast.Call) and (callee(node) in UPDATES or callee(node)[-1:] == "_"):
+                yield from (*node.args, *node.keywords)
+            elif isinstance(node, ast.For) and calls(node, *UPDATES):
+                yield node.iter
+            elif isinstance(node, ast.If):
+                skips = isinstance(node.body[-1], ast.Continue) and node.lineno < last
+                if skips or calls(node, *UPDATES):
+                    yield node.test
+
+    def inputs(self) -> set[Reference]:
+        """What its data, its loss and its updates come from."""
         own = names(*self.statement.body, self.statement.target, use=ast.Store)
-        return (self.loss_names() | names(self.statement.iter)) - own
+        nodes = self.with_sources([self.statement.iter, *self.update_terms()])
+        return {x for node in nodes for x in references(node) if x[0] not in own}
+
+    def input_variables(self) -> Iterator[tuple[Reference, Any]]:
+        """Those of inputs(), with their values, and the callers' that were passed in for them."""
+        wanted, stack = self.inputs(), frames()
+        for depth in range(stack.index(self.frame), -1, -1):
+            frame = stack[depth]
+            scope = frame.f_globals | dict(frame.f_locals)
+            yield from ((x, scope[x[0]]) for x in wanted if x[0] in scope)
+            given = arguments_of(frame, stack[depth - 1]) if depth else {}
+            passed = ((reference(given[name]), keys) for name, *keys in wanted if name in given)
+            wanted = {(*start, *keys) for start, keys in passed if start}
 
     def decisive_counter(self) -> str | None:
         """The variable of an enumerate(), if the steps or the loss depend on it."""

@@ -5,20 +5,43 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from pathlib import Path, PosixPath, PurePosixPath
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from abreast._native import engine
+from abreast.errors import InputError
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (list, tuple, set, deque, dict, OrderedDict, defaultdict, Counter)
+PATHS = (PosixPath, PurePosixPath)
+FACTORIES: dict[str, Any] = {x.__name__: x for x in (bool, int, float, str, *CONTAINERS)}
 MOST_ITEMS = 10_000  # of a container, that are looked at to tell what it holds
 MOST_ELEMENTS = 2**20  # of an array, that are looked at to tell whether it has changed
+
+
+@dataclass
+class LostFactory:
+    """Stands for the function of a restored defaultdict, since a checkpoint holds no code."""
+
+    name: str = "a defaultdict"
+
+    def __call__(self) -> NoReturn:
+        raise InputError(
+            f"{self.name} cannot be restored: it was made during training, with a function for its "
+            "default values",
+            "make it before training begins, or give it a type such as float or list",
+        )
+
+
+def has_own_factory(value: Any) -> bool:
+    return isinstance(value, defaultdict) and value.default_factory not in FACTORIES.values()
 
 
 def is_variable(value: Any) -> bool:
@@ -37,7 +60,7 @@ def some_items(container: Any) -> list[Any]:
 
 def is_plain(value: Any, hidden: Collection[int] = (), depth: int = 0) -> bool:
     """`hidden` are the ids of things that are kept elsewhere."""
-    if type(value) in SCALARS or isinstance(value, np.number | np.bool_):
+    if type(value) in SCALARS or type(value) in PATHS or isinstance(value, np.number | np.bool_):
         return True
     if id(value) in hidden:
         return False
@@ -60,7 +83,8 @@ def element_count(value: Any) -> int:
 
 def can_only_be_overwritten(value: Any) -> bool:
     """A decoded value could not stand in its place."""
-    return is_generator(value) or is_variable(value) or isinstance(value, torch.nn.Parameter)
+    is_weight = is_variable(value) or isinstance(value, torch.nn.Parameter)
+    return is_weight or is_generator(value) or has_own_factory(value)
 
 
 def as_array(value: Any) -> Any:
@@ -108,8 +132,13 @@ def encode(value: Any) -> Any:
         return "array", torch.from_numpy(np.array(value.numpy() if is_variable(value) else value))
     if is_generator(value):
         return "generator", encode(generator_state(value))
+    if type(value) in PATHS:
+        return "Path" if isinstance(value, Path) else "PurePath", str(value)
     if isinstance(value, dict):
-        return "dict", [encode(item) for item in value.items()]
+        items = [encode(item) for item in value.items()]
+        if isinstance(value, defaultdict) and (factory := value.default_factory):
+            return "defaultdict", items, None if has_own_factory(value) else factory.__name__
+        return type(value).__name__ if type(value) in (OrderedDict, Counter) else "dict", items
     if isinstance(value, deque):
         return "deque", [encode(item) for item in value], value.maxlen
     for kind in (list, tuple, set):
@@ -126,8 +155,12 @@ def decode(data: Any) -> Any:
         return content.numpy().copy()
     if kind == "generator":
         return decode(content)
-    make: Any = {"dict": dict, "deque": deque, "list": list, "tuple": tuple, "set": set}[kind]
-    return make([decode(item) for item in content], *rest)
+    if kind in ("Path", "PurePath"):
+        return Path(content) if kind == "Path" else PurePosixPath(content)
+    items = [decode(item) for item in content]
+    if kind == "defaultdict":
+        return defaultdict(FACTORIES.get(rest[0], LostFactory()), items)
+    return Counter(dict(items)) if kind == "Counter" else FACTORIES[kind](items, *rest)
 
 
 def generator_state(generator: Any) -> Any:

@@ -70,6 +70,50 @@ def test_all_of_a_scripts_state_comes_back(scripts):
     assert scripts.start(STATEFUL, "killed").finish().splitlines()[2] == str(found[2])
 
 
+ITERATORS = """
+    import collections, itertools, pathlib
+    out = sys.argv[1]
+    if out != "alone":
+        abreast.start(out=out, checkpoint_every="2steps", **on(1))
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    optimizer = sgd(model)
+    loop = None if out == "alone" else abreast.Loop(model, optimizer)
+    data = itertools.cycle(DataLoader(TensorDataset(*routed()), 4, shuffle=True))
+    counter, turns, rates = itertools.count(5, 2), itertools.cycle("abcde"), iter([0.1, 0.2, 0.3])
+    seen, path, kinds, log = [], pathlib.Path("none"), None, open(f"{out}.log", "a")
+    for epoch in loop.epochs(int(sys.argv[2])) if loop else range(3):
+        optimizer.param_groups[0]["lr"] = next(rates) / 10
+        sums, part = collections.defaultdict(lambda: 1), itertools.islice(data, 4)
+        numbered = enumerate(loop.shares(part) if loop else part)
+        for _, (a, b) in numbered:
+            optimizer.zero_grad()
+            loss = functional.mse_loss(model(a), b)
+            loop.backward(loss) if loop else loss.backward()
+            optimizer.step()
+            seen.append((next(counter), next(turns), a[0, 0].item()))
+            sums[len(seen)] += 1
+            print(len(seen), file=log)
+            if len(seen) == 2:
+                path = pathlib.Path("second")
+                kinds = [collections.defaultdict(list), collections.Counter("aab")]
+                kinds.append(collections.OrderedDict(a=1))
+            if len(seen) == 7 and loop and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), 9)
+    if loop:
+        loop.finish()
+    print(seen, repr(path), kinds, dict(sums), list(rates), round(model.bias.sum().item(), 4))
+"""
+
+
+def test_iterators_paths_and_kinds_of_dict_come_back(scripts):
+    (killed := scripts.start(ITERATORS, "run", 2)).finish()
+    assert "from the checkpoint of step 6" in killed.stderr
+    longer, alone = (scripts.start(ITERATORS, out, 3).finish() for out in ("run", "alone"))
+    assert longer.splitlines()[0] == alone.splitlines()[0]
+
+
 def dying_loop(before, head, body):
     return f"""
         import copy
@@ -98,8 +142,12 @@ SHARES = "loop.shares(DataLoader(TensorDataset(*routed()), 4))"
             ),
             "i cannot be restored",
         ),
+        (
+            dying_loop("noise = (x for x in range(99))", f"a, b in {SHARES}", "next(noise)"),
+            "noise cannot be restored",
+        ),
     ],
-    ids=["an object made later", "a counter out of reach"],
+    ids=["an object made later", "a counter out of reach", "a generator"],
 )
 def test_what_cannot_be_restored_stops_the_resume_by_name(scripts, script, complaint):
     (job := scripts.start(script, variables={"TMPDIR": str(scripts.folder)})).finish(2)

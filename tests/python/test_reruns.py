@@ -115,16 +115,23 @@ def test_a_script_with_no_seed_goes_on_unless_it_sets_other_weights(scripts):
 
 
 LOOP = """
+    import argparse, logging
     abreast.start(out="run", **on(1), force_resume={forces})
     model, (x, y) = nn.Linear(4, 2), routed()
     loop, criterion, weight = abreast.Loop(model, optimizer := sgd(model)), nn.{loss}(), {weight}
     loader = DataLoader(TensorDataset(x, {labels}), 6)
-    for epoch in loop.epochs({epochs}):
-        for a, b in loop.shares(loader):
+    every, args = {every}, argparse.Namespace(clip={clip}, options=dict(epochs={epochs}, bound=9))
+    def train(period, clip):
+        for i, (a, b) in enumerate(loop.shares(loader)):
             optimizer.zero_grad()
             loop.backward(weight * criterion(model({inputs}), b))
             {remark}
-            optimizer.step()
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm=clip)
+            nn.utils.clip_grad_value_(model.parameters(), args.options["bound"])
+            if i % period == 0:
+                optimizer.step()
+    for epoch in loop.epochs(args.options["epochs"]):
+        train(every, clip=args.clip)
     print(loop.finish()["steps"])
 """
 
@@ -132,15 +139,18 @@ LOOP = """
 def test_a_changed_loop_is_refused(scripts):
     def start(**changes):
         usual = {"loss": "MSELoss", "weight": 1, "labels": "y", "inputs": "a", "remark": ""}
-        return scripts.start(LOOP.format(**usual | {"epochs": 1, "forces": False} | changes))
+        usual |= {"clip": 5, "every": 1, "epochs": 1, "forces": False}
+        return scripts.start(LOOP.format(**usual | changes))
 
     start().finish()
     (job := start(loss="L1Loss", weight=2, labels="-y")).finish(2)
     for difference in ("criterion is MSELoss there", "weight is 1 there", "a sample of loader"):
         assert difference in job.stderr
-    (job := start(inputs="a.tanh()")).finish(2)
-    assert "the body of the training loop" in job.stderr
-    assert start(epochs=2, remark="print(end='')  # harmless").finish().split()[0] == "8"
+    (job := start(inputs="a.tanh()", clip=1, every=2)).finish(2)
+    for difference in ("the body of the training loop", "args.clip is 5 there", "every is 1 there"):
+        assert difference in job.stderr
+    remark = "if i % 2: print(end=''); logging.info(i)  # harmless"
+    assert start(epochs=2, remark=remark).finish().split()[0] == "8"
     assert start(epochs=3, weight=2, forces=True).finish().split()[0] == "12"
 
 
