@@ -6,6 +6,7 @@ reads it, and first weights only where the script has fixed them.
 
 import enum
 import functools
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -84,10 +85,27 @@ def content(value: Any) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def weighted_size(tensor: Tensor) -> float:
+    """It follows the values' order and signs, and no terms cancel to magnify their rounding."""
+    flat = tensor.detach().reshape(-1).double().nan_to_num(0, 1, -1)
+    factors = 1 + (torch.arange(len(flat), device=flat.device).double() * 0.618).frac()
+    return float((factors * torch.maximum(flat, -2 * flat)).sum())
+
+
+def is_cache(table: Any, dataset: Any, read: Collection[str]) -> bool:
+    """A data set's other dictionaries have options that its code spells out, or columns."""
+    if not isinstance(table, dict) or any(key in read for key in table):
+        return False
+    lengths = {operator.length_hint(x) if getattr(x, "ndim", 1) else 0 for x in table.values()}
+    return not all(isinstance(key, str) for key in table) or lengths != {
+        operator.length_hint(dataset)
+    }
+
+
 def describe_value(value: Any, owner: Any, hidden: Collection[int]) -> str:
     if isinstance(value, Tensor) and isinstance(owner, nn.Module) and not value.is_meta:
         # It may have been worked out on another kind of device.
-        return f"a tensor of size {float(value.detach().double().abs().nan_to_num(0, 1).sum()):.4g}"
+        return f"a tensor of weighted size {weighted_size(value):.4g}"
     if _values.is_plain(value, hidden) and not _values.is_generator(value):
         text = repr(found := content(value))
         is_short = len(text) <= 40 and not hasattr(value, "shape")
@@ -117,8 +135,8 @@ def describe(roots: Mapping[str, Any], hidden: Collection[int] = ()) -> Facts:
             return keys
         if isinstance(owner, dict):  # which is options if its keys are spelled out, or else a table
             return [key for key in keys if key in read] or keys
-        if isinstance(owner, Dataset):  # whose dictionaries may be caches
-            keys = [key for key in keys if not isinstance(holder.entries[key], dict)]
+        if isinstance(owner, Dataset):
+            keys = [key for key in keys if not is_cache(holder.entries[key], owner, read)]
         return [key for key in keys if key in read or isinstance(holder.entries[key], nn.Module)]
 
     walk = Walk({"": Holder.of(None, dict(roots))}, hidden, follows)
@@ -175,6 +193,9 @@ def describe_module(model: nn.Module, others: Mapping[str, Any], is_seeded: bool
             details.code[f"model.{name}"] = "frozen"
         if hooks := list((parameter._backward_hooks or {}).values()):
             details.code |= describe({f"the hooks of model.{name}": hooks})
+    for name, module in model.named_modules() if model.training else ():
+        if not module.training:
+            details.code[f"model.{name}.training"] = "False"
     names = {id(tensor): name for name, tensor in tensors.items()}
     for name, other in others.items():
         for index, group in enumerate(getattr(other, "param_groups", ())):

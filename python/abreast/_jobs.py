@@ -25,12 +25,12 @@ from abreast import (
     _samples,
     _trees,
 )
-from abreast._callbacks import Callbacks
+from abreast._callbacks import Callbacks, is_kerass
 from abreast._keras_records import PORTING
 from abreast._module_trainee import ModuleTrainee
 from abreast._native import engine
 from abreast._options import spell
-from abreast._schedulers import take_schedulers
+from abreast._schedulers import EachEpoch, settings_of, take_schedulers
 from abreast._sources import Length
 from abreast._trainee import Trainee
 from abreast._weights import is_keras
@@ -90,6 +90,7 @@ class Job:
             self.callbacks += by_epoch
         forces_resume = task == engine.Task.train and bool(options.pop("force_resume", False))
         facts = self.take_data(x, y, options)
+        self.trainee.data_state = cargo.data_state()
         if options.get("precision") is None and isinstance(model, torch.nn.Module):
             options["precision"] = _mixed_precision.precision_around(model)
         self.request = engine.Request(task, spell(options))
@@ -160,6 +161,16 @@ class Job:
             facts |= {} if source is None else _identity.describe_data(source, name)
         return facts
 
+    def describe_schedules(self) -> dict[str, str]:
+        """Those that callbacks follow."""
+        facts: dict[str, str] = {}
+        for callback in self.callbacks:
+            if isinstance(callback, EachEpoch):
+                facts |= settings_of(callback.schedulers)
+            elif is_kerass(callback, "LearningRateScheduler"):
+                facts |= _identity.describe({"the schedule": callback.schedule})
+        return facts
+
     def run(self, callbacks: Callbacks | None = None, draft: int = -1) -> Any:
         command = (
             _installation.native_worker() if self.cargo.is_empty() else self.cargo.send(self.folder)
@@ -207,7 +218,11 @@ def fit(
                 request.own.is_out_temporary = True
                 return train(job)
         details = _calls.describe(trainee, request.out)
-        whole = dataclasses.replace(details, code=details.code | job.describe_data())
+        whole = dataclasses.replace(
+            details,
+            code=details.code | job.describe_data(),
+            tuning=details.tuning | job.describe_schedules(),
+        )
         request.own.details = whole.for_engine()
         try:
             return train(job)

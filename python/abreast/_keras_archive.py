@@ -110,9 +110,14 @@ class Archive:
 
     def visit(self, layer: Any, record: dict[str, Any], is_general: bool) -> None:
         if is_model_record(record):
-            inner = {x.name: x for x in getattr(layer, "operations", layer.layers)}
-            for part in (x for x in record["config"]["layers"] if x["class_name"] != "InputLayer"):
-                self.visit(inner[part["config"].get("name") or part["name"]], part, is_general)
+            parts = [x for x in record["config"]["layers"] if x["class_name"] != "InputLayer"]
+            inner = layer.layers  # a Sequential's records may have no names
+            if not isinstance(layer, keras.Sequential):
+                named = {x.name: x for x in layer.operations}
+                inner = [named[part["name"]] for part in parts]
+            for each, part in zip(inner, parts, strict=True):
+                part["name"] = each.name
+                self.visit(each, part, is_general)
         elif (
             is_general
             or is_code(record, self.own_code)

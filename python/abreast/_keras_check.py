@@ -92,17 +92,15 @@ class KerasCheck:
         if {paths.get(id(x)) for x in variables} != gradients.keys():
             return {}  # its state is for other weights, and so it starts afresh
 
-        def copies(given: list[Any]) -> list[Any]:
-            return [keras.ops.copy(x.value) for x in given]
-
         given = [
             keras.ops.convert_to_tensor(gradients[paths[id(x)]].numpy().copy()) for x in variables
         ]
-        with torch.no_grad():
-            new, _ = optimizer.stateless_apply(
-                copies(optimizer.variables), given, copies(variables)
-            )
-        return {paths[id(x)]: on_host(y) for x, y in zip(variables, new, strict=True)}
+        # TensorFlow's back end has no stateless_apply().
+        with torch.no_grad(), ExitStack() as stack:
+            for variable in (*optimizer.variables, *variables):
+                stack.callback(variable.assign, keras.ops.copy(variable.value))
+            optimizer.apply(given, variables)
+            return {paths[id(x)]: on_host(x).clone() for x in variables}
 
     def difference(
         self,

@@ -10,6 +10,7 @@ from abreast import _identity
 from abreast._keras_records import LIVE
 from abreast.errors import InputError
 
+OF_COMPILE = ("compiled", "loss", "steps_per_execution")  # which the engine takes from the model
 HINT = "give it a get_config() that has that, or run the script with KERAS_BACKEND=torch"
 
 
@@ -34,6 +35,8 @@ class Rebuilt:
             raise InputError(
                 f"'{value.name}' cannot be built from its config: {reason}", HINT
             ) from None
+        if isinstance(value, keras.Model):
+            vars(twin).update({key: x for key, x in vars(value).items() if key in OF_COMPILE})
         ours, theirs = (
             _identity.describe({value.name: x}, set(map(id, getattr(x, "weights", []))))
             for x in (twin, value)

@@ -75,9 +75,8 @@ def refuse_tensorflow(code: Any, title: str) -> None:
     """Making a layer may go through tf.keras; running it may not."""
     functions = [code]
     if isinstance(code, type):
-        kinds = [
-            kind for kind in code.__mro__ if home_of(kind) not in ("keras", "torch", "builtins")
-        ]
+        libraries = ("keras", "tensorflow", "torch", "builtins")  # a back end adds its own bases
+        kinds = [kind for kind in code.__mro__ if home_of(kind) not in libraries]
         making = ("__init__", "build", "get_config", "from_config")
         functions = [f for kind in kinds for name, f in vars(kind).items() if name not in making]
     if any(calls_tensorflow(function, set()) for function in functions if callable(function)):

@@ -176,6 +176,7 @@ class Loop:
                 'give Loop precision="fp16" in its place, or use bfloat16',
             )
         inputs, labels = self._take(x, y)
+        self._model.weights.bring_home()
         with self._in_engine():
             if (loop := self._engine) is None:
                 example = _trees.map_batch(lambda t: _trees.as_tensor(t)[:2].cpu().clone(), [x, y])
@@ -204,7 +205,7 @@ class Loop:
             with _random.torch_set_aside(), torch.no_grad():
                 call = functools.partial(self._model.call, training=False)
                 return _input_types.in_types_that_work(call, inputs)[1]
-        with self._in_engine():
+        with self._in_engine(), self._model.weights.visiting_home():
             return self._model.outputs.nest(
                 self._engine.predict(self._model.in_own_types(_trees.tensors(x)))
             )
@@ -344,6 +345,7 @@ class Loop:
     def _end_pass(self) -> None:
         """That of a loop which was left early comes late, since it may wait for the others."""
         self._end_step()
+        self._model.weights.bring_home()
         if self._is_in_pass:
             self._is_in_pass = False
             self._place.passes, self._place.batches = self._place.passes + 1, 0

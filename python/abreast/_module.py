@@ -14,7 +14,7 @@ from abreast._native import engine
 from abreast._outputs import Outputs, tensors_in
 from abreast._sources import Nesting
 from abreast._state import State
-from abreast._weights import Weight, Weights, is_keras, layers_of
+from abreast._weights import Weight, Weights, bring_home, is_keras, layers_of
 from abreast.errors import InputError
 
 
@@ -116,6 +116,7 @@ class ModuleModel:
     def move_to_host(self) -> None:
         """Like the host's copy of a GPU's weights, these are outside the device's memory."""
         for weight in self.weights.stored:
+            weight.home = None
             if not weight.tensor.is_meta and weight.tensor.untyped_storage().resizable():
                 weight.move(torch.from_numpy(weight.tensor.numpy(force=True).copy()))
 
@@ -155,7 +156,11 @@ class ModuleModel:
     def run(self, inputs: list[Tensor], training: bool) -> list[Tensor]:
         if training and self.is_stateful and self.repeats_steps is not False:
             self.rewind_step()
-        return self.outputs.flatten(self.call(inputs, training), inputs[0].shape[0])
+        homes = [tensor.data for tensor in self.bound]
+        outputs = self.call(inputs, training)
+        for weight, tensor, home in zip(self.weights.stored, self.bound, homes, strict=True):
+            bring_home(weight.name, tensor, home)
+        return self.outputs.flatten(outputs, inputs[0].shape[0])
 
     def rewind_step(self) -> None:
         """Each micro-batch of a step finds the model as the first did, so it changes once."""
@@ -302,6 +307,7 @@ class ModuleModel:
         self.gradients = gradients
         for weight, value in zip(self.weights.stored, values, strict=True):
             weight.move(torch.empty(0, device="cpu") if value is None else value)
+            weight.home = None if value is None else value.data
         self.weights.bind([])
         self.after_adopting()
 

@@ -12,11 +12,12 @@ from safetensors.torch import save
 from abreast import _identity, _losses, _random, _trees, _values
 from abreast._module import check_module
 from abreast._native import engine
+from abreast._objects import MODULE_HOOKS
 from abreast._optimizers import Optimizers, check_optimizers
 from abreast._self_check import ModuleCheck, try_to_observe
 from abreast._state import Changes, State
 from abreast._trainee import Trainee, checkpoint_file, is_named, stored_bytes, structure
-from abreast._weights import Weights, layers_of
+from abreast._weights import HOOKS, Weights, layers_of
 from abreast._worker import Cargo
 from abreast.errors import InputError
 
@@ -166,9 +167,17 @@ class ModuleTrainee(Trainee):
 
     def fixed_settings(self) -> dict[str, Any]:
         tensors = dict(self.model.named_parameters())
-        return {f"whether {name} learns": x.requires_grad for name, x in tensors.items()} | {
-            f"the parameter {name}": (id(x), x.shape) for name, x in tensors.items()
-        }
+        hooked = [(name, x, HOOKS) for name, x in tensors.items()] + [
+            (name or "the model", x, MODULE_HOOKS) for name, x in self.model.named_modules()
+        ]
+        return (
+            {f"whether {name} learns": x.requires_grad for name, x in tensors.items()}
+            | {f"the parameter {name}": (id(x), x.shape) for name, x in tensors.items()}
+            | {
+                f"the hooks of {name}": [key for kind in kinds for key in getattr(x, kind) or ()]
+                for name, x, kinds in hooked
+            }
+        )
 
     def object_changes(self) -> Changes:
         """A callback that has evaluated the model need not put it back into training mode."""

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import inspect
 import sys
 import sysconfig
 from collections import deque
@@ -123,9 +124,21 @@ def is_open(value: Any) -> bool:
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> Holder:
     def put(_: str, state: Any) -> None:
+        """It keeps its groups and its dictionary, which one that wraps it may share."""
+        groups, held = optimizer.param_groups, optimizer.state
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        held.clear()
+        held.update(optimizer.state)
+        optimizer.param_groups, optimizer.state = groups, held
 
     return Holder(optimizer, {"state": optimizer.state_dict()["state"]}, put)
+
+
+def slots_of(value: Any) -> Holder:
+    slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+    entries = {name: getattr(value, name) for name, _ in slots if hasattr(value, name)}
+    put, drop = (functools.partial(x, value) for x in (object.__setattr__, object.__delattr__))
+    return Holder(value, entries, put, drop)
 
 
 class Walk:
@@ -192,6 +205,9 @@ class Walk:
             self.add(path, Holder(value, state, lambda _, new: value.load_state_dict(new)))
         elif is_open(value):
             self.visit_object(path, value)
+        elif getattr(type(value), "__slots__", None) and is_users(type(value)):
+            self.add(path, slots_of(value))
+            self.waiting.append(("", type(value)))
 
     def visit_container(self, path: str, value: Any) -> None:
         if len(value) > _values.MOST_ITEMS:
@@ -257,6 +273,8 @@ class Walk:
         elif isinstance(value, torch.optim.Optimizer):
             unwanted = ("state", "step", "defaults", "_opt_called", "_zero_grad_profile_name")
             keys = [key for key in keys if key not in unwanted and not key.endswith("_hooks")]
+            if isinstance(step := attributes.get("step"), FunctionType) and is_users(step):
+                keys.append("step")
             hooks = OPTIMIZER_HOOKS
             if id(value.state) not in self.hidden:
                 self.add(f"{path}:state", optimizer_state(value))

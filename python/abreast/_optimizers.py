@@ -72,6 +72,7 @@ class Optimizers:
         check_optimizers(optimizers, weights)
         self.optimizers = optimizers
         self.weights = weights.stored
+        self.bring_home = weights.bring_home
         self.known = [weight.tensor for weight in self.weights]
         self.ids = {id(tensor) for group in self.groups for tensor in group["params"]}
         self.first_rate = self.rate = float(self.groups[0].get("lr") or 0)
@@ -130,6 +131,7 @@ class Optimizers:
                 optimizer.step()
                 optimizer.zero_grad()  # so that a step of the user's own finds nothing to do
         self.after_step()
+        self.bring_home()
 
     def settings(self) -> str:
         """Some optimizers work a setting out from the gradients, and so with their rounding."""

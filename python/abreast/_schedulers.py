@@ -1,6 +1,7 @@
 """The schedulers that are attached to the torch.optim optimizer of a fit()."""
 
 import gc
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from abreast._identity import describe
 from abreast._objects import Walk
 from abreast.errors import InputError
 
@@ -24,6 +26,19 @@ def attached_to(optimizers: Collection[Optimizer]) -> list[LRScheduler]:
     ]
     inner = {id(x) for outer in found for x in getattr(outer, "_schedulers", ())}
     return sorted((x for x in found if id(x) not in inner), key=lambda x: type(x).__name__)
+
+
+def settings_of(schedulers: Sequence[Any]) -> dict[str, str]:
+    """Its constructor's arguments, less those that change as it steps."""
+    settings = {
+        f"{type(x).__name__}.{key}": vars(x)[name]
+        for x in schedulers
+        for key in inspect.signature(type(x)).parameters.keys() - {"optimizer", "last_epoch"}
+        for name in (key, f"{key}s")  # as lr_lambdas, with one for each group
+        if name in vars(x)
+    }
+    inner = [x for outer in schedulers for x in getattr(outer, "_schedulers", ())]
+    return describe(settings) | (settings_of(inner) if inner else {})
 
 
 @dataclass

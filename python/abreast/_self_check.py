@@ -224,7 +224,7 @@ class ModuleCheck:
             for group in optimizer.param_groups:
                 for weight in (x for x in group["params"] if x.grad is not None and x in whole):
                     optimizer.state[weight] = beside(copy.deepcopy(whole[weight]), weight, group)
-            type(optimizer).step(optimizer)  # past a scheduler's wrapper
+            optimizer.step()
         finally:
             optimizer.state = whole
         return {name: (weights[name].detach() - old).cpu() for name, old in before.items()}

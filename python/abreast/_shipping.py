@@ -7,12 +7,14 @@ The objects go as they are, with what their own pickling would leave out: a tens
 optimizer's attributes, and all of a Keras layer that its config lacks.
 """
 
+import inspect
 import mmap
 import pickle
 import sys
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import IO, Any
 
 import cloudpickle
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from abreast._objects import is_keras_kind
+from abreast._objects import is_keras_kind, is_users
 from abreast._weights import extras_of, set_extras
 from abreast.errors import InputError
 
@@ -51,6 +53,13 @@ def tracked(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
     container = kind(items)
     vars(container).update(attributes)
     return container
+
+
+def bare_optimizer(kind: type, hooked: list[type]) -> Any:
+    """A class's step() runs hooks only once an object of that very class has been made."""
+    for base in hooked:
+        object.__new__(base)._patch_step_function()
+    return object.__new__(kind)
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -85,8 +94,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return object.__new__, (type(value),), vars(value)
         kind = type(value)
         if getattr(kind, "__getstate__", None) is torch.optim.Optimizer.__getstate__:
-            # A scheduler has put a wrapper there, which only serves its warnings.
-            return object.__new__, (kind,), {k: x for k, x in vars(value).items() if k != "step"}
+            hooked = [x for x in kind.__mro__ if hasattr(vars(x).get("step"), "hooked")]
+            return bare_optimizer, (kind, hooked), vars(value)
+        if kind is FunctionType and hasattr(value, "_wrapped_by_lr_sched") and not is_users(value):
+            # A scheduler's wrapper of step() only serves its warnings, and has a weak reference.
+            optimizer = inspect.getclosurevars(value).nonlocals["opt_ref"]()
+            return MethodType, (value.__wrapped__, optimizer)
         if kind.__module__ == "keras.src.utils.tracking" and isinstance(value, list | dict | set):
             items = dict(value) if isinstance(value, dict) else list(value)
             return tracked, (kind, items, vars(value))

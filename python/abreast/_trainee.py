@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensors import safe_open
 
-from abreast import _trees, _values
+from abreast import _data_state, _trees, _values
+from abreast._data_state import DataState
 from abreast._identity import Details
 from abreast._native import engine
 from abreast._optimizers import from_bytes, to_bytes
@@ -55,6 +56,7 @@ class Trainee:
         self.model = model
         self.layers: dict[str, Any] = {}
         self.state = State(dict, self.ids)  # of the objects that the workers have too
+        self.data_state = DataState(dict)
 
     def take_options(self, options: dict[str, Any], cargo: Cargo, has_loss: bool) -> None:
         """Takes out those that are objects."""
@@ -89,7 +91,9 @@ class Trainee:
 
     def load_objects(self, objects: bytes) -> None:
         if objects:
-            self.state.restore(from_bytes(objects), "the model")
+            changes = from_bytes(objects)
+            self.data_state.restore(_data_state.taken_from(changes), "a callback")
+            self.state.restore(changes, "the model")
 
     def load_draft(self, file: Path, objects: bytes = b"") -> None:
         self.load_weights(file)
@@ -115,11 +119,13 @@ class Trainee:
 
         weights, settings = digests(), self.fixed_settings()
         self.state.begin()
+        self.data_state.begin()
         yield
         now = self.fixed_settings()
-        for name in (*(x for x in now if now[x] != settings.get(x)), *self.state.replaced()):
+        replaced = *self.state.replaced(), *self.data_state.replaced()
+        for name in (*(x for x in now if now[x] != settings.get(x)), *replaced):
             raise cannot_follow(name)
-        if changes := self.object_changes():
+        if changes := _data_state.joined(self.object_changes(), self.data_state.changes()):
             reply.objects = to_bytes(changes)
         if digests() != weights:
             self.save_weights(file)

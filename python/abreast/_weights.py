@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,18 @@ def set_extras(tensor: Tensor, extras: Mapping[str, Any]) -> None:
             getattr(tensor, HOOKS[name])(hook)
 
 
+def bring_home(name: str, tensor: Tensor, home: Tensor) -> None:
+    """`tensor.data = ...` gives it other memory, which the engine would never see."""
+    if tensor.data_ptr() == home.data_ptr():
+        return
+    if tensor.shape != home.shape:
+        raise InputError(
+            f"{name} was given another shape during training",
+            "change that before training, or after it",
+        )
+    tensor.data = home.data.copy_(tensor.data)
+
+
 @dataclass
 class Weight:
     name: str
@@ -59,6 +72,7 @@ class Weight:
     is_statistic: bool = False  # known to be moved by the forward pass
     is_persistent: bool = True
     is_replaced: bool = False  # by the forward pass, so its modules keep it to themselves
+    home: Tensor | None = None  # the engine's memory for it
     shape: torch.Size = field(init=False)
     dtype: torch.dtype = field(init=False)
 
@@ -184,6 +198,26 @@ class Weights:
         for module in self.recurrent:
             module._init_flat_weights()
 
+    def away(self) -> Iterator[tuple[Weight, Tensor]]:
+        """Those that have been given other memory, each with the engine's."""
+        for weight in self.stored:
+            home = None if weight.is_replaced else weight.home
+            if home is not None and weight.tensor.data_ptr() != home.data_ptr():
+                yield weight, home
+
+    def bring_home(self) -> None:
+        for weight, home in self.away():
+            bring_home(weight.name, weight.tensor, home)
+
+    @contextmanager
+    def visiting_home(self) -> Iterator[None]:
+        """A script that has swapped an average in holds the engine's memory, to swap it back."""
+        with ExitStack() as stack:
+            for weight, home in self.away():
+                stack.callback(home.copy_, home.to("cpu", copy=True))
+                home.copy_(weight.tensor.data)
+            yield
+
     def load(self, file: Path | str) -> None:
         """A tensor that has no values here becomes a view of the file, read only as it is used."""
         with safe_open(file, "pt") as stored, torch.no_grad():
@@ -197,5 +231,6 @@ class Weights:
                     weight.move(value.to(own.device))
                 else:
                     weight.put(own.copy_(value))
+                weight.home = None
         self.bound_recurrent.clear()
         self.bind([])

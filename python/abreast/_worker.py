@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from abreast import _files, _losses, _self_check, _shipping, _sources, _trees
+from abreast import _data_state, _files, _losses, _self_check, _shipping, _sources, _trees
+from abreast._data_state import DataState
 from abreast._module import ModuleModel
 from abreast._native import engine
 from abreast._optimizers import Optimizers, from_bytes, to_bytes
@@ -74,6 +75,10 @@ class Cargo:
         roots = self.objects() | {"data": self.data, "validation": self.validation}
         return State(lambda: roots, self.weight_ids)
 
+    def data_state(self) -> DataState:
+        roots = {"data": self.data, "validation": self.validation}
+        return DataState(lambda: roots, lambda: set(map(id, self.objects().values())))
+
     def engine_tensors(self) -> list[Any]:
         """A worker may need only some of these, and have no room for all."""
         stored = [] if self.module is None else Weights(self.module).stored
@@ -97,19 +102,27 @@ class Cargo:
 
 
 def object_state(
-    state: State, always: Callable[[], set[int]] = set, before: Callable[[], None] = lambda: None
+    state: State,
+    of_data: DataState,
+    always: Callable[[], set[int]] = set,
+    before: Callable[[], None] = lambda: None,
 ) -> engine.ObjectState:
     """`always` are the ids of buffers that each run of a script may draw anew."""
+    received: Changes = {}  # for the data, since what a worker changes there is its own
 
     def save() -> bytes:
         before()
         kept = always()
         buffers = state.values(lambda _, value: id(value) in kept and is_small(value))
-        return to_bytes(buffers | state.changes())
+        return to_bytes(_data_state.joined(buffers | state.changes(), received))
 
     def load(data: bytes) -> None:
         before()
-        state.restore(from_bytes(data, engine.device()), "the model")
+        changes = from_bytes(data, engine.device())
+        new = _data_state.taken_from(changes)
+        of_data.restore(new, "a callback")
+        received.update(new)
+        state.restore(changes, "the model")
 
     state.begin()
     return engine.ObjectState(save, load)
@@ -117,7 +130,8 @@ def object_state(
 
 def run_keras(cargo: Cargo, data: engine.Source | None, validation: engine.Source | None) -> None:
     if not cargo.keras_objects:
-        engine.run_job(None, None, data, validation, [], None, 0, None)
+        objects = object_state(State(dict), cargo.data_state())
+        engine.run_job(None, None, data, validation, [], None, 0, objects)
     from abreast._keras_code import KerasCode, share_normalization
     from abreast._keras_rebuilding import Rebuilt
 
@@ -129,7 +143,7 @@ def run_keras(cargo: Cargo, data: engine.Source | None, validation: engine.Sourc
     )
     undo_planning = functools.cache(state.snapshot())  # which then runs once
     code.before_running = lambda: undo_planning() if engine.steps() > 0 else None
-    objects = object_state(state, before=undo_planning)
+    objects = object_state(state, cargo.data_state(), before=undo_planning)
     engine.run_job(None, code.for_engine(), data, validation, [], None, 0, objects)
 
 
@@ -149,6 +163,7 @@ def run_module(
     ]
     objects = object_state(
         State(cargo.objects, model.hidden),
+        cargo.data_state(),
         lambda: {id(x.current) for x in model.weights.constants if x.is_persistent},
     )
     if cargo.optimizer is None:

@@ -33,6 +33,7 @@ void convert(const char* from, int64_t count, Number* to) {
     std::array<char, sizeof(T)> bytes{};
     std::memcpy(bytes.data(), from + i * sizeof(T), sizeof(T));
     if constexpr (Swapped) std::ranges::reverse(bytes);
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): int8 is a number here
     to[i] = static_cast<Number>(std::bit_cast<T>(bytes));
   }
 }

@@ -248,12 +248,12 @@ bool are_probabilities(const at::Tensor& output) {
 
 Error normalization_in_branch(const std::string& name) {
   return bad_input(
-             "the batch normalisation '{}' is in a branch that depends on the data, so its "
-             "statistics cannot span the devices",
+             "the batch normalisation '{}' is in a branch that depends on the data, or has "
+             "changed its mode since the first step, so its statistics cannot span the devices",
              name.substr(0, name.rfind('.')))
       .with_hint(
           "move it out of the branch, use a normalisation of each sample such as GroupNorm, or set "
-          "--batch-norm local");
+          "--batch-norm local. Call its eval() before training, or between two calls of fit()");
 }
 
 }  // namespace abreast

@@ -10,6 +10,7 @@ import torch
 from keras import layers, ops
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import Dataset
 
 import abreast
 from harness import random
@@ -196,3 +197,46 @@ def test_a_late_nan_leaves_the_best_weights(tmp_path):
     assert len(best) == 2
     assert torch.equal(model.weight, best[1])
     assert (tmp_path / "model.safetensors").exists()
+
+
+class Lessons(Dataset):
+    level = 1.0
+
+    def __init__(self):
+        self.y, self.transform = Y.copy(), None
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] * self.level, self.y[index]
+
+    def advance(self, *_):
+        self.level /= 2
+        self.y *= -1
+
+
+def test_a_data_set_follows_a_callback_and_a_rerun_goes_on_with_it(tmp_path):
+    theirs, data = twins(small)[0], Lessons()
+    for _ in range(3):
+        theirs.fit(X * data.level, data.y, verbose=0, **IN_ORDER)
+        data.advance()
+    for epochs in (2, 3):
+        ours, data = twins(small)[0], Lessons()
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=data.advance)]
+        abreast.fit(
+            ours, data, epochs=epochs, callbacks=callbacks, out=tmp_path, **IN_ORDER, **on(2)
+        )
+    assert_same(ours, theirs)
+    assert data.level == 1 / 8
+
+
+def test_new_code_from_a_callback_is_refused_by_name():
+    model, data = nn.Linear(6, 2), Lessons()
+    for change, name in [
+        (lambda *_: setattr(data, "transform", abs), r"data\.transform"),
+        (lambda *_: model.bias.register_hook(torch.zeros_like), "the hooks of bias"),
+    ]:
+        callbacks = [keras.callbacks.LambdaCallback(on_train_begin=change)]
+        with pytest.raises(abreast.InputError, match=f"a callback changed {name}"):
+            abreast.fit(model, data, loss="mse_loss", callbacks=callbacks, **on(1))

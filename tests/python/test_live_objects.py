@@ -1,5 +1,6 @@
 """fit() trains the very objects that the user has built, and checks that it does."""
 
+import dataclasses
 import functools
 import importlib
 import sys
@@ -92,6 +93,23 @@ def small(optimizer="sgd", loss="mse"):
     return model
 
 
+def test_layers_whose_configs_have_no_names():
+    class Gain(layers.Layer):
+        def __init__(self, gain, **options):
+            super().__init__(**options)
+            self.gain = gain
+
+        def call(self, x):
+            return self.gain * x
+
+    def make():
+        model = keras.Sequential([keras.Input((6,)), Gain(0.5), layers.Dense(2), Gain(3)])
+        model.compile("sgd", "mse")
+        return model
+
+    assert_trains_as_keras(make)
+
+
 def test_the_check_takes_the_general_path_past_a_planted_fault(monkeypatch, capfd):
     def make():
         model = small()
@@ -142,11 +160,16 @@ def test_on_another_back_end_a_config_must_hold_all():
         rebuilt(layer)
 
 
+@dataclasses.dataclass(slots=True)
+class Tally:
+    count: int = 0
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm = nn.Linear(6, 2, bias=False), nn.BatchNorm1d(2, momentum=None)
-        self.calls, self.sizes = 0, []
+        self.calls, self.sizes, self.tally = 0, [], Tally()
         self.register_buffer("seen", torch.tensor(2**40))
         self.register_buffer("average", torch.zeros(2, 6))
         self.register_buffer("mask", torch.tensor([True, True]))
@@ -154,6 +177,7 @@ class Counting(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        self.tally.count += 2
         self.seen += 1
         self.sizes.append(self.calls)
         self.average = 0.5 * self.average + self.linear.weight.detach()
@@ -200,6 +224,7 @@ def test_hooks_attributes_and_a_scheduler_go_and_come_back(tmp_path, plan):
     for epochs in (1, 2):
         abreast.fit(model, x, y, scheduler_interval="step", **options | {"epochs": epochs})
     assert (model.calls, model.sizes, int(model.seen)) == (6, alone.sizes, 2**40 + 6)
+    assert model.tally.count == 12
     assert (own.limit, own_scheduler.state_dict()) == (optimizer.limit, scheduler.state_dict())
     assert own.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
     (fresh := Counting()).load_state_dict(saved := load_file(tmp_path / "model.safetensors"))
@@ -226,3 +251,51 @@ def test_a_worker_has_the_scripts_globals_or_the_check_stops_it(tmp_path, monkey
         pytest.raises(abreast.InputError, match="a worker does not compute what your process does"),
     ):
         abreast.fit(model, X, Y, loss="mse_loss", **on(1))
+
+
+class MaxNorm(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+        return super().forward(x)
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As SAM and Lookahead do, it shares its groups with the one inside."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+        self.inner = torch.optim.SGD(self.param_groups, momentum=0.5)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+        for weight in self.param_groups[0]["params"]:
+            weight.data = 0.98 * weight.data
+
+
+def test_rebound_data_a_wrapping_optimizer_and_a_patched_step():
+    def make():
+        model = seeded(lambda: nn.Sequential(MaxNorm(6, 4), nn.Tanh(), nn.Linear(4, 2)))
+        optimizer = Wrapping(model.parameters())
+        scheduler, plain = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5), optimizer.step
+
+        def clip_and_step():
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            plain()
+
+        optimizer.step = clip_and_step
+        return model, optimizer, scheduler
+
+    x, y = torch.from_numpy(X), torch.from_numpy(Y)
+    alone, optimizer, scheduler = make()
+    for inputs, labels in [*zip(x.split(16), y.split(16), strict=True)] * 2:
+        optimizer.zero_grad()
+        functional.mse_loss(alone(inputs), labels).backward()
+        optimizer.step()
+        scheduler.step()
+
+    model, own, _scheduler = make()
+    options = IN_ORDER | on(2, [1, 3]) | {"scheduler_interval": "step"}
+    abreast.fit(model, x, y, loss="mse_loss", optimizer=own, **options)
+    assert_same_state(model, alone)
+    assert own.inner.param_groups[0]["lr"] == optimizer.inner.param_groups[0]["lr"] < 0.05

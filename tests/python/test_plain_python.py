@@ -177,3 +177,28 @@ def test_endless_data_in_fit_is_cut_or_refused():
     assert (report["steps"], "val_loss" in report["history"][0]) == (5, True)
     with pytest.raises(abreast.InputError, match=r"(?s)may never end.*steps_per_epoch="):
         abreast.fit(model, batches, **options)
+
+
+def test_the_step_call_follows_rebound_data_and_a_swapped_average(scripts):
+    script = """
+        is_alone = sys.argv[1] == "alone"
+        model, (x, y) = seeded(nn.Linear, 4, 2), routed()
+        optimizer = sgd(model)
+        loop = None if is_alone else abreast.Loop(model, optimizer, **on(2))
+        for a, b in [(x, y)] * 3 if is_alone else loop.batches([(x, y)] * 3):
+            if is_alone:
+                optimizer.zero_grad()
+                functional.mse_loss(model(a), b).backward()
+                optimizer.step()
+            else:
+                loop.step(functional.mse_loss, a, b)
+            held, model.weight.data = model.weight.data, torch.zeros(2, 4)
+            assert torch.equal((model if is_alone else loop.predict)(x)[0], model.bias)
+            model.weight.data = held.clamp(-0.2, 0.2)
+        if loop:
+            loop.finish()
+        torch.save(model.state_dict(), sys.argv[1])
+        """
+    for job in [scripts.start(script, name) for name in ("together", "alone")]:
+        job.finish()
+    assert_same_state(*(torch.load(scripts.folder / name) for name in ("together", "alone")))
