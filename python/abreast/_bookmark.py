@@ -13,7 +13,7 @@ from abreast import _program, _random, _values
 from abreast._identity import Details
 from abreast._native import engine
 from abreast._optimizers import Optimizers, from_bytes, to_bytes
-from abreast._schedulers import attached_to
+from abreast._schedulers import attached_to, settings_of
 from abreast._script_state import ScriptState
 from abreast._state import State
 from abreast.errors import InputError
@@ -57,6 +57,7 @@ class Bookmark:
     def __init__(self, optimizers: Optimizers, keep: Sequence[Any], details: Details) -> None:
         self.details = details
         self.script: ScriptState
+        self.schedules: dict[str, str] = {}  # as the script first had them
         self.data = b""  # of the checkpoint that is being saved
         self.optimizers = optimizers
         self.keep = keep
@@ -77,8 +78,10 @@ class Bookmark:
     def meet_script(self, own: dict[str, Any], hidden: Callable[[], Collection[int]]) -> None:
         """When it first asks for an epoch or a batch, and so has made all that it trains with."""
         self.script = ScriptState(own, lambda: {*hidden(), *map(id, self.keep)})
+        self.schedules = settings_of(attached_to(self.optimizers.optimizers))
         if self.stored is None or "script" not in self.stored:
             return
+        refuse_changes(Details(optional=self.stored["schedules"]), Details(optional=self.schedules))
         refuse_changes(*map(Details, self.script.facts(self.stored["script"])))
 
     def generators(self) -> list[Any]:
@@ -156,12 +159,14 @@ class Bookmark:
 
     def prepare(self) -> None:
         """All workers call it before a checkpoint."""
+        self.optimizers.bring_home()
         self.data = to_bytes(
             {
                 "format": FORMAT,
                 "place": vars(self.place),
                 "details": vars(self.details),
                 "script": self.script.save(self.place.is_final),
+                "schedules": self.schedules,
                 "generators": _random.get_state(),
                 "groups": [
                     {key: value for key, value in group.items() if key != "params"}

@@ -10,6 +10,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -80,8 +81,8 @@ def content(value: Any) -> object:
         return sorted(map(repr, items)) if isinstance(value, set) else items
     if isinstance(value, Tensor | np.ndarray) or _values.is_variable(value):
         return tuple(value.shape), _values.digest(value, MOST_ELEMENTS)
-    if isinstance(value, str):
-        return "a device" if DEVICE.fullmatch(value) else value.rpartition("/")[2]
+    if isinstance(value, str | PurePath):
+        return "a device" if DEVICE.fullmatch(str(value)) else str(value).rpartition("/")[2]
     return value.item() if isinstance(value, np.generic) else value
 
 

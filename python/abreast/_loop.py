@@ -118,7 +118,7 @@ class Loop:
         self._free_form: engine.FreeForm | None = None
         self._share: _shares.Share | None = None  # of a free-form step that has not ended
         self._length = 0  # of this pass, if it is known
-        self._is_in_pass = self._is_in_backward = self._may_save = False
+        self._is_in_pass = self._is_in_backward = False
         self._learning: list[bool] = []
         self._report: dict[str, Any] | None = None
         self._until_finish = ExitStack()
@@ -189,9 +189,8 @@ class Loop:
                     "plan cannot follow",
                     "set its group's learning rate to 0 instead, or use loop.shares()",
                 )
-            may_save, self._may_save = self._may_save, False
             inputs = self._model.in_own_types(inputs)
-            return loop.step(_losses.measuring(self._model, loss), inputs, labels, may_save)
+            return loop.step(_losses.measuring(self._model, loss), inputs, labels)
 
     def predict(self, x: Any) -> Any:
         """model(x) in evaluation mode, under any plan. Each worker gives and gets it all."""
@@ -376,7 +375,8 @@ class Loop:
 
     def _whole_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in self._go_through(batches, lambda skipped: islice(batches, skipped, None)):
-            self._may_save = True
+            if self._engine:
+                self._engine.save_if_due()
             yield batch
 
     def _train_on(self, batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -43,9 +43,12 @@ void bind_loops(py::module_& module) {
       .def(py::init(&make_loop))
       .def(
           "step",
-          [](CustomLoop& loop, const PythonLoss& loss, const Tensors& inputs, const Tensors& labels,
-             bool may_save) { return loop.step(measuring(loss), {inputs, {labels}}, may_save); },
+          [](CustomLoop& loop, const PythonLoss& loss, const Tensors& inputs,
+             const Tensors& labels) {
+            return loop.step(measuring(loss), {inputs, {labels}}, /*may_save=*/false);
+          },
           Released())
+      .def("save_if_due", &CustomLoop::save_if_due, Released())
       .def("predict", &CustomLoop::predict, Released())
       .def("begin_epoch", &CustomLoop::begin_epoch)
       .def("end_epoch", &CustomLoop::end_epoch, Released())

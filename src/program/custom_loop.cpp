@@ -124,6 +124,24 @@ void CustomLoop::save() {
       {.steps = worker_.step, .epoch_totals = tally_.totals(), .epoch_seconds = epoch_seconds()});
 }
 
+// Every worker gives the same answer.
+bool CustomLoop::is_save_due() const {
+  const int64_t every = job_.steps_between_checkpoints;
+  return requests_ != Requests() || (every > 0 && worker_.step / every > saved_step_ / every);
+}
+
+void CustomLoop::save_and_obey_stop() {
+  save();
+  if (std::exchange(requests_, {}).stop) program_.leave();
+}
+
+void CustomLoop::save_if_due() {
+  if (!is_save_due()) return;
+  program_.roll_call(Errand::step);
+  save_and_obey_stop();
+  program_.return_to_program();
+}
+
 // A checkpoint is taken here, and not as the last step ended, so that it has all that the program
 // did after that step.
 void CustomLoop::begin_step(double mark, bool may_save) {
@@ -134,12 +152,7 @@ void CustomLoop::begin_step(double mark, bool may_save) {
   }
   compared_step_ = -1;
   if (is_replica_check_due(worker_.step)) compare_replicas();
-  const int64_t every = job_.steps_between_checkpoints;
-  if (may_save &&
-      (requests_ != Requests() || (every > 0 && worker_.step / every > saved_step_ / every))) {
-    save();
-    if (std::exchange(requests_, {}).stop) program_.leave();
-  }
+  if (may_save && is_save_due()) save_and_obey_stop();
   worker_.journal.set_step(++worker_.step);
   worker_.journal.enter(Phase::compute);
   worker_.clock.switch_to(Activity::compute);

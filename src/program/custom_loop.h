@@ -36,6 +36,9 @@ class CustomLoop {
   // Every worker gives the whole of the same batch, and gets its loss. A checkpoint that is due is
   // taken first, if `may_save`.
   at::Tensor step(Loss loss, const Portion& batch, bool may_save);
+  // For a program whose own state is saved too, before it takes a batch: what it does between that
+  // and the step would be done twice after a checkpoint in the step.
+  void save_if_due();
   // Every worker gets the outputs for the whole batch.
   Tensors predict(const Tensors& inputs);
   void set_learning_rate(double rate) { optimizer_->set_learning_rate(rate); }
@@ -58,7 +61,9 @@ class CustomLoop {
  private:
   void refuse_unused_options(bool is_free_form) const;
   void compare_replicas();
+  bool is_save_due() const;
   void save();
+  void save_and_obey_stop();
   Descriptor save_result(bool with_checkpoint);
   double epoch_seconds() const { return earlier_seconds_ + Pace::seconds_since(epoch_began_); }
 

@@ -1,5 +1,7 @@
 """Which changes to a job make it another run, as told without training."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -31,6 +33,11 @@ def test_a_data_sets_columns_count_and_its_cache_does_not():
     assert _identity.describe({"data": data}) == first
     labels[5] = 1
     assert differences(first, _identity.describe({"data": data})) == {"data.columns"}
+
+
+def test_a_folder_may_move():
+    first, moved, other = (_identity.describe({"x": Path(x)}) for x in ("/a/x", "/b/x", "/a/y"))
+    assert first == moved != other
 
 
 def test_the_order_and_signs_of_a_losss_weights_count():

@@ -70,6 +70,23 @@ def test_all_of_a_scripts_state_comes_back(scripts):
     assert scripts.start(STATEFUL, "killed").finish().splitlines()[2] == str(found[2])
 
 
+def test_what_comes_before_the_step_call_is_not_done_twice(scripts):
+    job = scripts.start("""
+        abreast.start(out="run", checkpoint_every="3steps", **on(2))
+        model = nn.Linear(4, 2)
+        loop, seen = abreast.Loop(model, sgd(model)), []
+        for a, b in loop.batches([routed()] * 6):
+            seen.append(len(seen))
+            loop.step(functional.mse_loss, a, b)
+            if loop.steps == 5 and abreast.rank() == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), 9)
+        print(seen)
+        """)
+    assert job.finish().splitlines()[0] == str([*range(6)])
+    assert "from the checkpoint of step 3" in job.stderr
+
+
 ITERATORS = """
     import collections, itertools, pathlib
     out = sys.argv[1]

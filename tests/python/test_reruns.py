@@ -121,6 +121,7 @@ LOOP = """
     loop, criterion, weight = abreast.Loop(model, optimizer := sgd(model)), nn.{loss}(), {weight}
     loader = DataLoader(TensorDataset(x, {labels}), 6)
     every, args = {every}, argparse.Namespace(clip={clip}, options=dict(epochs={epochs}, bound=9))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, {gamma})
     def train(period, clip):
         for i, (a, b) in enumerate(loop.shares(loader)):
             optimizer.zero_grad()
@@ -139,7 +140,7 @@ LOOP = """
 def test_a_changed_loop_is_refused(scripts):
     def start(**changes):
         usual = {"loss": "MSELoss", "weight": 1, "labels": "y", "inputs": "a", "remark": ""}
-        usual |= {"clip": 5, "every": 1, "epochs": 1, "forces": False}
+        usual |= {"clip": 5, "every": 1, "gamma": 0.5, "epochs": 1, "forces": False}
         return scripts.start(LOOP.format(**usual | changes))
 
     start().finish()
@@ -149,6 +150,8 @@ def test_a_changed_loop_is_refused(scripts):
     (job := start(inputs="a.tanh()", clip=1, every=2)).finish(2)
     for difference in ("the body of the training loop", "args.clip is 5 there", "every is 1 there"):
         assert difference in job.stderr
+    (job := start(gamma=0.1)).finish(2)
+    assert "StepLR.gamma is 0.5 there" in job.stderr
     remark = "if i % 2: print(end=''); logging.info(i)  # harmless"
     assert start(epochs=2, remark=remark).finish().split()[0] == "8"
     assert start(epochs=3, weight=2, forces=True).finish().split()[0] == "12"
