@@ -1,18 +1,18 @@
 """What the check before training and the replicas' checksum cost, in a run of one minute."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from bench.modules import made_up
 from bench.runner import Bench
-from bench.workloads import resnet_file, rice_file
+from bench.workloads import resnet_file
 
 RUN_SECONDS = 60
 STEPS_BETWEEN_CHECKSUMS = 128
@@ -33,23 +33,31 @@ def seconds_in(owner: Any, method: str, work: Callable[[], object]) -> float:  #
     return sum(spent)
 
 
-def check_seconds(name: str, file: str) -> float:
+def check_seconds(name: str, is_keras: bool, resnet: str) -> float:
     """In a new process, as a user's first fit() is. A module is checked in a worker too."""
     import abreast
     from abreast._self_check import ModuleCheck
     from bench.peers.modules import MODULES, optimizer_for
 
     x, y = made_up(name, 8)
-    if not file:
+    if not is_keras:
         make, loss = MODULES[name]
         optimizer = optimizer_for(model := make())
         fit = partial(abreast.fit, model, x, y, loss=loss, optimizer=optimizer, devices="cpu:0")
         return 2 * seconds_in(ModuleCheck, "observe", fit)
+    os.environ["KERAS_BACKEND"] = "torch"
     import keras
 
     from abreast._keras_trainee import KerasTrainee
 
-    model = keras.saving.load_model(file)
+    if name == "Rice":
+        cells = [keras.layers.GRU(units, return_sequences=units < 128) for units in (32, 64, 128)]
+        head = [keras.layers.BatchNormalization(), keras.layers.Dense(1, "sigmoid")]
+        model, keras_loss = keras.Sequential([keras.Input((14, 1)), *cells, *head]), "mse"
+    else:
+        model = keras.saving.load_model(resnet, compile=False)
+        keras_loss = "sparse_categorical_crossentropy"
+    model.compile("adam", keras_loss)
     return seconds_in(KerasTrainee, "check", partial(abreast.fit, model, x, y, devices="cpu:0"))
 
 
@@ -82,7 +90,6 @@ def in_new_process(call: str) -> list[float]:
 
 
 def checks(bench: Bench) -> None:
-    files: dict[str, Path | str] = {"Rice": rice_file(bench, "GRU"), "ResNet": resnet_file(bench)}
     for name, batch, is_keras in [
         ("Rice", 256, True),
         ("ResNet", 128, True),
@@ -92,7 +99,7 @@ def checks(bench: Bench) -> None:
         costs = []
         for _ in range(bench.runs):
             (check,) = in_new_process(
-                f"[check_seconds({name!r}, {str(files[name]) if is_keras else ''!r})]"
+                f"[check_seconds({name!r}, {is_keras}, {str(resnet_file(bench))!r})]"
             )
             step, checksum = in_new_process(
                 f"checksum_seconds({name!r}, {batch}, {bench.devices(0, 1)!r})"
