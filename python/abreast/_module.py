@@ -156,9 +156,9 @@ class ModuleModel:
     def run(self, inputs: list[Tensor], training: bool) -> list[Tensor]:
         if training and self.is_stateful and self.repeats_steps is not False:
             self.rewind_step()
-        homes = [tensor.data for tensor in self.bound]
+        homes = [tensor.data for tensor in self.bound]  # none while it is traced
         outputs = self.call(inputs, training)
-        for weight, tensor, home in zip(self.weights.stored, self.bound, homes, strict=True):
+        for weight, tensor, home in zip(self.weights.stored, self.bound, homes, strict=False):
             bring_home(weight.name, tensor, home)
         return self.outputs.flatten(outputs, inputs[0].shape[0])
 
