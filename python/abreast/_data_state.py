@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from abreast import _values
 from abreast._objects import Holder, name_of
 from abreast._state import Changes, Place, State, is_small
@@ -16,7 +18,7 @@ def stamp(value: Any) -> Any:
         return _values.mark(value)
     if isinstance(value, tuple):
         return [stamp(item) for item in value]
-    is_counted = hasattr(value, "is_inference") and not value.is_inference()
+    is_counted = isinstance(value, Tensor) and not value.is_inference()
     return id(value), value._version if is_counted else 0
 
 
