@@ -195,6 +195,14 @@ class Clipped(torch.optim.SGD):
         super().step()
 
 
+def train_alone(model, optimizer, scheduler, x, y):
+    for inputs, labels in [*zip(x.split(16), y.split(16), strict=True)] * 2:
+        optimizer.zero_grad()
+        functional.mse_loss(model(inputs), labels).backward()
+        optimizer.step()
+        scheduler.step()
+
+
 @pytest.mark.parametrize("plan", [on(2, [0, 1]), on(2, [1, 2]) | {"micro_batches": 2}])
 def test_hooks_attributes_and_a_scheduler_go_and_come_back(tmp_path, plan):
     def make():
@@ -211,11 +219,7 @@ def test_hooks_attributes_and_a_scheduler_go_and_come_back(tmp_path, plan):
 
     x, y = torch.from_numpy(X), torch.from_numpy(Y)
     alone, optimizer, scheduler = make()
-    for inputs, labels in [*zip(x.split(16), y.split(16), strict=True)] * 2:
-        optimizer.zero_grad()
-        functional.mse_loss(alone(inputs), labels).backward()
-        optimizer.step()
-        scheduler.step()
+    train_alone(alone, optimizer, scheduler, x, y)
 
     model, own, own_scheduler = make()
     options = IN_ORDER | plan | {"loss": "mse_loss", "optimizer": own, "out": tmp_path}
@@ -288,11 +292,7 @@ def test_rebound_data_a_wrapping_optimizer_and_a_patched_step():
 
     x, y = torch.from_numpy(X), torch.from_numpy(Y)
     alone, optimizer, scheduler = make()
-    for inputs, labels in [*zip(x.split(16), y.split(16), strict=True)] * 2:
-        optimizer.zero_grad()
-        functional.mse_loss(alone(inputs), labels).backward()
-        optimizer.step()
-        scheduler.step()
+    train_alone(alone, optimizer, scheduler, x, y)
 
     model, own, _scheduler = make()
     options = IN_ORDER | on(2, [1, 3]) | {"scheduler_interval": "step"}
