@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Collection, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from abreast._native import engine
+from abreast._objects import names_in
 from abreast.errors import InputError
 
 LIVE = "abreast_object"  # in a record: which of the objects that the workers get it stands for
@@ -46,11 +47,6 @@ def is_code(record: Any, own: Collection[str]) -> bool:
 def home_of(value: Any) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return (name or "").partition(".")[0]
-
-
-def names_in(code: CodeType) -> set[str]:
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def calls_tensorflow(function: Any, seen: set[int]) -> bool:
