@@ -44,6 +44,7 @@ endif()
 
 include(cmake/LibTorch.cmake)
 include(cmake/Libraries.cmake)
+include(cmake/Targets.cmake)
 
 add_subdirectory(src)
 add_subdirectory(recipes)

@@ -12,7 +12,7 @@ set_property(TARGET abreast-worker abreast_library ${recipes}
 install(TARGETS abreast abreast-worker abreast_library ${recipes})
 install(DIRECTORY include/abreast TYPE INCLUDE)
 foreach(program abreast ${recipes})
-  install(FILES src/cli/completion.sh RENAME ${program}
+  install(FILES src/apps/cli/completion.sh RENAME ${program}
           DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 endforeach()
 

@@ -18,7 +18,8 @@ pkg_check_modules(libsodium REQUIRED IMPORTED_TARGET libsodium)
 pkg_check_modules(libxxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
+find_path(BOOST_INCLUDE_DIR boost/crc.hpp REQUIRED)
 find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_writer.hpp REQUIRED)
 find_path(UTF8_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
-# Headers only: src/comm/gloo.cpp says why.
+# Headers only: src/runtime/comm/gloo.cpp says why.
 find_path(GLOO_INCLUDE_DIR gloo/algorithm.h REQUIRED)

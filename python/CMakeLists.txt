@@ -4,9 +4,11 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter Development.Module)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/abreast)
 file(MAKE_DIRECTORY ${package})
 
-Python3_add_library(_engine MODULE WITH_SOABI
-  binding/models.cpp binding/module.cpp binding/supervisor.cpp binding/tensors.cpp binding/worker.cpp)
-target_link_libraries(_engine PRIVATE abreast_programs ${torch_root}/lib/libtorch_python.so)
+Python3_add_library(_engine MODULE WITH_SOABI)
+add_folders(_engine binding)
+# It includes PyTorch's own caster for tensors, which the other files replace.
+set_source_files_properties(binding/tensors.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_link_libraries(_engine PRIVATE abreast_frontends abreast_cli ${torch_root}/lib/libtorch_python.so)
 # Nothing here is hot, and bindings are slow to optimise.
 target_compile_options(_engine PRIVATE -O0)
 set_target_properties(_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

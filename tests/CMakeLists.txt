@@ -1,6 +1,6 @@
-# Three tiers: pure logic (core/), ranks as threads (engine/), and real processes with Keras as the
-# judge (python/). Tests of GPUs have the label "emulated" on the emulator's cards, and "gpu" on real
-# ones.
+# The folders here mirror those of src/. There are three tiers: pure logic (core-tests), ranks as
+# threads (comm-tests and engine-tests), and real processes with Keras and PyTorch as the reference
+# (pytest). Tests of GPUs have the label "emulated" on the emulator's cards, and "gpu" on real ones.
 
 find_package(GTest REQUIRED)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
@@ -16,21 +16,11 @@ else()
   message(STATUS "The emulator needs a LibTorch for CUDA 13, so its tests will be skipped")
 endif()
 
-add_executable(core-tests
-  core/arena_test.cpp
-  core/base_test.cpp
-  core/checkpoint_test.cpp
-  core/cluster_test.cpp
-  core/data_test.cpp
-  core/launchers_test.cpp
-  core/planner_test.cpp
-  core/recovery_test.cpp
-  core/report_test.cpp
-  core/roster_test.cpp
-  core/schedule_test.cpp
-  core/supervisor_test.cpp
-  core/watchdog_test.cpp)
-target_link_libraries(core-tests PRIVATE abreast_core GTest::gmock_main rapidcheck)
+file(GLOB_RECURSE core_tests CONFIGURE_DEPENDS base/*_test.cpp core/*_test.cpp agent/*_test.cpp)
+# The arena needs no LibTorch, though the rest of its library does.
+add_executable(core-tests ${core_tests}
+  runtime/memory/arena_test.cpp ${PROJECT_SOURCE_DIR}/src/runtime/memory/arena.cpp)
+target_link_libraries(core-tests PRIVATE abreast_agent GTest::gmock_main rapidcheck)
 target_compile_options(core-tests PRIVATE -O0)
 target_compile_definitions(core-tests PRIVATE ABREAST_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_precompile_headers(core-tests PRIVATE <filesystem> <fmt/format.h> <gmock/gmock.h>)
@@ -39,21 +29,21 @@ gtest_discover_tests(core-tests PROPERTIES TIMEOUT 60)
 if(ABREAST_SANITIZERS MATCHES fuzzer)
   add_executable(fuzz-parsers fuzz/parsers.cpp)
   target_link_libraries(fuzz-parsers PRIVATE
-    abreast_engine abreast_cli abreast_doctor OpenMP::OpenMP_CXX -fsanitize=fuzzer)
+    abreast_frontends abreast_cli abreast_doctor OpenMP::OpenMP_CXX -fsanitize=fuzzer)
 endif()
 
 add_executable(time-planner support/time_planner.cpp)
 target_link_libraries(time-planner PRIVATE abreast_core)
 
-add_executable(comm-tests engine/communicator_test.cpp)
-target_link_libraries(comm-tests PRIVATE abreast_comm GTest::gmock_main)
+add_executable(comm-tests runtime/comm/communicator_test.cpp)
+target_link_libraries(comm-tests PRIVATE abreast_runtime GTest::gmock_main)
 target_compile_options(comm-tests PRIVATE -O0)
 target_precompile_headers(comm-tests PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <gmock/gmock.h>)
 
-add_executable(engine-tests engine/executor_test.cpp engine/layers_test.cpp)
-target_link_libraries(engine-tests PRIVATE abreast_engine GTest::gmock_main)
+add_executable(engine-tests runtime/executor/executor_test.cpp train/layers/layers_test.cpp)
+target_link_libraries(engine-tests PRIVATE abreast_train GTest::gmock_main)
 target_compile_options(engine-tests PRIVATE -O0)
-set_source_files_properties(engine/layers_test.cpp PROPERTIES
+set_source_files_properties(train/layers/layers_test.cpp PROPERTIES
   COMPILE_DEFINITIONS ABREAST_LAYERS_PAGE="${PROJECT_SOURCE_DIR}/docs/layers.md")
 target_precompile_headers(engine-tests REUSE_FROM comm-tests)
 
@@ -72,14 +62,14 @@ foreach(name comm engine)
 endforeach()
 
 add_executable(apply-gradients support/apply_gradients.cpp)
-target_link_libraries(apply-gradients PRIVATE abreast_engine)
+target_link_libraries(apply-gradients PRIVATE abreast_train)
 
 add_executable(own-program support/own_program.cpp)
 target_link_libraries(own-program PRIVATE abreast::abreast)
 target_compile_options(own-program PRIVATE -O0)
 
 add_executable(time-all-reduce support/time_all_reduce.cpp)
-target_link_libraries(time-all-reduce PRIVATE abreast_engine GTest::gmock)
+target_link_libraries(time-all-reduce PRIVATE abreast_train GTest::gmock)
 target_compile_options(time-all-reduce PRIVATE -O0)
 target_precompile_headers(time-all-reduce REUSE_FROM comm-tests)
 
@@ -90,7 +80,7 @@ if(TARGET speech_recipe)
 endif()
 
 add_executable(faulty-worker support/faults.cpp support/faulty_worker.cpp)
-target_link_libraries(faulty-worker PRIVATE abreast_engine)
+target_link_libraries(faulty-worker PRIVATE abreast_worker)
 set_target_properties(faulty-worker PROPERTIES
   OUTPUT_NAME abreast-worker RUNTIME_OUTPUT_DIRECTORY faulty)
 add_custom_target(faulty-abreast ALL

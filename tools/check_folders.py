@@ -9,23 +9,41 @@ from pathlib import Path
 FOLDERS = {
     "base": False,
     "kernels": False,
-    "report": False,
-    "cluster": False,
-    "doctor": False,
-    "graph": False,
-    "plan": False,
-    "health": False,
-    "checkpoint": False,
-    "comm": True,
-    "model": True,
-    "keras": True,
-    "data": True,
-    "modules": True,
-    "worker": True,
-    "supervisor": False,
-    "api": False,
-    "cli": False,
-    "program": True,
+    "core/graph": False,
+    "core/report": False,
+    "core/hardware": False,
+    "core/plan": False,
+    "core/data": False,
+    "core/checkpoint": False,
+    "core/job": False,
+    "runtime/memory": True,
+    "runtime/device": True,
+    "runtime/comm": True,
+    "runtime/worker": True,
+    "runtime/executor": True,
+    "runtime/profiler": True,
+    "train/optim": True,
+    "train/layers": True,
+    "train/loss": True,
+    "train/modules": True,
+    "train/model": True,
+    "train/data": True,
+    "train/checkpoint": True,
+    "train/trainer": True,
+    "train/loops": True,
+    "frontends/common": True,
+    "frontends/keras": True,
+    "frontends/torch": True,
+    "frontends/cpp": True,
+    "agent/health": False,
+    "agent/cluster": False,
+    "agent/supervisor": False,
+    "agent/run": False,
+    "apps/doctor": False,
+    "apps/cli": False,
+    "apps/abreast": False,
+    "apps/worker": True,
+    "apps/program": True,
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
 LIBTORCH = ("ATen/", "c10/", "torch/")
@@ -44,12 +62,12 @@ def reaches_libtorch(root: Path, header: str, seen: set[str]) -> bool:
 def faults(root: Path) -> Iterator[str]:
     order = list(FOLDERS)
     for file in sorted([*root.rglob("*.h"), *root.rglob("*.cpp")]):
-        folder = file.relative_to(root).parts[0]
+        folder = str(file.parent.relative_to(root))
         if folder not in FOLDERS:
             yield f"{file}: {folder} is not in the list of folders"
             continue
         for bracket, header in INCLUDE.findall(file.read_text()):
-            target = header.split("/")[0]
+            target = str(Path(header).parent)
             ours = bracket == '"' or target in FOLDERS
             if ours and target not in order[: order.index(folder) + 1]:
                 yield f"{file}: {folder} may not include {header}"

@@ -3,18 +3,25 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CLANG_FORMAT = os.environ.get("CLANG_FORMAT", "clang-format-22")
+BUILD = ROOT / "build"
+CLANG_FORMAT =  os.environ.get("CLANG_FORMAT", "clang-format-22")
 CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
+INCLUDED_SOURCE = re.compile(r'^#include "(.*\.cpp)"$', re.MULTILINE)
+# A kernel includes itself, so it cannot be joined to another.
+APART = {ROOT / "src" / "kernels"}
 
 
-def flags_for_clang(command: str) -> list[str]:
+def flags_for_clang(command: str) -> tuple[str, ...]:
     """A compile command's flags, less GCC's precompiled header and OpenMP."""
     words = iter(shlex.split(command)[1:])
     flags = []
@@ -23,18 +30,62 @@ def flags_for_clang(command: str) -> list[str]:
             next(words)
         elif word not in ("-fopenmp", "-Winvalid-pch"):
             flags.append(word)
+    return tuple(flags)
+
+
+def compile_flags() -> dict[Path, tuple[str, ...]]:
+    """The flags of each source file, including those that the build compiles as part of a unit."""
+    flags = {}
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        unit = Path(entry["file"])
+        files = INCLUDED_SOURCE.findall(unit.read_text()) if unit.suffix == ".cxx" else [unit]
+        flags |= {Path(file): flags_for_clang(entry["command"]) for file in files}
     return flags
 
 
-def tidy(file: Path, flags: list[str]) -> bool:
+def concatenate(files: list[Path]) -> tuple[str, list[str]]:
+    """The files as one text, and the place that each of its lines comes from."""
+    lines, places = [], []
+    included: set[str] = set()
+    for file in files:
+        own = file.read_text().splitlines()
+        lines += ["" if line in included else line for line in own]
+        places += [f"{file}:{number}" for number in range(1, len(own) + 1)]
+        included |= {line for line in own if line.startswith("#include")}
+    return "\n".join(lines) + "\n", places
+
+
+def tidy(files: list[Path], flags: tuple[str, ...]) -> bool:
+    """Lints files of one folder as one text, since most of the time goes in their headers.
+
+    A unit that only included them would not do, because some checks look at the main file alone.
+    """
+    text, places = concatenate(files)
     # One instruction set is enough to lint a kernel, which is otherwise read once for each.
     # libstdc++ 12's own stable_sort calls a deprecated function; GCC still checks our calls.
-    extra = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-deprecated-declarations"]
-    command = [CLANG_TIDY, "--quiet", str(file), "--", *flags, *extra]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    extra = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-deprecated-declarations", f"-I{files[0].parent}"]
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp", dir=BUILD) as unit:
+        print(text, end="", file=unit, flush=True)
+        main = unit.name if len(files) > 1 else str(files[0])
+        command = [CLANG_TIDY, "--quiet", main, "--", *flags, *extra]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        print(result.stdout or result.stderr, flush=True)
+        place = re.compile(re.escape(unit.name) + r":(\d+)")
+        report = result.stdout or result.stderr
+        print(place.sub(lambda match: places[int(match[1]) - 1], report), flush=True)
     return result.returncode == 0
+
+
+def units_of(sources: list[Path]) -> list[tuple[list[Path], tuple[str, ...]]]:
+    """Groups the files that may be linted together, with the largest group first."""
+    flags = compile_flags()
+    # The examples, and a file that stands in for another in some builds, compile as the library.
+    usual = flags[ROOT / "src" / "apps" / "program" / "trainer.cpp"]
+    units = defaultdict(list)
+    for file in sources:
+        is_apart = file not in flags or file.parent in APART or "int main(" in file.read_text()
+        units[file if is_apart else file.parent, flags.get(file, usual)].append(file)
+    return sorted(((files, key[1]) for key, files in units.items()), key=lambda x: -len(x[0]))
 
 
 def main() -> int:
@@ -54,15 +105,10 @@ def main() -> int:
     if arguments.reformat:
         return status
 
-    database = json.loads((ROOT / "build" / "compile_commands.json").read_text())
-    flags = {Path(entry["file"]): flags_for_clang(entry["command"]) for entry in database}
-    # A file that stands in for another in some builds compiles as the library does. So
-    # do the examples.
-    neighbours = flags[ROOT / "src" / "program" / "model.cpp"]
-    sources = [file for file in files if file.suffix == ".cpp"]
+    units = units_of([file for file in files if file.suffix == ".cpp"])
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        clean = list(pool.map(lambda file: tidy(file, flags.get(file, neighbours)), sources))
-    print(f"clang-tidy: {sum(clean)} of {len(clean)} files are clean")
+        clean = list(pool.map(lambda unit: tidy(*unit), units))
+    print(f"clang-tidy: {sum(clean)} of {len(clean)} units are clean")
     return 0 if status == 0 and all(clean) else 1
 
 

@@ -98,7 +98,7 @@ class Job:
         self.request.own.has_data = self.cargo.data is not None
         batch = _samples.first_batch(cargo.data, self.arrays) if self.trainee.layers else None
         self.trainee.send(self.request, cargo, folder, batch)
-        self.request.own.has_code = not self.cargo.is_empty()
+        self.request.has_code = not self.cargo.is_empty()
 
     def take_data(self, x: Any, y: Any, options: dict[str, Any]) -> dict[str, str]:
         """Returns what tells a data set that is code from another."""
@@ -251,7 +251,7 @@ def train(job: Job) -> Report | None:
         Path(job.request.out),
     )
     hooks = Callbacks(job.callbacks, trainee, draft, out)
-    request.own.reviews = hooks.reviews()
+    request.callback_level = hooks.reviews()
     rank, tasks = request.task_among_hosts()
     began = {file: file.stat().st_mtime_ns for file in out.glob("model.*")}
     try:

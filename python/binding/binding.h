@@ -4,9 +4,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "model/operation.h"
+#include "runtime/executor/operation.h"
 
-namespace abreast::python {
+namespace abreast::engine::python {
 
 namespace py = pybind11;
 
@@ -39,7 +39,7 @@ void bind_supervisor(py::module_& module);
 void bind_models(py::module_& module);
 void bind_worker(py::module_& module);
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python
 
 // PyTorch's own caster comes with a header that takes far longer to compile.
 template <>
@@ -47,9 +47,9 @@ struct pybind11::detail::type_caster<at::Tensor> {
   PYBIND11_TYPE_CASTER(at::Tensor, const_name("torch.Tensor"));
 
   bool load(handle object, bool /*converts*/) {
-    return abreast::python::from_python(object, value);
+    return abreast::engine::python::from_python(object, value);
   }
   static handle cast(const at::Tensor& tensor, return_value_policy /*policy*/, handle /*parent*/) {
-    return abreast::python::to_python(tensor);
+    return abreast::engine::python::to_python(tensor);
   }
 };

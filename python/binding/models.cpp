@@ -2,17 +2,17 @@
 
 #include "models.h"
 
-#include "model/elements.h"
-#include "modules/sharing.h"
-#include "program/custom_loop.h"
-#include "worker/keras_trial.h"
+#include "frontends/keras/trial.h"
+#include "runtime/executor/elements.h"
+#include "train/loops/user_loop.h"
+#include "train/modules/replica_context.h"
 
-namespace abreast::python {
+namespace abreast::engine::python {
 namespace {
 
 using Names = std::vector<std::string>;
 using Ids = std::vector<int>;
-using PythonFlow = std::pair<ValueId, std::optional<ValueId>>;
+using PythonValue = std::pair<ValueId, std::optional<ValueId>>;
 
 void bind_graph(py::module_& module) {
   py::enum_<Parameter::Role>(module, "Role")
@@ -33,10 +33,10 @@ void bind_graph(py::module_& module) {
                  {.name = name, .shape = shape, .role = role, .is_buffer = is_buffer});
            })
       .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe,
-                          const decltype(OwnNode::bind)& bind, const decltype(OwnNode::run)& run,
+                          const decltype(UserNode::bind)& bind, const decltype(UserNode::run)& run,
                           const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
                           const Tensors& example_outputs, bool normalizes, bool is_stateful) {
-        return add_own_node(
+        return add_user_node(
             graph, {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
                     example_inputs, example_outputs, used_parameters(), normalizes, is_stateful});
       });
@@ -45,53 +45,26 @@ void bind_graph(py::module_& module) {
 
 using Adopt = std::function<void(const Tensors& values, const Tensors& gradients)>;
 
-OwnModel make_model(const std::string& name, const Graph& graph, const Names& layers,
-                    const std::vector<std::pair<std::string, bool>>& outputs,
-                    const std::vector<std::pair<std::string, std::string>>& placement,
-                    const std::function<Graph()>& trace,
-                    const std::function<void(ParameterId, const at::Tensor&)>& initialize,
-                    const Adopt& adopt, const decltype(OwnModel::other_tensors)& other_tensors,
-                    const std::function<void()>& run_gradient_hooks,
-                    const std::function<std::string()>& settings) {
-  OwnModel model{.name = name,
-                 .trace = guarded(trace),
-                 .other_tensors = guarded(other_tensors),
-                 .run_gradient_hooks = guarded(run_gradient_hooks),
-                 .settings = guarded(settings)};
-  std::tie(model.architecture.graph, model.architecture.layers) = std::tie(graph, layers);
-  for (const auto& [output, gives_logits] : outputs) {
-    model.architecture.outputs.push_back(
-        {output, output, {graph.outputs.at(model.gives_logits.size())}});
-    model.gives_logits.push_back(gives_logits);
-  }
-  for (const auto& [layer, device] : placement) model.placement.push_back({layer, device});
-  model.initialize = [fill = guarded(initialize)](ParameterId id, const at::Tensor& value) {
-    fill(id, value.variable_data());
-    return true;
-  };
-  model.adopt = [adopt = guarded(adopt),
-                 count = std::ssize(graph.parameters)](const ParameterStore& store) {
-    const auto own = [](const at::Tensor& view) {
-      return view.defined() ? view.variable_data() : view;
-    };
-    Tensors values;
-    Tensors gradients;
-    for (ParameterId id = 0; id < count; ++id) {
-      values.push_back(own(store.value(id)));
-      gradients.push_back(own(store.gradient(id)));
-    }
-    adopt(values, gradients);
-    *used_parameters() = {.store = &store, .count = static_cast<size_t>(count)};
-  };
-  return model;
+UserModel make_model(const std::string& name, const Graph& graph, const Names& layers,
+                     const std::vector<std::pair<std::string, bool>>& outputs,
+                     const std::vector<std::pair<std::string, std::string>>& placement,
+                     const std::function<Graph()>& trace,
+                     const std::function<void(ParameterId, const at::Tensor&)>& initialize,
+                     const Adopt& adopt, const decltype(UserModel::other_tensors)& other_tensors,
+                     const std::function<void()>& run_gradient_hooks,
+                     const std::function<std::string()>& settings) {
+  return model_of(
+      {name, graph, layers, outputs, placement, guarded(trace), guarded(initialize), guarded(adopt),
+       guarded(other_tensors), guarded(run_gradient_hooks), guarded(settings)},
+      used_parameters());
 }
 
-std::shared_ptr<OwnOptimizer> make_optimizer(
+std::shared_ptr<UserOptimizer> make_optimizer(
     int state_copies, const std::function<void(double, const Ids& unused)>& step,
     const std::function<std::string(ParameterId)>& save,
     const std::function<void(ParameterId, const py::bytes&)>& load) {
-  const auto optimizer = std::make_shared<OwnOptimizer>(
-      OwnOptimizer{.state_copies = state_copies, .save = guarded(save)});
+  const auto optimizer = std::make_shared<UserOptimizer>(
+      UserOptimizer{.state_copies = state_copies, .save = guarded(save)});
   optimizer->step = [step = guarded(step)](double rate) {
     step(rate, unused_parameters(ProgramWorker::join()->worker(), *used_parameters()));
   };
@@ -110,7 +83,7 @@ Source by_sample(int64_t size,
     std::vector<uint64_t> seeds(request.samples.size());
     std::ranges::transform(request.samples, seeds.begin(),
                            [&](int64_t index) { return request.random.bits(index); });
-    return portion_of(fetch(request.samples, seeds));
+    return batch_of(fetch(request.samples, seeds));
   };
   return source;
 }
@@ -119,21 +92,20 @@ Source by_batch(int64_t batches, const std::function<PythonBatch(int64_t, int64_
   Source source{.batches = batches};
   source.batch = [batch = guarded(batch), checked = std::make_shared<int64_t>(-1)](int64_t epoch,
                                                                                    int64_t index) {
-    Portion portion = portion_of(batch(epoch, index));
+    Batch whole = batch_of(batch(epoch, index));
     // Once in an epoch is enough to find a shuffle that each worker has seeded for itself.
     if (std::exchange(*checked, epoch) != epoch)
-      ProgramWorker::join()->roll_call(ProgramWorker::Errand::step, {},
-                                       fingerprint(portion.inputs.front()));
-    return portion;
+      ProgramWorker::join()->desync_check(SyncPoint::step, {}, fingerprint(whole.inputs.front()));
+    return whole;
   };
   return source;
 }
 
 using AddedLayer =
-    std::tuple<std::vector<PythonFlow>, std::vector<std::pair<ParameterId, std::string>>, Ids>;
+    std::tuple<std::vector<PythonValue>, std::vector<std::pair<ParameterId, std::string>>, Ids>;
 using AddLayer = std::function<AddedLayer(
     Graph*, const std::string& record, const std::string& call, const std::string& name,
-    const std::string& scope, bool trainable, const std::vector<PythonFlow>&)>;
+    const std::string& scope, bool trainable, const std::vector<PythonValue>&)>;
 using Values = std::function<at::Tensor(const at::Tensor& labels, const at::Tensor& output)>;
 
 keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>& takes,
@@ -142,7 +114,7 @@ keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>
   keras::CustomCode code{guarded(takes)};
   code.add_layer = [add = guarded(add_layer)](Graph& graph, const std::string& record,
                                               const std::string& call, const LayerUse& use) {
-    std::vector<PythonFlow> inputs;
+    std::vector<PythonValue> inputs;
     inputs.reserve(use.inputs.size());
     for (const auto& [value, mask] : use.inputs) inputs.emplace_back(value, mask);
     const auto [outputs, weights, penalties] =
@@ -172,15 +144,15 @@ ObjectState make_object_state(const std::function<std::string()>& save,
 auto keras_trial(const std::string& path, const std::optional<std::string>& loss,
                  const std::optional<std::string>& optimizer, const Names& undecayed,
                  const std::optional<keras::CustomCode>& custom, const PythonBatch& batch) {
-  keras::Overrides overrides{.optimizer = optimizer, .undecayed = undecayed};
+  ModelConfig config{.optimizer = optimizer, .undecayed = undecayed};
   if (loss) {
-    overrides.losses = {*loss};
-    overrides.loss_weights = {"1"};
+    config.losses = {*loss};
+    config.loss_weights = {"1"};
   }
-  overrides.metrics.emplace();
-  const keras::ArchiveFile file = keras::unpack_archive(path);
+  config.metrics.emplace();
+  const OpenModelFile file = open_model_file(path);
   const KerasTrial trial =
-      run_keras_trial(file.source, overrides, custom ? &*custom : nullptr, portion_of(batch));
+      run_keras_trial(file.source, config, custom ? &*custom : nullptr, batch_of(batch));
   return std::tuple(trial.loss, trial.gradients, trial.updated);
 }
 
@@ -191,26 +163,26 @@ const std::shared_ptr<UsedParameters>& used_parameters() {
   return used;
 }
 
-decltype(OwnScore::measure) measuring(const PythonLoss& loss) {
+decltype(UserMetric::measure) measuring(const PythonLoss& loss) {
   return [loss = guarded(loss)](const Tensors& outputs, const Tensors& labels) {
-    const SharingScope scope({});
+    const ReplicaScope scope({});
     const auto [value, count, is_sum] = loss(outputs, labels);
-    return count.defined() ? Measured{value, count}
+    return count.defined() ? SumAndCount{value, count}
                            : measure_loss(value, outputs.front().size(0), is_sum);
   };
 }
 
-Portion portion_of(const PythonBatch& batch) {
+Batch batch_of(const PythonBatch& batch) {
   const auto& [inputs, labels, weights] = batch;
-  Portion portion{inputs, {labels, weights}};
-  size_of(portion);
-  return portion;
+  Batch checked{inputs, {labels, weights}};
+  size_of(checked);
+  return checked;
 }
 
 void bind_models(py::module_& module) {
   bind_graph(module);
-  py::class_<OwnModel>(module, "Model").def(py::init(&make_model));
-  py::class_<OwnOptimizer, std::shared_ptr<OwnOptimizer>>(module, "Optimizer")
+  py::class_<UserModel>(module, "Model").def(py::init(&make_model));
+  py::class_<UserOptimizer, std::shared_ptr<UserOptimizer>>(module, "Optimizer")
       .def(py::init(&make_optimizer));
   py::class_<Source>(module, "Source")
       .def_static("by_sample", by_sample)
@@ -228,4 +200,4 @@ void bind_models(py::module_& module) {
       Released());
 }
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python

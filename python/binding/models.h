@@ -1,10 +1,9 @@
 #pragma once
 
 #include "binding.h"
-#include "modules/own_function.h"
-#include "worker/own_code.h"
+#include "frontends/torch/module.h"
 
-namespace abreast::python {
+namespace abreast::engine::python {
 
 // A worker has one model, whose nodes all note their parameters here.
 const std::shared_ptr<UsedParameters>& used_parameters();
@@ -12,10 +11,10 @@ const std::shared_ptr<UsedParameters>& used_parameters();
 // A loss gives its value, a count if that is a total, and whether it is a plain sum.
 using PythonLoss =
     std::function<std::tuple<at::Tensor, at::Tensor, bool>(const Tensors&, const Tensors&)>;
-decltype(OwnScore::measure) measuring(const PythonLoss& loss);
+decltype(UserMetric::measure) measuring(const PythonLoss& loss);
 
 // Inputs, labels and weights.
 using PythonBatch = std::tuple<Tensors, Tensors, Tensors>;
-Portion portion_of(const PythonBatch& batch);
+Batch batch_of(const PythonBatch& batch);
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python

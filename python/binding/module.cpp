@@ -1,13 +1,13 @@
 // abreast._engine, and the errors that cross it. python/abreast/_engine.pyi lists what it has.
 
-#include "api/outer_options.h"
+#include "agent/run/outer_options.h"
+#include "agent/supervisor/signals.h"
 #include "binding.h"
-#include "comm/gpu_errors.h"
-#include "program/program_worker.h"
-#include "supervisor/signals.h"
-#include "worker/arena.h"
+#include "runtime/device/gpu_errors.h"
+#include "runtime/memory/arena.h"
+#include "train/loops/program_worker.h"
 
-namespace abreast::python {
+namespace abreast::engine::python {
 namespace {
 
 py::object errors(const char* function) {
@@ -65,11 +65,11 @@ void bind_errors(py::module_& module) {
   });
 }
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python
 
 PYBIND11_MODULE(_engine, module) {
-  abreast::python::bind_errors(module);
-  abreast::python::bind_supervisor(module);
-  abreast::python::bind_models(module);
-  abreast::python::bind_worker(module);
+  abreast::engine::python::bind_errors(module);
+  abreast::engine::python::bind_supervisor(module);
+  abreast::engine::python::bind_models(module);
+  abreast::engine::python::bind_worker(module);
 }

@@ -1,16 +1,16 @@
 // What the user's own process calls: options, and whole jobs.
 
-#include "api/commands.h"
+#include "agent/run/commands.h"
+#include "agent/supervisor/signals.h"
+#include "apps/cli/perform.h"
 #include "base/digest.h"
 #include "base/text.h"
 #include "binding.h"
-#include "cli/perform.h"
-#include "model/layer_registry.h"
-#include "report/files.h"
-#include "report/table.h"
-#include "supervisor/signals.h"
+#include "core/report/files.h"
+#include "core/report/table.h"
+#include "train/layers/layer_registry.h"
 
-namespace abreast::python {
+namespace abreast::engine::python {
 namespace {
 
 using Given = std::vector<std::pair<std::string, std::vector<std::string>>>;
@@ -35,14 +35,14 @@ struct Request {
   Request(Task task, const Given& given)
       : task(task), options(read_options(options_for(task), given)) {
     apply_outer_options(task, options);
-    options.own.reviews = Reviews::when_stopped;
+    options.job.training.callback_level = CallbackLevel::when_stopped;
   }
 };
 
 // Returns JSON, or nothing where the commands do.
 std::optional<std::string> perform(const Request& request, const Environment& environment) {
   if (request.task == Task::plan) {
-    const std::optional<Planned> planned = plan(request.options, environment);
+    const std::optional<PlanReport> planned = plan(request.options, environment);
     if (planned) environment.console.say(trim(planned->explanation_text));
     return planned ? std::optional(planned->explanation_json) : std::nullopt;
   }
@@ -54,17 +54,17 @@ std::optional<std::string> perform(const Request& request, const Environment& en
   return report_json(*report);
 }
 
-std::optional<std::string> run(const Request& request,
-                               const std::vector<std::string>& worker_command,
-                               const std::function<Reply(const Review&)>& reviewer,
-                               int review_file) {
+std::optional<std::string> run(
+    const Request& request, const std::vector<std::string>& worker_command,
+    const std::function<CallbackReply(const CallbackRequest&)>& callback_handler,
+    int callback_file) {
   SignalWatch::spare_process();
   Console console(stderr);
   try {
     return perform(request, {.worker_command = worker_command,
                              .console = console,
-                             .reviewer = guarded(reviewer),
-                             .review_file = review_file});
+                             .callback_handler = guarded(callback_handler),
+                             .callback_file = callback_file});
   } catch (const Error& error) {
     console.clear();
     note_outer_status(static_cast<int>(error.failure()));
@@ -72,34 +72,34 @@ std::optional<std::string> run(const Request& request,
   }
 }
 
-void bind_reviews(py::module_& module) {
-  py::enum_<Reviews>(module, "Reviews")
-      .value("when_stopped", Reviews::when_stopped)
-      .value("each_epoch", Reviews::each_epoch)
-      .value("each_step", Reviews::each_step);
-  py::class_<Review>(module, "Review")
+void bind_callbacks(py::module_& module) {
+  py::enum_<CallbackLevel>(module, "Reviews")
+      .value("when_stopped", CallbackLevel::when_stopped)
+      .value("each_epoch", CallbackLevel::each_epoch)
+      .value("each_step", CallbackLevel::each_step);
+  py::class_<CallbackRequest>(module, "Review")
       .def_property_readonly(
           "kind",
-          [](const Review& review) {
+          [](const CallbackRequest& review) {
             return std::array{"begin", "step", "epoch", "end", "stopped", "checkpoint"}.at(
                 static_cast<size_t>(review.kind));
           })
-      .def_readonly("step", &Review::step)
-      .def_readonly("steps_per_epoch", &Review::steps_per_epoch)
-      .def_readonly("last_step", &Review::last_step)
-      .def_readonly("learning_rate", &Review::learning_rate)
-      .def_readonly("scores", &Review::scores)
-      .def_readonly("has_weights", &Review::has_weights)
-      .def_property_readonly("objects",
-                             [](const Review& review) { return py::bytes(review.objects); });
-  py::class_<Reply>(module, "Reply")
+      .def_readonly("step", &CallbackRequest::step)
+      .def_readonly("steps_per_epoch", &CallbackRequest::steps_per_epoch)
+      .def_readonly("last_step", &CallbackRequest::last_step)
+      .def_readonly("learning_rate", &CallbackRequest::learning_rate)
+      .def_readonly("scores", &CallbackRequest::scores)
+      .def_readonly("has_weights", &CallbackRequest::has_weights)
+      .def_property_readonly(
+          "objects", [](const CallbackRequest& review) { return py::bytes(review.objects); });
+  py::class_<CallbackReply>(module, "Reply")
       .def(py::init())
-      .def_readwrite("stops", &Reply::stops)
-      .def_readwrite("learning_rate", &Reply::learning_rate)
-      .def_readwrite("weights_step", &Reply::weights_step)
-      .def_readwrite("file_bytes", &Reply::file_bytes)
-      .def_readwrite("objects", &Reply::objects)
-      .def_readwrite("optimizer", &Reply::optimizer);
+      .def_readwrite("stops", &CallbackReply::stops)
+      .def_readwrite("learning_rate", &CallbackReply::learning_rate)
+      .def_readwrite("weights_step", &CallbackReply::weights_step)
+      .def_readwrite("file_bytes", &CallbackReply::file_bytes)
+      .def_readwrite("objects", &CallbackReply::objects)
+      .def_readwrite("optimizer", &CallbackReply::optimizer);
 }
 
 void bind_identity(py::module_& module) {
@@ -117,28 +117,26 @@ void bind_identity(py::module_& module) {
 }  // namespace
 
 void bind_supervisor(py::module_& module) {
-  bind_reviews(module);
+  bind_callbacks(module);
   bind_identity(module);
   py::enum_<Task>(module, "Task")
       .value("train", Task::train)
       .value("evaluate", Task::evaluate)
       .value("predict", Task::predict)
       .value("plan", Task::plan);
-  py::class_<OwnParts>(module, "OwnParts")
-      .def_readwrite("has_code", &OwnParts::has_code)
-      .def_readwrite("has_model", &OwnParts::has_model)
-      .def_readwrite("has_data", &OwnParts::has_data)
-      .def_readwrite("is_out_temporary", &OwnParts::is_out_temporary)
-      .def_readwrite("model_name", &OwnParts::model_name)
-      .def_readwrite("facts", &OwnParts::facts)
-      .def_readwrite("details", &OwnParts::details)
-      .def_readwrite("forces_resume", &OwnParts::forces_resume)
-      .def_readwrite("stream", &OwnParts::stream)
-      .def_readwrite("reviews", &OwnParts::reviews);
+  py::class_<UserParts>(module, "OwnParts")
+      .def_readwrite("has_model", &UserParts::has_model)
+      .def_readwrite("has_data", &UserParts::has_data)
+      .def_readwrite("is_out_temporary", &UserParts::is_out_temporary)
+      .def_readwrite("model_name", &UserParts::model_name)
+      .def_readwrite("facts", &UserParts::facts)
+      .def_readwrite("details", &UserParts::details)
+      .def_readwrite("forces_resume", &UserParts::forces_resume)
+      .def_readwrite("stream", &UserParts::stream);
   py::class_<Request>(module, "Request")
       .def(py::init<Task, const Given&>())
       .def_property_readonly("own",
-                             [](Request& request) -> OwnParts& { return request.options.own; })
+                             [](Request& request) -> UserParts& { return request.options.user; })
       .def_property(
           "model", [](const Request& r) { return r.options.model; },
           [](Request& r, const std::string& path) { r.options.model = path; })
@@ -146,13 +144,20 @@ void bind_supervisor(py::module_& module) {
           "out", [](const Request& r) { return r.options.out; },
           [](Request& r, const std::string& path) { r.options.out = path; })
       .def_property(
-          "undecayed", [](const Request& r) { return r.options.overrides.undecayed; },
+          "undecayed", [](const Request& r) { return r.options.job.model.undecayed; },
           [](Request& r, const std::vector<std::string>& paths) {
-            r.options.overrides.undecayed = paths;
+            r.options.job.model.undecayed = paths;
           })
+      .def_property(
+          "has_code", [](const Request& r) { return r.options.job.has_user_code; },
+          [](Request& r, bool has_code) { r.options.job.has_user_code = has_code; })
+      .def_property(
+          "callback_level", [](const Request& r) { return r.options.job.training.callback_level; },
+          [](Request& r, CallbackLevel level) { r.options.job.training.callback_level = level; })
       .def("place_first",
            [](Request& request, const std::string& layer, const std::string& device) {
-             request.options.place.insert(request.options.place.begin(), {layer, device});
+             request.options.job.devices.placement.insert(
+                 request.options.job.devices.placement.begin(), {layer, device});
            })
       .def("task_among_hosts",
            [](const Request& request) {
@@ -172,4 +177,4 @@ void bind_supervisor(py::module_& module) {
   module.def("is_built_in", is_built_in);
 }
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python

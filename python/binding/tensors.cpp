@@ -1,7 +1,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 // As in binding.h, which cannot be included beside PyTorch's caster.
-namespace abreast::python {
+namespace abreast::engine::python {
 
 bool from_python(pybind11::handle object, at::Tensor& tensor) {
   if (!object.is_none() && !THPVariable_Check(object.ptr())) return false;
@@ -13,4 +13,4 @@ pybind11::handle to_python(const at::Tensor& tensor) {
   return THPVariable_Wrap(tensor);
 }
 
-}  // namespace abreast::python
+}  // namespace abreast::engine::python

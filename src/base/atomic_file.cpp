@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 Error cannot_write(const Path& path) {
@@ -53,4 +53,4 @@ void write_file(const Path& path, std::string_view bytes) {
   file.commit();
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 // A file that appears under its name whole, or not at all. Creating it early finds an unwritable
 // place before any work is done.
@@ -27,4 +27,4 @@ class AtomicFile {
 
 void write_file(const Path& path, std::string_view bytes);
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <utility>
 
-namespace abreast {
+namespace abreast::engine {
 
 using Seconds = std::chrono::duration<double>;
 
@@ -25,4 +25,4 @@ class WakeClock {
   Seconds awake_{0};
 };
 
-}  // namespace abreast
+}  // namespace abreast::engine

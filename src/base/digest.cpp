@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/file.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 std::string hexadecimal(XXH128_hash_t hash) {
@@ -35,4 +35,4 @@ std::string digest_file(int descriptor, std::string_view name, int64_t offset,
   return hexadecimal(XXH3_128bits_digest(state.get()));
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

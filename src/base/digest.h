@@ -1,6 +1,7 @@
 #pragma once
 
-// XXH3 in 128 bits, as `xxh128sum` prints it. It finds damage and mix-ups, and stops no forger.
+// XXH3 in 128 bits, as `xxh128sum` prints it. It detects damage and mix-ups, but is not
+// cryptographic.
 
 #include <functional>
 #include <string>
@@ -8,7 +9,7 @@
 
 #include "base/shape.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 std::string digest(std::string_view bytes);
 
@@ -16,4 +17,4 @@ std::string digest(std::string_view bytes);
 std::string digest_file(int descriptor, std::string_view name, int64_t offset = 0,
                         const std::function<void(Range)>& after_block = {});
 
-}  // namespace abreast
+}  // namespace abreast::engine

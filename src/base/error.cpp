@@ -4,7 +4,7 @@
 #include <exception>
 #include <system_error>
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 thread_local std::exception_ptr remembered;
@@ -27,4 +27,4 @@ std::string errno_text() {
   return std::generic_category().message(errno);
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

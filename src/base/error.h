@@ -8,7 +8,7 @@
 #include <string_view>
 #include <utility>
 
-namespace abreast {
+namespace abreast::engine {
 
 // Why a job failed. The values are the program's exit statuses.
 enum class Failure {
@@ -65,4 +65,4 @@ T check_system(T result, const char* call) {
   return result;
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

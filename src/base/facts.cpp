@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 std::string value_of(const Facts& facts, const std::string& name) {
@@ -32,4 +32,4 @@ std::string describe_differences(const Facts& ours, const std::string& here, con
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

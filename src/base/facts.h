@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace abreast {
+namespace abreast::engine {
 
 // What makes two jobs the same one: fingerprints of files, and options, by name.
 using Facts = std::map<std::string, std::string>;
@@ -16,4 +16,4 @@ std::vector<std::string> differing(const Facts& ours, const Facts& theirs);
 std::string describe_differences(const Facts& ours, const std::string& here, const Facts& theirs,
                                  const std::string& there);
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 Error Field::error(const std::string& problem) const {
   return bad_input("{}: {}", file_, path_.empty() ? problem : path_.substr(1) + " " + problem);
@@ -100,4 +100,4 @@ double Field::positive() const {
   return amount();
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

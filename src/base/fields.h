@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/json.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 // A value in one of our own JSON files, which people may write or edit. Every error names the file
 // and the path to the value. The JSON must outlive it.
@@ -45,4 +45,4 @@ class Field {
   std::string path_;
 };
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 struct stat status_of(int descriptor) {
@@ -163,4 +163,4 @@ Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

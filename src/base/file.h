@@ -10,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-namespace abreast {
+namespace abreast::engine {
 
 using Path = std::filesystem::path;
 
@@ -101,4 +101,4 @@ class Mapping {
   size_t size_ = 0;
 };
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -5,16 +5,21 @@
 
 #include <array>
 #include <cerrno>
-#include <cstring>
+
+#include <protozero/pbf_reader.hpp>
+#include <protozero/pbf_writer.hpp>
 
 #include "base/error.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
+constexpr protozero::pbf_tag_type kFrameField = 1;
+
 std::string framed(std::string_view bytes) {
-  const uint64_t size = bytes.size();
-  return std::string(reinterpret_cast<const char*>(&size), sizeof size).append(bytes);
+  std::string frame;
+  protozero::pbf_writer(frame).add_bytes(kFrameField, bytes.data(), bytes.size());
+  return frame;
 }
 
 bool would_wait() {
@@ -37,7 +42,7 @@ void FrameStream::send(std::string_view bytes) {
   flush();
 }
 
-// A peer that has gone may have left last words, so only reading closes the stream.
+// A peer that has gone may have left messages to read, so only reading closes the stream.
 void FrameStream::flush() {
   if (unsent_.empty()) return;
   const ssize_t sent =
@@ -61,18 +66,27 @@ bool FrameStream::pump() {
 }
 
 std::optional<std::string> FrameStream::next() {
-  uint64_t size = 0;
-  const std::string_view left = std::string_view(unread_).substr(taken_);
-  if (left.size() < sizeof size) return std::nullopt;
-  std::memcpy(&size, left.data(), sizeof size);
-  if (size > most_bytes_) close();
-  if (size > most_bytes_ || left.size() - sizeof size < size) return std::nullopt;
-  taken_ += sizeof size + size;
-  return std::string(left.substr(sizeof size, size));
+  protozero::pbf_reader reader(unread_.data() + taken_, unread_.size() - taken_);
+  try {
+    if (!reader.next()) return std::nullopt;
+    if (reader.tag() == kFrameField &&
+        reader.wire_type() == protozero::pbf_wire_type::length_delimited) {
+      if (const protozero::data_view frame = reader.get_view(); frame.size() <= most_bytes_) {
+        taken_ = unread_.size() - reader.length();
+        return frame.to_string();
+      }
+    }
+  } catch (const protozero::end_of_buffer_exception&) {
+    // The rest of the frame is on its way, unless it is too long already.
+    if (unread_.size() - taken_ <= most_bytes_ + protozero::max_varint_length) return std::nullopt;
+  } catch (const protozero::exception&) {  // NOLINT(bugprone-empty-catch): it is closed below
+  }
+  close();
+  return std::nullopt;
 }
 
 pollfd FrameStream::interest() const {
   return {.fd = socket_.get(), .events = static_cast<short>(POLLIN | (has_unsent() ? POLLOUT : 0))};
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -1,6 +1,7 @@
 #pragma once
 
-// Messages over a stream socket: each is its length, and then its bytes.
+// Messages over a stream socket: each is one length-delimited field in the wire format of Protocol
+// Buffers.
 
 #include <poll.h>
 
@@ -10,7 +11,7 @@
 
 #include "base/file.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 // Waits until all of it is written.
 void write_frame(int descriptor, std::string_view bytes);
@@ -21,7 +22,7 @@ class FrameStream {
   FrameStream() = default;
   explicit FrameStream(Descriptor socket) : socket_(std::move(socket)) {}
 
-  // A longer frame closes the stream.
+  // A longer frame, or anything that is not a frame, closes the stream.
   void limit_frames(uint64_t bytes) { most_bytes_ = bytes; }
   void send(std::string_view bytes);
   // Writes and reads what the socket allows. Returns whether anything came.
@@ -46,4 +47,4 @@ class FrameStream {
   size_t taken_ = 0;  // of unread_
 };
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -5,9 +5,8 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/text.h"
-#include "base/unbounded_json.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 namespace {
 
@@ -64,4 +63,4 @@ std::string to_pretty(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -4,7 +4,7 @@
 
 // What no real model or data set comes near. Past these, a file is refused before anything is
 // allocated for it. docs/data.md lists them.
-namespace abreast::limits {
+namespace abreast::engine::limits {
 
 inline constexpr int64_t kJsonBytes = 64 << 20;
 inline constexpr int64_t kJsonDepth = 100;
@@ -28,4 +28,4 @@ constexpr int64_t unpacked_text(int64_t archive_bytes) {
   return (int64_t{1} << 30) + 100 * archive_bytes;
 }
 
-}  // namespace abreast::limits
+}  // namespace abreast::engine::limits

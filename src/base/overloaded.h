@@ -1,6 +1,6 @@
 #pragma once
 
-namespace abreast {
+namespace abreast::engine {
 
 // A visitor for std::visit, made of one lambda for each alternative.
 template <typename... Cases>
@@ -11,4 +11,4 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-}  // namespace abreast
+}  // namespace abreast::engine

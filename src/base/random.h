@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace abreast {
+namespace abreast::engine {
 
 // Random numbers without state: each is a function of a key and an index, so any worker can draw
 // any part of a stream and get what one device would. The mixer is SplitMix64's (Steele, Lea and
@@ -40,4 +40,4 @@ class RandomKey {
   uint64_t key_ = 0;
 };
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 
-namespace abreast {
+namespace abreast::engine {
 
 int64_t element_count(std::span<const int64_t> shape) {
   int64_t count = 1;
@@ -27,4 +27,4 @@ std::string format_shape(std::span<const int64_t> shape) {
   return fmt::format("({}{})", fmt::join(sizes, ", "), sizes.size() == 1 ? "," : "");
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

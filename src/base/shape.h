@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace abreast {
+namespace abreast::engine {
 
 using Shape = std::vector<int64_t>;
 
@@ -64,4 +64,4 @@ constexpr Range even_part(int64_t total, int64_t parts, int64_t index) {
   return {.begin = divide_up(total * index, parts), .end = divide_up(total * (index + 1), parts)};
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -13,7 +13,7 @@
 #include <numeric>
 #include <utility>
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 std::optional<std::string> from_utf16(std::string bytes) {
@@ -144,4 +144,4 @@ std::string format_seconds(double seconds) {
   return fmt::format("{} h {} min", whole / 3600, whole / 60 % 60);
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace abreast {
+namespace abreast::engine {
 
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
@@ -53,4 +53,4 @@ std::string format_count(int64_t count, std::string_view noun);  // 1 step, 2 st
 std::string format_bytes(int64_t bytes);                         // 1.5 GiB
 std::string format_seconds(double seconds);                      // 0.25 s, 3 min 20 s
 
-}  // namespace abreast
+}  // namespace abreast::engine

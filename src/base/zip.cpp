@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 constexpr time_t kMemberTime = 946'771'200;  // any fixed day that ZIP can express
@@ -129,4 +129,4 @@ void write_zip(int descriptor, std::span<const ZipMember> members, std::string_v
   [[maybe_unused]] const zip_t* freed = archive.release();
 }
 
-}  // namespace abreast
+}  // namespace abreast::engine

@@ -11,7 +11,7 @@
 
 struct zip;
 
-namespace abreast {
+namespace abreast::engine {
 
 inline bool is_zip(std::string_view bytes) {
   return bytes.starts_with("PK");
@@ -46,4 +46,4 @@ struct ZipMember {
 void write_zip(int descriptor, std::span<const ZipMember> members, std::string_view name,
                const std::function<void()>& tick = {});
 
-}  // namespace abreast
+}  // namespace abreast::engine

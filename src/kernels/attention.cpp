@@ -15,7 +15,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 // Of the first `seen` scores, times the scale. The rest of the padded row becomes 0.
@@ -57,11 +57,11 @@ void softmax_row_backward(const float* weights, float* row, int64_t columns, flo
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(softmax_row);
 HWY_EXPORT(softmax_row_backward);
@@ -146,5 +146,5 @@ void attend_backward(const AttentionHead& head, Rows<const float> arriving,
   }
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

@@ -8,7 +8,7 @@
 
 #include "kernels/matrix.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 struct AttentionHead {
   int64_t queries = 0;
@@ -31,4 +31,4 @@ void attend(const AttentionHead& head, Rows<float> output, float* scratch);
 void attend_backward(const AttentionHead& head, Rows<const float> arriving,
                      const AttentionGradients& gradients, float* scratch);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

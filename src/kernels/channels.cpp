@@ -11,7 +11,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 // Runs are summed in float32, and their sums in float64.
@@ -166,11 +166,11 @@ void map_loop(const Channels shape, const ChannelMap in) {
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(sum_along_inner);
 HWY_EXPORT(sum_along_outer);
@@ -188,5 +188,5 @@ void map_channels(const Channels& shape, const ChannelMap& arrays) {
   HWY_DYNAMIC_DISPATCH(map_loop)(shape, arrays);
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

@@ -6,7 +6,7 @@
 
 // The passes of batch normalisation over an array of shape (outer, channels, inner). Each of the
 // vectors has a value for each channel.
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 struct Channels {
   int64_t outer = 0;
@@ -51,4 +51,4 @@ struct ChannelMap {
 };
 void map_channels(const Channels& shape, const ChannelMap& arrays);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

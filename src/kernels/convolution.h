@@ -7,7 +7,7 @@
 
 #include "base/shape.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 struct Convolution {
   struct Axis {
@@ -52,4 +52,4 @@ extern const ConvolutionMethod kByPatches;
 extern const ConvolutionMethod kWinograd;
 bool suits_winograd(const Convolution& shape);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

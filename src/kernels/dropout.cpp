@@ -7,7 +7,7 @@
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 HWY_INLINE uint32_t mix(uint32_t x) {
@@ -28,11 +28,11 @@ void mask_loop(const DropoutMask mask, Range positions, int64_t columns, float* 
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(mask_loop);
 
@@ -40,5 +40,5 @@ void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns
   HWY_DYNAMIC_DISPATCH(mask_loop)(mask, positions, columns, out);
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

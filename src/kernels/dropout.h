@@ -12,7 +12,7 @@
 
 #include "base/shape.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 inline constexpr std::array<uint32_t, 2> kMixFactors{0x7feb352d, 0x846ca68b};
 
@@ -26,4 +26,4 @@ struct DropoutMask {
 // Fills a (positions, columns) matrix.
 void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns, float* out);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -15,7 +15,7 @@
 #include "kernels/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 // A slab of the right matrix is copied to where it stays in the second-level cache, and a few rows
@@ -132,11 +132,11 @@ int64_t slab_size(int64_t depth, int64_t columns) {
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(matmul_in_slabs);
 HWY_EXPORT(slab_size);
@@ -149,5 +149,5 @@ void matmul(const Matmul& product, float* scratch) {
   HWY_DYNAMIC_DISPATCH(matmul_in_slabs)(product, scratch);
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

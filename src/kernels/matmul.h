@@ -7,7 +7,7 @@
 
 #include "kernels/matrix.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 // result = left * right + addend. The addend may be absent, one repeated row, or the result itself.
 // Either factor may be transposed.
@@ -26,4 +26,4 @@ int64_t matmul_scratch_size(int64_t depth, int64_t columns);
 
 void matmul(const Matmul& product, float* scratch);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -9,7 +9,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 // Each round rotates the bits of an element's index by one, and half of those bits are its row.
@@ -56,11 +56,11 @@ void add_vectors(float* HWY_RESTRICT sum, const float* HWY_RESTRICT more, int64_
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(transpose_squares);
 HWY_EXPORT(add_vectors);
@@ -73,5 +73,5 @@ void add_to(float* sum, const float* more, int64_t count) {
   HWY_DYNAMIC_DISPATCH(add_vectors)(sum, more, count);
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 // Rows are padded to this many floats, a whole number of vectors on every instruction set.
 inline constexpr int64_t kColumnMultiple = 16;
@@ -60,4 +60,4 @@ struct Product {
   Rows<float> result;
 };
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

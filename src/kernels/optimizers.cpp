@@ -9,7 +9,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 HWY_INLINE Vector all(float value) {
@@ -87,11 +87,11 @@ void rmsprop_loop(const Update update, const RmspropStep step) {
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(sgd_loop);
 HWY_EXPORT(adam_loop);
@@ -109,5 +109,5 @@ void rmsprop(const Update& update, const RmspropStep& step) {
   HWY_DYNAMIC_DISPATCH(rmsprop_loop)(update, step);
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

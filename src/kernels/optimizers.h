@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 struct Update {
   int64_t size = 0;  // a multiple of kColumnMultiple
@@ -44,4 +44,4 @@ void sgd(const Update& update, const SgdStep& step);
 void adam(const Update& update, const AdamStep& step);
 void rmsprop(const Update& update, const RmspropStep& step);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -4,7 +4,7 @@
 #include "kernels/convolution.h"
 #include "kernels/matmul.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 namespace {
 
 int64_t patch_size(const Convolution& c) {
@@ -157,4 +157,4 @@ void add_kernel_gradient(const Convolution& c, Lane lane, Range filters, const f
 
 const ConvolutionMethod kByPatches{scratch_size, forward, backward, add_kernel_gradient};
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

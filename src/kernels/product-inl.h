@@ -15,7 +15,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 
 // A block of results stays in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
 inline constexpr int kBlockRows = kLanes == 16 ? 8 : 4;
@@ -77,7 +77,7 @@ inline void multiply(const Product& p) {
   if (vectors == 1) multiply_panel<1>(p, column);
 }
 
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -15,7 +15,7 @@
 #include "kernels/rnn_gates-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 using Layer = RnnLayout::Layer;
@@ -242,11 +242,11 @@ void backward_tile(const RnnLayout& layout, const RnnBackward& tile) {
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 HWY_EXPORT(forward_tile);
 HWY_EXPORT(backward_tile);
@@ -277,5 +277,5 @@ void rnn_backward(const RnnLayout& layout, const RnnBackward& pass) {
   }
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

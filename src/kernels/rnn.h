@@ -9,7 +9,7 @@
 
 #include "kernels/rnn_layout.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 struct RnnForward {
   int64_t samples = 0;
@@ -36,4 +36,4 @@ struct RnnBackward {
 void rnn_forward(const RnnLayout& layout, const RnnForward& pass);
 void rnn_backward(const RnnLayout& layout, const RnnBackward& pass);
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -25,7 +25,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 
 HWY_INLINE Vector sigmoid(Vector x) {
   const Floats d;
@@ -195,7 +195,7 @@ inline void close_lstm(const Closing step) {
   }
 }
 
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

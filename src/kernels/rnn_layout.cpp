@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 namespace {
 
 // Calls visit(run in Keras' layout, offset in the packed layout) for every run of `units` floats.
@@ -80,4 +80,4 @@ void RnnLayout::unpack_add(const float* packed, std::span<const RnnArrays<float>
   }
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -6,7 +6,7 @@
 
 #include "kernels/matrix.h"
 
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 
 // Samples that go through all layers together while their state is in cache.
 inline constexpr int64_t kRnnTile = 64;
@@ -71,4 +71,4 @@ struct RnnLayout {
   int64_t scratch_size = 0;
 };
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels

@@ -13,7 +13,7 @@
 #include "kernels/matrix.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::CappedTag<float, kColumnMultiple>;
@@ -25,7 +25,7 @@ HWY_INLINE Vector unless_nan(Vector witness, Vector value) {
   return hn::IfThenElse(hn::IsNaN(witness), witness, value);
 }
 
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

@@ -17,7 +17,7 @@
 #include "kernels/winograd_transforms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kPoints = 36;
@@ -285,11 +285,11 @@ int64_t scratch_floats(const Convolution& c) {
 }
 
 }  // namespace
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace abreast::kernels {
+namespace abreast::engine::kernels {
 namespace {
 
 HWY_EXPORT(slide);
@@ -335,5 +335,5 @@ bool suits_winograd(const Convolution& shape) {
          shape.filters % kColumnMultiple == 0;
 }
 
-}  // namespace abreast::kernels
+}  // namespace abreast::engine::kernels
 #endif

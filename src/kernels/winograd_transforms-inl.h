@@ -17,7 +17,7 @@
 #include "kernels/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace abreast::kernels::HWY_NAMESPACE {
+namespace abreast::engine::kernels::HWY_NAMESPACE {
 
 template <size_t Count>
 using Line = std::array<Vector, Count>;
@@ -108,7 +108,7 @@ HWY_INLINE void transform_square(const Load& load, const Store& store) {
   }
 }
 
-}  // namespace abreast::kernels::HWY_NAMESPACE
+}  // namespace abreast::engine::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

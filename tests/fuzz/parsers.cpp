@@ -5,29 +5,29 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "agent/cluster/launchers.h"
+#include "apps/cli/arguments.h"
+#include "apps/doctor/output.h"
 #include "base/text.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/safetensors.h"
-#include "cli/arguments.h"
-#include "cluster/launchers.h"
-#include "data/array_file.h"
-#include "data/classes.h"
-#include "data/sheet.h"
-#include "doctor/output.h"
-#include "graph/names.h"
-#include "keras/architecture.h"
-#include "keras/archive.h"
-#include "keras/compilation.h"
-#include "keras/config.h"
-#include "keras/dialects.h"
-#include "model/objective.h"
-#include "model/optimizer.h"
-#include "plan/plan_file.h"
-#include "plan/profile_file.h"
-#include "report/page.h"
-#include "report/reading.h"
+#include "core/checkpoint/manifest.h"
+#include "core/checkpoint/safetensors.h"
+#include "core/data/array_file.h"
+#include "core/data/classes.h"
+#include "core/data/csv_dataset.h"
+#include "core/graph/names.h"
+#include "core/plan/plan_file.h"
+#include "core/plan/profile_file.h"
+#include "core/report/page.h"
+#include "core/report/reading.h"
+#include "frontends/keras/architecture.h"
+#include "frontends/keras/archive.h"
+#include "frontends/keras/compilation.h"
+#include "frontends/keras/config.h"
+#include "frontends/keras/dialects.h"
+#include "train/loss/objective.h"
+#include "train/optim/optimizer.h"
 
-namespace abreast {
+namespace abreast::engine {
 namespace {
 
 Descriptor file_of(std::string_view bytes) {
@@ -47,8 +47,8 @@ void array(std::string_view bytes) {
 }
 
 void table(std::string_view bytes) {
-  const Sheets sheets =
-      read_sheets({descriptor_path(file_of(bytes).get())}, "table", {.label = "first"}, true);
+  const CsvDataset sheets =
+      read_csv_dataset({descriptor_path(file_of(bytes).get())}, "table", {.label = "first"}, true);
   read_last_sample(Series(sheets.features));
   const Series labels(*sheets.labels);
   code_labels(labels, infer_classes(labels, 2));
@@ -67,7 +67,7 @@ void keras_dialects(std::string_view bytes) try {
 void graph(std::string_view bytes) try {
   if (bytes.empty()) return;  // which stands for a bare HDF5 file
   const keras::Archive archive({.name = "model", .config = std::string(bytes), .version = "3.0.0"});
-  keras::Architecture model = keras::read_architecture(*archive.config, {.name = "model"});
+  keras::StoredArchitecture model = keras::read_architecture(*archive.config, {.name = "model"});
   const keras::Compilation compilation(archive, model.outputs, {});
   const Objective objective(model.graph, compilation.heads(), model.penalties);
   compilation.optimizer_spec();
@@ -130,7 +130,7 @@ void run(std::string_view bytes) try {
 }
 
 }  // namespace
-}  // namespace abreast
+}  // namespace abreast::engine
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {

@@ -6,12 +6,12 @@
 
 #include <ATen/ops/empty.h>
 
-#include "data/array_file.h"
-#include "model/optimizer.h"
-#include "worker/cuda.h"
+#include "core/data/array_file.h"
+#include "runtime/device/cuda.h"
+#include "train/optim/optimizer.h"
 
 int main(int argc, char** argv) try {
-  using namespace abreast;
+  using namespace abreast::engine;
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   const c10::Device device = arguments.at(0) == "gpu" ? bind_gpu(0, "gpu:0") : c10::kCPU;
   const ArrayFile file = open_array(arguments.at(2));

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 // Matches a callable that throws this kind of Error, with `text` in its message.
 inline auto fails_with(Failure failure, const std::string& text) {
@@ -19,4 +19,4 @@ inline auto refuses(const std::string& text) {
   return fails_with(Failure::input, text);
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

@@ -15,11 +15,11 @@
 #include <fstream>
 #include <thread>
 
+#include "apps/worker/work.h"
 #include "base/text.h"
-#include "worker/model_job.h"
-#include "worker/ticket.h"
+#include "core/job/worker_env.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 namespace {
 
 struct Fault {
@@ -107,7 +107,7 @@ class FaultyCommunicator final : public Communicator {
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
 
  private:
-  static Pending spoil(const std::string& action, Pending pending, const at::Tensor& tensor) {
+  static Work spoil(const std::string& action, Work pending, const at::Tensor& tensor) {
     if (action != "corrupt" && action != "hang-after") return pending;
     pending.wait();
     if (action == "hang-after") hang();
@@ -115,21 +115,21 @@ class FaultyCommunicator final : public Communicator {
     return {};
   }
 
-  Pending start_all_reduce(const at::Tensor& tensor) override {
+  Work start_all_reduce(const at::Tensor& tensor) override {
     const std::string action = reach("all_reduce");
     return spoil(action, group_->all_reduce(tensor), tensor);
   }
-  Pending start_reduce_scatter(const at::Tensor& tensor) override {
+  Work start_reduce_scatter(const at::Tensor& tensor) override {
     return group_->reduce_scatter(tensor);
   }
-  Pending start_all_gather(const at::Tensor& mine, const at::Tensor& all) override {
+  Work start_all_gather(const at::Tensor& mine, const at::Tensor& all) override {
     return group_->all_gather(mine, all);
   }
-  Pending start_broadcast(const at::Tensor& tensor, int root) override {
+  Work start_broadcast(const at::Tensor& tensor, int root) override {
     return group_->broadcast(tensor, root);
   }
-  Pending start_exchange(const std::vector<Transfer>& sends,
-                         const std::vector<Transfer>& receives) override {
+  Work start_exchange(const std::vector<Transfer>& sends,
+                      const std::vector<Transfer>& receives) override {
     const std::string action = reach("exchange");
     return spoil(action, group_->exchange(sends, receives),
                  (receives.empty() ? sends : receives).front().tensor);
@@ -145,7 +145,7 @@ void arm_faults() {
   if (setting == nullptr) return;
   const rlimit no_core_file{};
   setrlimit(RLIMIT_CORE, &no_core_file);
-  const std::string id = std::to_string(Ticket::from_environment().value().id);
+  const std::string id = std::to_string(WorkerEnv::from_environment().value().id);
   const std::string core = std::to_string(sched_getcpu());
   for (const std::string& text : split(setting, ';')) {
     Fault& fault = faults().emplace_back();
@@ -160,7 +160,7 @@ void arm_faults() {
 
 void work_with_faults(const Job& job, Worker& worker) {
   this_worker = &worker;
-  run_job(job, worker);
+  run_file_job(job, worker);
 }
 
 std::unique_ptr<Communicator> connect_with_faults(Transport transport, const Rendezvous& rendezvous,
@@ -170,12 +170,12 @@ std::unique_ptr<Communicator> connect_with_faults(Transport transport, const Ren
   return std::make_unique<FaultyCommunicator>(connect(transport, rendezvous, member));
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing
 
 // Takes the place of the C library's.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
-  struct stat file{};  // a draft has a name, and a file of offloaded activations has none
-  if (fstat(descriptor, &file) == 0 && file.st_nlink > 0) abreast::testing::reach("write");
+  struct stat file{};  // a staging file has a name, and a file of offloaded activations has none
+  if (fstat(descriptor, &file) == 0 && file.st_nlink > 0) abreast::engine::testing::reach("write");
   return syscall(SYS_pwrite64, descriptor, bytes, count, offset);
 }

@@ -6,7 +6,7 @@
 //   worker=1 at=all_reduce after=20 do=kill once=/tmp/flag
 //
 //   worker   its id; every worker if left out
-//   at       start, connect, all_reduce, exchange, compute, input, or write (to a draft)
+//   at       start, connect, all_reduce, exchange, compute, input, or write (to a staging file)
 //   after    how many of those pass unharmed first
 //   times    how many it then strikes; 1 if left out
 //   route    only on shm or gloo
@@ -17,13 +17,13 @@
 //            done to the supervisor); and in compute, broadcast or resize (a collective that no
 //            other calls), or leave
 
-#include "worker/worker.h"
+#include "runtime/worker/worker.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 void arm_faults();
 void work_with_faults(const Job& job, Worker& worker);
 std::unique_ptr<Communicator> connect_with_faults(Transport transport, const Rendezvous& rendezvous,
                                                   const Membership& member);
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

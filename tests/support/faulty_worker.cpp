@@ -1,10 +1,10 @@
 // The real worker, with faults on demand. A copy of `abreast` beside it starts this one.
 
+#include "runtime/worker/worker_process.h"
 #include "support/faults.h"
-#include "worker/worker_process.h"
 
 int main() {
-  abreast::testing::arm_faults();
-  return abreast::run_worker(
-      {abreast::testing::work_with_faults, abreast::testing::connect_with_faults});
+  abreast::engine::testing::arm_faults();
+  return abreast::engine::run_worker(
+      {abreast::engine::testing::work_with_faults, abreast::engine::testing::connect_with_faults});
 }

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
-#include "plan/profile.h"
+#include "core/graph/graph.h"
+#include "core/plan/profile.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 inline constexpr int64_t kGibibyte = int64_t{1} << 30;
 inline constexpr Link kGigabitEthernet{1e-4, 1.17e8};
@@ -74,4 +74,4 @@ inline Profile made_up_cluster(const MadeUpModel& model, int devices, int slow_e
   return profile;
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

@@ -5,19 +5,19 @@
 #include <string>
 #include <vector>
 
-#include "base/settings.h"
-#include "model/initializers.h"
-#include "model/layer_registry.h"
-#include "model/parameter_store.h"
+#include "core/graph/settings.h"
+#include "runtime/executor/parameter_store.h"
+#include "train/layers/initializers.h"
+#include "train/layers/layer_registry.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 // `options` is the inside of a JSON object.
 inline ValueId layer(Graph& graph, const std::string& name, const std::string& class_name,
                      const std::string& options, const std::vector<ValueId>& inputs) {
   const std::string json =
       fmt::format(R"({{"class_name": "{}", "config": {{{}}}}})", class_name, options);
-  Flows flows;
+  MaskedValues flows;
   for (const ValueId input : inputs) flows.push_back({input});
   return add_layer(graph, name, Settings::parse(json, "layer"), flows);
 }
@@ -32,4 +32,4 @@ inline at::Tensor noise(const std::string& name, const Shape& shape, double devi
   return values;
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 // Checks a property on random cases, the same ones in every run.
 template <typename Property>
@@ -22,4 +22,4 @@ inline int64_t pick(int64_t low, int64_t high) {
   return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1));
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/cost_model.h"
+#include "core/plan/cost_model.h"
 #include "support/property.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 inline double pick_amount(double least, double most) {
   return least * std::pow(most / least, static_cast<double>(pick(0, 100)) / 100);
@@ -94,4 +94,4 @@ inline Plan random_plan(const Graph& graph, int devices) {
   return plan;
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

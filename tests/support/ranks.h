@@ -10,11 +10,11 @@
 #include <numeric>
 #include <vector>
 
-#include "comm/connect.h"
-#include "worker/cuda.h"
-#include "worker/executor.h"
+#include "runtime/comm/connect.h"
+#include "runtime/device/cuda.h"
+#include "runtime/executor/executor.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 enum class Hardware { cpu, gpu };
 
@@ -58,7 +58,7 @@ inline std::unique_ptr<Communicator> connect_hosts(const Rendezvous& rendezvous,
 
 // Even a group of one gets the real back end. Pipes are small, because buffers hide deadlocks.
 inline void run_workers(const Setting& setting, int count, const WorkerBody& body) {
-  Table table;
+  KeyValueStore store;
   std::latch finished(count);
   const auto run = [&](int id) {
     const c10::Device device = bind_device(setting.hardware, id);
@@ -71,7 +71,7 @@ inline void run_workers(const Setting& setting, int count, const WorkerBody& bod
       for (const int other : setting.workers_on_a_host > 0 ? group : Group()) {
         member.hosts.push_back(other / setting.workers_on_a_host);
       }
-      if (!groups[group]) groups[group] = open({table, fmt::format("{}", group)}, member);
+      if (!groups[group]) groups[group] = open({store, fmt::format("{}", group)}, member);
       return *groups[group];
     };
     try {
@@ -123,4 +123,4 @@ inline ::testing::AssertionResult close(const at::Tensor& actual, const at::Tens
   return ::testing::AssertionFailure() << "off by " << error << " in values up to " << scale;
 }
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

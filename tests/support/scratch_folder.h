@@ -6,7 +6,7 @@
 #include "base/atomic_file.h"
 #include "base/error.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 
 class ScratchFolder {
  public:
@@ -34,4 +34,4 @@ class ScratchFolder {
   Path path_;
 };
 
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing

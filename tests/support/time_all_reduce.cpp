@@ -8,10 +8,10 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "runtime/device/stopwatch.h"
 #include "support/ranks.h"
-#include "worker/stopwatch.h"
 
-namespace abreast::testing {
+namespace abreast::engine::testing {
 namespace {
 
 double seconds_of(Communicator& group, int64_t bytes) {
@@ -45,10 +45,10 @@ void time_both(const std::array<int, 2>& cores) {
 }
 
 }  // namespace
-}  // namespace abreast::testing
+}  // namespace abreast::engine::testing
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   if (argc != 3) return 2;
   at::set_num_threads(1);
-  abreast::testing::time_both({std::stoi(argv[1]), std::stoi(argv[2])});
+  abreast::engine::testing::time_both({std::stoi(argv[1]), std::stoi(argv[2])});
 }

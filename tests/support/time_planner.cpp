@@ -3,11 +3,11 @@
 #include <chrono>
 
 #include "base/error.h"
-#include "plan/planner.h"
+#include "core/plan/planner.h"
 #include "support/made_up_hardware.h"
 
 int main() try {
-  using namespace abreast;
+  using namespace abreast::engine;
   const testing::MadeUpModel model = testing::made_up_large_model();
   for (const int slow_every : {0, 3}) {
     const Profile profile = testing::made_up_cluster(model, 1024, slow_every);

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/job/deadlines.h"
+#include "core/job/worker_status.h"
+
+namespace abreast::engine {
+
+struct Alarm {
+  enum class Kind {
+    frozen,
+    stuck,
+    link,      // everyone waits, and no worker is the cause
+    mismatch,  // the workers disagree on what to call
+  };
+
+  Kind kind = Kind::stuck;
+  std::vector<int> culprits;  // for a link, its two ends if they are known
+  std::string message;        // a sentence about the first culprit, or about them all
+};
+
+// Finds the cause of a hang from the workers' status. It keeps no time of its own, and judges a
+// worker only up to its last sample, so a host that has gone quiet is not taken for a stuck one.
+class Watchdog {
+ public:
+  Watchdog(std::vector<std::string> names, Deadlines deadlines, Seconds now);
+
+  void observe(int worker, WorkerStatus status, Seconds now);
+  // The worker has sent its last message, and is no longer expected to make progress.
+  void retire(int worker, bool has_finished);
+  // Something other than the workers has made progress, such as a checkpoint that is being written.
+  void note_progress(Seconds now) { last_progress_ = now; }
+  // Replaces the deadline that follows the steps' duration.
+  void set_stall_deadline(std::optional<Seconds> deadline) { stall_deadline_ = deadline; }
+
+  const WorkerStatus& status(int worker) const { return watched_[worker].status; }
+  std::optional<Alarm> check() const;
+  // Looks for two workers that made different collective calls with the same sequence number. That
+  // explains any other failure.
+  std::optional<Alarm> find_mismatch() const;
+
+ private:
+  struct Watched {
+    WorkerStatus status;
+    Seconds sampled;
+    Seconds last_heartbeat;
+    bool is_running = true;
+    bool has_finished = false;
+  };
+
+  std::vector<int> running() const;
+  bool is_waiting(int worker) const;
+  bool holds_up(int laggard, int waiter) const;
+  std::optional<Alarm> find_deadlock() const;
+  Alarm explain_stall(Seconds length) const;
+
+  std::vector<std::string> names_;
+  Deadlines deadlines_;
+  std::optional<Seconds> stall_deadline_;
+  std::vector<Watched> watched_;
+  Seconds last_progress_;
+};
+
+}  // namespace abreast::engine

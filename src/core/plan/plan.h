@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/shape.h"
+#include "core/graph/graph.h"
+
+namespace abreast::engine {
+
+enum class BatchNorm { global, local };
+
+// Device ids, which are indices into the job's or the profile's list.
+using Group = std::vector<int>;
+
+// Where a device is in an ascending group.
+int rank_in(const Group& group, int device);
+
+struct Replica {
+  int device = 0;
+  int64_t share = 0;  // samples of a full micro-batch
+  int64_t most = 0;   // how far the share may grow during a run; 0 if it is pinned
+
+  bool operator==(const Replica&) const = default;
+};
+
+// A run of nodes, and the devices that each hold a copy of it.
+struct Stage {
+  Range nodes;
+  std::vector<Replica> replicas;
+  bool recompute = false;  // keep only the inputs, and go forward again before going backward
+
+  Group devices() const;  // in ascending order
+  bool operator==(const Stage&) const = default;
+};
+
+// How a job is laid over its devices. Plain data, and the same on every worker. One device, data
+// parallelism, accumulation, a pipeline and a hybrid differ only in these numbers.
+struct Plan {
+  int64_t batch_size = 0;
+  int64_t micro_batch_size = 0;
+  std::vector<Stage> stages;  // in the graph's order; a device may hold several
+  bool eager = false;         // stages run further ahead, so that transfers hide behind compute
+  bool shard_optimizer = false;
+  BatchNorm batch_norm = BatchNorm::global;
+  int64_t bucket_bytes = int64_t{8} << 20;  // gradients are reduced in buckets of about this size
+  bool overlap = false;  // whether a bucket is reduced while the backward pass still runs
+
+  int64_t micro_batches() const { return divide_up(batch_size, micro_batch_size); }
+  // The positions of a micro-batch within a batch of `size`, which may be a short one.
+  Range micro_batch(int64_t index, int64_t size) const;
+  // For each stage, how many micro-batches may be between its forward and its backward pass.
+  std::vector<int64_t> windows() const;
+  Group devices() const;  // those in use, in ascending order
+  bool operator==(const Plan&) const = default;
+};
+
+// The window of a stage that has this many changes of devices after it.
+constexpr int64_t window_before(int64_t hops, bool eager) {
+  return 1 + (eager ? 2 : 1) * hops;
+}
+
+// Divides `total` in proportion to the weights, by largest remainder. A weight of 0 gets nothing.
+std::vector<int64_t> apportion(int64_t total, std::span<const double> weights);
+
+// Each replica's positions of a micro-batch, which may be shorter than a full one.
+std::vector<Range> share_positions(const Stage& stage, Range micro_batch);
+
+// For each place between nodes, from 0 to their count, whether a stage may begin there. It may not
+// between two uses of one layer's moving statistics, which must move in one order.
+std::vector<bool> possible_cuts(const Graph& graph);
+
+bool has_statistics(const Graph& graph);
+// Whether its micro-batches must go through the graph layer by layer, to share their statistics.
+bool is_layerwise(const Graph& graph, const Plan& plan);
+
+// Throws unless an option's list is empty, or has one entry for each device.
+void check_one_for_each(std::string_view option, size_t entries, size_t devices);
+
+// Throws unless the plan can run this graph on this many devices.
+void check_plan(const Plan& plan, const Graph& graph, int device_count);
+
+}  // namespace abreast::engine

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdio>
+#include <string_view>
+
+#include "core/report/report.h"
+
+namespace abreast::engine {
+
+// Messages and progress for a person: a bar that redraws itself on a terminal, and plain lines
+// anywhere else.
+class Console {
+ public:
+  explicit Console(std::FILE* stream);
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+
+  void say(std::string_view text);
+  void show(const Progress& progress);
+  // Takes the bar away, before something else writes to the terminal.
+  void clear() { write(""); }
+
+ private:
+  void write(std::string_view text);
+
+  std::FILE* stream_;
+  bool is_terminal_;
+  bool bar_showing_ = false;
+  double last_line_seconds_ = 0;
+};
+
+}  // namespace abreast::engine

@@ -1,0 +1,148 @@
+#include "runtime/device/cuda.h"
+
+#include <ATen/Context.h>
+#include <ATen/DynamicLibrary.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/ones.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <bit>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "core/job/worker_env.h"
+#include "runtime/device/gpu_errors.h"
+
+namespace abreast::engine {
+namespace {
+
+std::string first_line(const c10::Error& error) {
+  return split(error.what_without_backtrace(), '\n').front();
+}
+
+std::string describe(c10::Device device, const std::string& name) {
+  const cudaDeviceProp* card = at::cuda::getDeviceProperties(device.index());
+  return fmt::format("{} ({}, compute capability {}.{})", name, card->name, card->major,
+                     card->minor);
+}
+
+// The driver reads its variables as it starts, and until then it answers no question.
+bool has_driver_started() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (driver == nullptr) return false;
+  int count = 0;
+  return reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"))(&count) == 0;
+}
+
+void restore_visible_gpus() {
+  constexpr const char* kName = "CUDA_VISIBLE_DEVICES";
+  const char* ours = std::getenv(fmt::format("{}{}", WorkerEnv::kSpare, kName).c_str());
+  const char* now = std::getenv(kName);
+  if (ours == nullptr || (now != nullptr && std::string_view(now) == ours)) return;
+  if (has_driver_started()) {
+    throw bad_input("the script sets {} and then uses CUDA before it imports abreast", kName)
+        .with_hint("import abreast first, so that each worker can have a card of its own");
+  }
+  setenv(kName, ours, /*replace=*/1);
+}
+
+// PyTorch compiles some kernels as it first needs them. The NVRTC of its wheels cannot find this
+// library beside itself, so `import torch` loads it ahead, and a worker without Python must too.
+void load_nvrtc_builtins() {
+  const std::string name =
+      fmt::format("libnvrtc-builtins.so.{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  try {
+    const at::DynamicLibrary library(name.c_str(), nullptr, /*leak_handle=*/true);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a system's NVRTC finds its own
+  }
+}
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+class CudaMemory final : public DeviceMemory {
+ public:
+  explicit CudaMemory(c10::DeviceIndex index) : index_(index) {}
+
+  int64_t available_bytes() const override {
+    const int64_t cached = statistics().reserved_bytes[kAll].current - used_bytes();
+    return static_cast<int64_t>(allocator::get()->getMemoryInfo(index_).first) + cached - kSlack;
+  }
+  // It caps what the allocator keeps too, and empties its cache before it gives up.
+  void set_limit(int64_t bytes) override {
+    const auto total = static_cast<double>(allocator::get()->getMemoryInfo(index_).second);
+    allocator::setMemoryFraction(std::min(1.0, static_cast<double>(bytes + kSlack) / total),
+                                 index_);
+  }
+  int64_t used_bytes() const override { return statistics().allocated_bytes[kAll].current; }
+  int64_t peak_bytes() const override { return statistics().allocated_bytes[kAll].peak; }
+  void reset_peak() override { allocator::resetPeakStats(index_); }
+  void release_cache() override { allocator::emptyCache(); }
+
+ private:
+  // The allocator takes memory in segments of 2 and 20 MiB, and a few are always part empty.
+  static constexpr int64_t kSlack = int64_t{2 * (2 + 20)} << 20;
+  static constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+
+  c10::CachingDeviceAllocator::DeviceStats statistics() const {
+    return allocator::getDeviceStats(index_);
+  }
+
+  c10::DeviceIndex index_;
+};
+
+}  // namespace
+
+GpuSurvey survey_gpus() {
+  GpuSurvey found;
+  try {
+    const c10::DeviceIndex count = c10::cuda::device_count_ensure_non_zero();
+    for (c10::DeviceIndex index = 0; index < count; ++index) {
+      const cudaDeviceProp* card = at::cuda::getDeviceProperties(index);
+      found.gpus.push_back(
+          {.pci_address = fmt::format("{:04x}:{:02x}:{:02x}.0", card->pciDomainID, card->pciBusID,
+                                      card->pciDeviceID),
+           .uuid = fmt::format("{:02x}",
+                               fmt::join(std::bit_cast<std::array<uint8_t, 16>>(card->uuid), "")),
+           .capability = 10 * card->major + card->minor});
+    }
+  } catch (const c10::Error& error) {
+    return {.problem = first_line(error)};
+  }
+  return found;
+}
+
+c10::Device bind_gpu(int index, const std::string& name) {
+  restore_visible_gpus();
+  load_nvrtc_builtins();
+  const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+  const std::string card = describe(device, name);
+  try {
+    c10::cuda::set_device(device.index(), /*force=*/true);
+    // This matrix product makes cuBLAS take its memory before anyone asks how much is free.
+    const at::Tensor ones = at::ones({2, 2}, at::TensorOptions(device));
+    ones[0].addmm(ones, ones).sum().item();
+  } catch (const c10::Error& error) {
+    if (gpu_memory_problem(error.what_without_backtrace())) throw;
+    throw bad_input("{} cannot be used: {}", card, first_line(error)).with_hint(kGpuRemedy);
+  }
+  // cuDNN would otherwise round float32 to ten bits of mantissa, and a GPU disagree with a CPU.
+  at::globalContext().setAllowTF32CuDNN(false);
+  return device;
+}
+
+std::unique_ptr<DeviceMemory> make_gpu_memory(c10::Device device) {
+  return std::make_unique<CudaMemory>(device.index());
+}
+
+void require_bfloat16(c10::Device device, const std::string& name) {
+  if (at::cuda::getDeviceProperties(device.index())->major >= 8) return;
+  throw bad_input("{} cannot compute in bfloat16, which needs compute capability 8.0",
+                  describe(device, name))
+      .with_hint("use --precision fp16 or fp32, or leave that card out of --devices");
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,248 @@
+#include "runtime/executor/executor.h"
+
+#include <algorithm>
+
+namespace abreast::engine {
+namespace {
+
+// The groups are made all at once and in the communication plan's order, so that no two workers
+// wait in different groups.
+std::map<Group, Communicator*> connect_all(const CommPlan& comm_plan, int id,
+                                           const Connect& connect) {
+  std::map<Group, Communicator*> groups;
+  for (const Group& group : comm_plan.groups) {
+    if (std::ranges::binary_search(group, id)) groups[group] = &connect(group);
+  }
+  return groups;
+}
+
+}  // namespace
+
+Executor::Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_plan,
+                   const ParameterStore& store, const Connect& connect, Heartbeat& heartbeat)
+    : graph_(graph),
+      plan_(plan),
+      comm_plan_(comm_plan),
+      store_(store),
+      heartbeat_(heartbeat),
+      groups_(connect_all(comm_plan, store.id(), connect)),
+      needs_gradient_(graph.values_needing_gradients()),
+      transport_(graph, store, *groups_.at(plan.devices()), plan.devices()) {
+  for (const Stage& stage : plan.stages) {
+    const auto replicas = groups_.find(stage.devices());
+    const bool shares_statistics = plan.batch_norm == BatchNorm::global &&
+                                   stage.replicas.size() > 1 && replicas != groups_.end();
+    stages_.push_back({graph, comm_plan, store, needs_gradient_, stage.nodes, stage.recompute,
+                       shares_statistics ? replicas->second : nullptr, heartbeat});
+  }
+  if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, transport_);
+}
+
+bool Executor::goes_layerwise(int64_t batch_size, bool training) const {
+  return layerwise_ && training && batch_size > plan_.micro_batch_size;
+}
+
+const std::vector<Action>& Executor::schedule(int64_t batch_size, bool training) {
+  if (scheduled_for_ != plan_.stages) {
+    schedules_.clear();
+    scheduled_for_ = plan_.stages;
+  }
+  const auto [entry, is_new] = schedules_.try_emplace({batch_size, training});
+  if (is_new)
+    entry->second = make_schedule(graph_, plan_, comm_plan_, store_.id(), batch_size, training);
+  return entry->second;
+}
+
+bool Executor::is_last_stage(const Action& action) const {
+  return action.stage + 1 == std::ssize(stages_);
+}
+
+std::optional<SliceRequest> Executor::slice_of(const Action& action) const {
+  const SliceRequest slice{action.positions, comm_plan_.reads_inputs[action.stage],
+                           is_last_stage(action)};
+  if (action.kind != Action::Kind::forward || slice.positions.empty()) return std::nullopt;
+  return slice.inputs || slice.labels ? std::optional(slice) : std::nullopt;
+}
+
+std::vector<SliceRequest> Executor::slices(int64_t batch_size, bool training) {
+  if (goes_layerwise(batch_size, training))
+    return layerwise_->slices(schedule(batch_size, training));
+  std::vector<SliceRequest> slices;
+  for (const Action& action : schedule(batch_size, training)) {
+    if (const std::optional<SliceRequest> slice = slice_of(action)) slices.push_back(*slice);
+  }
+  return slices;
+}
+
+void Executor::begin(const Step& step, Inputs inputs) {
+  if (!actions_.empty()) throw internal_error("a step began before the last one had ended");
+  step_ = step;
+  transport_.set_length(step.length);
+  inputs_ = std::move(inputs);
+  actions_ = schedule(step.batch_size, step.training);
+}
+
+std::optional<Executor::Part> Executor::forward_layerwise() {
+  if (!unscored_) unscored_ = layerwise_->forward(step_, actions_, inputs_);
+  if (!unscored_->empty()) {
+    const Action& action = unscored_->front();
+    inputs_({.positions = action.positions, .labels = true});
+    return Part{action.positions, layerwise_->outputs(action)};
+  }
+  layerwise_->backward([&](NodeId node) { start_early_buckets(node); });
+  unscored_.reset();
+  actions_ = {};
+  return std::nullopt;
+}
+
+std::optional<Executor::Part> Executor::forward() {
+  if (goes_layerwise(step_.batch_size, step_.training)) return forward_layerwise();
+  while (!actions_.empty()) {
+    const Action& action = actions_.front();
+    const bool has_outputs = is_last_stage(action) && !action.positions.empty();
+    if (action.kind == Action::Kind::backward && has_outputs) {
+      throw internal_error("in training, backward() must follow each forward() that gives outputs");
+    }
+    actions_ = actions_.subspan(1);
+    if (action.kind == Action::Kind::forward) {
+      run_forward(action);
+      if (!has_outputs) continue;
+      Part part{.positions = action.positions};
+      for (const ValueId output : graph_.outputs) part.outputs.push_back(results_.at(output));
+      results_.clear();
+      return part;
+    }
+    if (action.kind == Action::Kind::backward) {
+      run_backward(action, {});
+    } else {
+      transport_.pass(action, std::exchange(results_, {}));
+    }
+  }
+  results_.clear();
+  transport_.finish_sends();
+  return std::nullopt;
+}
+
+void Executor::backward(const Tensors& output_gradients) {
+  if (!unscored_ && (actions_.empty() || actions_.front().kind != Action::Kind::backward)) {
+    throw internal_error("backward() must follow a forward() in training that gave outputs");
+  }
+  ValueMap gradients;
+  for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+    const at::Tensor& given = output_gradients[i];
+    add_gradient(gradients, graph_.outputs[i],
+                 step_.loss_scale == 1 || !given.defined() ? given : given.mul(step_.loss_scale));
+  }
+  if (unscored_) {
+    layerwise_->add_gradients(unscored_->front(), gradients);
+    unscored_->erase(unscored_->begin());
+    return;
+  }
+  run_backward(actions_.front(), std::move(gradients));
+  actions_ = actions_.subspan(1);
+}
+
+void Executor::run_forward(const Action& action) {
+  results_.clear();
+  ValueMap values = transport_.collect(action);
+  if (const std::optional<SliceRequest> slice = slice_of(action)) {
+    const Tensors inputs = inputs_(*slice);
+    for (size_t i = 0; slice->inputs && i < inputs.size(); ++i)
+      values[graph_.inputs[i]] = inputs[i];
+  }
+  Step step = step_;
+  step.batch_size = plan_.micro_batch(action.micro_batch, step_.batch_size).size();
+  step.positions = action.positions;
+  StageRun run(stages_[action.stage], step);
+  results_ = run.forward(std::move(values));
+  if (step.training) runs_.emplace(std::pair(action.stage, action.micro_batch), std::move(run));
+  // The earlier sends have overlapped with this computation.
+  transport_.finish_sends();
+}
+
+void Executor::run_backward(const Action& action, ValueMap gradients) {
+  results_.clear();
+  gradients.merge(transport_.collect(action));
+  const bool is_final =
+      plan_.micro_batch(action.micro_batch, step_.batch_size).end == step_.batch_size;
+  auto run = runs_.extract({action.stage, action.micro_batch});
+  results_ = run.mapped().backward(std::move(gradients), [&](NodeId node) {
+    if (is_final) start_early_buckets(node);
+  });
+  transport_.finish_sends();
+}
+
+void Executor::start_early_buckets(NodeId node) {
+  const auto [first, last] = comm_plan_.early_buckets.equal_range(node);
+  std::for_each(first, last, [&](const auto& entry) { start_reducing(entry.second); });
+}
+
+void Executor::start_reducing(int bucket) {
+  const ParameterStore::Flat& flat = store_.buckets()[bucket];
+  if (!flat.gradients.defined()) return;
+  Communicator& group = *groups_.at(flat.devices);
+  if (graph_.has_half_gradients && group.size() > 1) {
+    const at::Tensor half = flat.gradients.to(at::kBFloat16);
+    reductions_.emplace_back([&flat, half, sum = group.all_reduce(half)]() mutable {
+      sum.wait();
+      flat.gradients.copy_(half);
+    });
+    return;
+  }
+  reductions_.push_back(store_.is_sharded() ? group.reduce_scatter(flat.gradients)
+                                            : group.all_reduce(flat.gradients));
+}
+
+void Executor::reduce() {
+  if (!actions_.empty()) throw internal_error("reduce() must wait until forward() gives nothing");
+  reduce_gradients();
+  for (const ParameterStore::Flat& flat : store_.buckets()) {
+    if (step_.loss_scale != 1 && flat.gradients.defined()) flat.gradients.div_(step_.loss_scale);
+  }
+  if (plan_.batch_norm == BatchNorm::global) return;
+  for (const ParameterStore::Flat& flat : store_.statistics())
+    average(flat, share_in(flat.devices));
+}
+
+void Executor::reduce_gradients() {
+  for (const int bucket : comm_plan_.late_buckets) start_reducing(bucket);
+  for (Work& reduction : std::exchange(reductions_, {})) reduction.wait();
+}
+
+void Executor::average_statistics(double share) {
+  if (plan_.batch_norm == BatchNorm::global) return;
+  for (const ParameterStore::Flat& flat : store_.statistics()) average(flat, share);
+}
+
+// The fraction of this step's batch that this worker runs in the stage that has these replicas.
+double Executor::share_in(const Group& replicas) {
+  const auto stage =
+      std::ranges::find(plan_.stages, replicas, &Stage::devices) - plan_.stages.begin();
+  int64_t samples = 0;
+  for (const Action& action : schedule(step_.batch_size, true)) {
+    if (action.kind == Action::Kind::forward && action.stage == stage)
+      samples += action.positions.size();
+  }
+  return static_cast<double>(samples) / static_cast<double>(step_.batch_size);
+}
+
+// Each replica has moved the running statistics by its own samples. Their mean, weighted by the
+// number of those, keeps the replicas the same model.
+void Executor::average(const ParameterStore::Flat& statistics, double share) {
+  if (!statistics.values.defined() || statistics.devices.size() == 1) return;
+  groups_.at(statistics.devices)->all_reduce(statistics.values.mul_(share)).wait();
+}
+
+void Executor::gather_shards() {
+  if (!store_.is_sharded()) return;
+  std::vector<Work> gathers;
+  for (const ParameterStore::Flat& flat : store_.buckets()) {
+    if (!flat.values.defined() || flat.devices.size() == 1) continue;
+    const Range mine = store_.updated_by(flat, store_.id());
+    gathers.push_back(groups_.at(flat.devices)
+                          ->all_gather(flat.values.slice(0, mine.begin, mine.end), flat.values));
+  }
+  for (Work& gather : gathers) gather.wait();
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "core/plan/schedule.h"
+#include "runtime/comm/communicator.h"
+#include "runtime/executor/layerwise.h"
+#include "runtime/executor/stage_run.h"
+#include "runtime/executor/stage_transport.h"
+
+namespace abreast::engine {
+
+// Runs one worker's schedule. Under every plan, a training step is:
+//
+//   executor.begin(step, inputs);
+//   while (auto part = executor.forward()) executor.backward(gradients_of_the_loss(*part));
+//   executor.reduce();
+//   optimizer.step();
+//   executor.gather_shards();
+//
+// and inference is the same without backward() and what follows it. Every worker of the plan makes
+// these calls.
+class Executor {
+ public:
+  // Returns the graph's inputs at some positions of the batch.
+  using Inputs = std::function<Tensors(const SliceRequest&)>;
+
+  // The outputs for this worker's samples of one micro-batch.
+  struct Part {
+    Range positions;
+    Tensors outputs;
+  };
+
+  // The plan's shares may change between steps, but nothing else of it.
+  Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_plan,
+           const ParameterStore& store, const Connect& connect, Heartbeat& heartbeat);
+
+  // The calls that `inputs` will get in such a step, in order.
+  std::vector<SliceRequest> slices(int64_t batch_size, bool training);
+
+  // `step.positions` is not used.
+  void begin(const Step& step, Inputs inputs);
+  // Runs on until this worker has outputs, or to the end of its schedule. A worker that holds no
+  // samples of the last stage does all its work in one call, and gets nothing.
+  std::optional<Part> forward();
+  // Takes the gradients of the whole batch's loss, for the outputs that forward() has just given.
+  void backward(const Tensors& output_gradients);
+  // Leaves the sum of all replicas' gradients with whoever updates them, and makes the replicas'
+  // running statistics the same.
+  void reduce();
+  // Gives every replica the weights that the others have updated, if the optimizer is sharded.
+  void gather_shards();
+
+  // The two halves of reduce(), for a program that runs the forward and backward passes itself.
+  // `share` is the fraction of the batch that this worker has seen.
+  void reduce_gradients();
+  void average_statistics(double share);
+
+  const Graph& graph() const { return graph_; }
+  const ParameterStore& store() const { return store_; }
+  Heartbeat& heartbeat() const { return heartbeat_; }
+  Communicator& peers() const { return *groups_.at(plan_.devices()); }
+  // The replicas that share a stage's batch statistics, or null if each keeps its own.
+  Communicator* batch_group(int stage) const { return stages_[stage].batch_group; }
+
+ private:
+  const std::vector<Action>& schedule(int64_t batch_size, bool training);
+  bool goes_layerwise(int64_t batch_size, bool training) const;
+  std::optional<Part> forward_layerwise();
+  void start_early_buckets(NodeId node);
+  bool is_last_stage(const Action& action) const;
+  std::optional<SliceRequest> slice_of(const Action& action) const;
+  void run_forward(const Action& action);
+  void run_backward(const Action& action, ValueMap gradients);
+  void start_reducing(int bucket);
+  double share_in(const Group& replicas);
+  void average(const ParameterStore::Flat& statistics, double share);
+
+  const Graph& graph_;
+  const Plan& plan_;
+  const CommPlan& comm_plan_;
+  const ParameterStore& store_;
+  Heartbeat& heartbeat_;
+  std::map<Group, Communicator*> groups_;
+  std::vector<bool> needs_gradient_;
+  std::vector<StageContext> stages_;
+  StageTransport transport_;
+  std::optional<LayerwiseStep> layerwise_;
+  std::vector<Stage> scheduled_for_;
+  std::map<std::pair<int64_t, bool>, std::vector<Action>> schedules_;
+
+  Step step_;
+  Inputs inputs_;
+  std::span<const Action> actions_;  // those that are left of this step
+  std::map<std::pair<int, int64_t>, StageRun> runs_;
+  ValueMap results_;                             // of the last action that computed
+  std::optional<std::vector<Action>> unscored_;  // of a layerwise step that has gone forward
+  std::vector<Work> reductions_;
+};
+
+}  // namespace abreast::engine

@@ -1,0 +1,58 @@
+#include "runtime/executor/model_part.h"
+
+#include <sys/resource.h>
+
+#include "core/plan/describe.h"
+
+namespace abreast::engine {
+
+ModelPart::ModelPart(const Graph& graph, Plan plan, Worker& worker, bool training)
+    : graph_(graph),
+      plan_(std::move(plan)),
+      worker_(worker),
+      comm_plan_(make_comm_plan(graph, plan_)),
+      store_(graph, comm_plan_, {worker.id, worker.device, training, plan_.shard_optimizer}),
+      executor_(graph, plan_, comm_plan_, store_, worker.connect, worker.heartbeat),
+      peers_(worker.connect(plan_.devices())) {}
+
+StateGatherer ModelPart::gatherer() const {
+  return {graph_, store_, peers_, plan_.devices(), worker_.heartbeat};
+}
+
+void ModelPart::agree_on_weights() const {
+  for (const std::vector<Bucket>* buckets :
+       {&comm_plan_.buckets, &comm_plan_.statistics, &comm_plan_.frozen}) {
+    for (const auto& [parameters, devices] : *buckets) {
+      if (!std::ranges::binary_search(devices, worker_.id)) continue;
+      for (const ParameterId id : parameters)
+        worker_.connect(devices).broadcast(store_.value(id), 0).wait();
+    }
+  }
+}
+
+int64_t ModelPart::samples_here(int64_t size) const {
+  for (const Stage& stage : plan_.stages) {
+    const auto mine = std::ranges::find(stage.replicas, worker_.id, &Replica::device);
+    if (mine == stage.replicas.end()) continue;
+    const Range rest{.begin = 0, .end = size % plan_.micro_batch_size};
+    return size / plan_.micro_batch_size * mine->share +
+           (rest.empty() ? 0 : share_positions(stage, rest)[mine - stage.replicas.begin()].size());
+  }
+  return 0;
+}
+
+DeviceUsage ModelPart::usage() const {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const int64_t buffers = worker_.device.is_cpu() ? worker_.buffer_bytes() : 0;
+  return {.samples = samples_,
+          .layers = layers_on(graph_, plan_, worker_.id),
+          .weight_bytes = store_.weight_bytes(),
+          .peak_memory_bytes = worker_.memory.peak_bytes() - worker_.idle_bytes + buffers,
+          .peak_resident_bytes = usage.ru_maxrss * 1024,
+          .compute_seconds = worker_.clock.seconds(Activity::compute),
+          .wait_seconds = worker_.clock.seconds(Activity::wait),
+          .input_seconds = worker_.clock.seconds(Activity::input)};
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/executor/executor.h"
+#include "runtime/executor/state_transfer.h"
+#include "runtime/worker/worker.h"
+
+namespace abreast::engine {
+
+// One worker's part of a model under a plan: the parameters that it holds, and their executor.
+class ModelPart {
+ public:
+  ModelPart(const Graph& graph, Plan plan, Worker& worker, bool training);
+
+  Worker& worker() const { return worker_; }
+  const Graph& graph() const { return graph_; }
+  const Plan& plan() const { return plan_; }
+  const ParameterStore& store() const { return store_; }
+  Executor& executor() { return executor_; }
+  // Only its shares may be changed, and only between loaders.
+  Plan& plan() { return plan_; }
+  Communicator& peers() const { return peers_; }  // all the plan's devices
+
+  StateGatherer gatherer() const;
+  // Gives all holders of each parameter the first one's values.
+  void agree_on_weights() const;
+
+  // Counts those samples of such a batch that pass through this device.
+  void count_samples(int64_t size) { samples_ += samples_here(size); }
+  // What this device has done so far. This waits for the device.
+  DeviceUsage usage() const;
+
+ private:
+  int64_t samples_here(int64_t size) const;
+
+  const Graph& graph_;
+  Plan plan_;
+  Worker& worker_;
+  CommPlan comm_plan_;
+  ParameterStore store_;
+  Executor executor_;
+  Communicator& peers_;
+  int64_t samples_ = 0;
+};
+
+}  // namespace abreast::engine

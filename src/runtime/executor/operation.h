@@ -1,0 +1,95 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "base/random.h"
+#include "base/shape.h"
+#include "core/graph/precision.h"
+
+namespace abreast::engine {
+
+class Communicator;
+
+using Tensors = std::vector<at::Tensor>;
+
+// The part of one global batch that a worker runs.
+struct Step {
+  bool training = false;
+  RandomKey random;        // depends on the seed and the step's number, never on the worker
+  int64_t batch_size = 0;  // over all replicas; to an operation, that of the micro-batch
+  Range positions;         // this worker's samples within the batch; may be empty
+  int64_t length = 0;      // that the batch's sequences are padded to, if that varies
+  double loss_scale = 1;
+};
+
+// Some positions of a batch that a worker needs, for one stage and one micro-batch.
+struct SliceRequest {
+  Range positions;
+  bool inputs = false;
+  bool labels = false;
+};
+
+// One run of one node, from its forward pass to its backward pass.
+struct Call {
+  Step step;
+  Tensors parameters;
+  Tensors gradients;                    // to add to; undefined where a parameter does not learn
+  std::vector<bool> wants_gradient;     // for each input
+  bool backward_follows = false;        // if not, nothing need be saved
+  Communicator* batch_group = nullptr;  // who shares the batch's statistics; null for nobody
+  Tensors statistics;  // of the batch; already set if this run recomputes an earlier one
+  Tensors saved;       // the operation's own, for its backward pass
+  Precision precision = Precision::fp32;
+};
+
+// What a node computes. Tensors have the batch as their first axis. An operation must
+// not change the tensors that it is given, apart from its gradients and its own statistics.
+class Operation {
+ public:
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  virtual Tensors forward(Call& call, const Tensors& inputs) const = 0;
+  // Adds to the parameters' gradients and returns the inputs'. An undefined gradient stands for
+  // zeros; at least one of the outputs' is defined.
+  virtual Tensors backward(Call& call, const Tensors& output_gradients) const = 0;
+
+  // Called instead on a replica that has no samples. An operation that communicates must make the
+  // same calls here, or its peers would wait for ever.
+  virtual void forward_without_samples(Call& /*call*/) const {}
+  virtual void backward_without_samples(Call& /*call*/) const {}
+
+  // Whether it follows a call's precision there. It then runs under autocast, and each tensor that
+  // it takes or gives may be in float32 or in half precision.
+  virtual bool takes_half(c10::Device /*device*/) const { return false; }
+
+  // Whether its outputs' shapes may follow its inputs' from step to step.
+  virtual bool has_open_shapes() const { return false; }
+  // A few samples of each input, if it might refuse made-up ones.
+  virtual Tensors example_inputs() const { return {}; }
+
+  // Whether, given some columns of each parameter, it makes those columns of its output.
+  virtual bool splits_by_columns() const { return false; }
+  // Whether it treats each position before the last axis alike, as it does samples.
+  virtual bool takes_any_rank() const { return splits_by_columns(); }
+
+  // If its input holds indices, the number that they must be below.
+  virtual std::optional<int64_t> index_limit() const { return std::nullopt; }
+};
+
+// The operation of a layer that has nothing to do. The layer is still a node, so that it can be
+// placed.
+class Identity final : public Operation {
+ public:
+  Tensors forward(Call& /*call*/, const Tensors& inputs) const override { return inputs; }
+  Tensors backward(Call& /*call*/, const Tensors& gradients) const override { return gradients; }
+  bool takes_half(c10::Device /*device*/) const override { return true; }
+};
+
+}  // namespace abreast::engine

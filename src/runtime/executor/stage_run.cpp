@@ -1,0 +1,124 @@
+#include "runtime/executor/stage_run.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "runtime/executor/precision.h"
+
+namespace abreast::engine {
+namespace {
+
+// What leaves a stage is of the type that the graph declares.
+ValueMap widened(const Graph& graph, ValueMap values) {
+  for (auto& [value, tensor] : values) tensor = abreast::engine::widened(graph, value, tensor);
+  return values;
+}
+
+}  // namespace
+
+void add_gradient(ValueMap& gradients, ValueId value, const at::Tensor& gradient) {
+  if (!gradient.defined()) return;
+  at::Tensor& sum = gradients[value];
+  sum = sum.defined() ? sum.add(gradient) : gradient;
+}
+
+StageRun::StageRun(const StageContext& context, const Step& step) : context_(context), step_(step) {
+  calls_.reserve(context.nodes.size());
+  for (int64_t id = context.nodes.begin; id < context.nodes.end; ++id) {
+    Call& call = calls_.emplace_back(Call{.step = step, .batch_group = context.batch_group});
+    for (const ParameterId parameter : context.graph.nodes[id].parameters) {
+      call.parameters.push_back(context.store.value(parameter));
+      call.gradients.push_back(context.store.gradient(parameter));
+    }
+    for (const ValueId input : context.graph.nodes[id].inputs) {
+      call.wants_gradient.push_back(context.needs_gradient[input]);
+    }
+  }
+}
+
+bool StageRun::learns(NodeId id) const {
+  return step_.training && context_.graph.has_gradient(id, context_.needs_gradient);
+}
+
+ValueMap StageRun::forward(ValueMap values) {
+  if (context_.recompute && step_.training) kept_inputs_ = values;
+  return widened(context_.graph, run_forward(std::move(values), /*saving=*/!context_.recompute));
+}
+
+ValueMap StageRun::run_forward(ValueMap values, bool saving) {
+  for (auto id = static_cast<NodeId>(context_.nodes.begin); id < context_.nodes.end; ++id) {
+    const Node& node = context_.graph.nodes[id];
+    context_.heartbeat.enter(Phase::compute, node.name);
+    Call& call = calls_[id - context_.nodes.begin];
+    call.backward_follows = saving && learns(id);
+    if (step_.positions.empty()) {
+      node.operation->forward_without_samples(call);
+      continue;
+    }
+    Tensors inputs;
+    for (const ValueId input : node.inputs) inputs.push_back(values.at(input));
+    for (const ValueId input : context_.comm_plan.last_uses[id]) values.erase(input);
+    const Tensors outputs =
+        abreast::engine::run_forward(context_.graph, node, call, std::move(inputs));
+    check_outputs(node, outputs);
+    for (size_t i = 0; i < outputs.size(); ++i) values[node.outputs[i]] = outputs[i];
+  }
+  return values;
+}
+
+ValueMap StageRun::backward(ValueMap gradients, const std::function<void(NodeId)>& after_node) {
+  if (!kept_inputs_.empty()) run_forward(std::exchange(kept_inputs_, {}), /*saving=*/true);
+  for (auto id = static_cast<NodeId>(context_.nodes.end); id-- > context_.nodes.begin;) {
+    if (learns(id)) run_backward(id, gradients);
+    calls_.pop_back();
+    after_node(id);
+  }
+  return widened(context_.graph, std::move(gradients));
+}
+
+void StageRun::run_backward(NodeId id, ValueMap& gradients) {
+  const Node& node = context_.graph.nodes[id];
+  context_.heartbeat.enter(Phase::compute, node.name);
+  Call& call = calls_.back();
+  if (step_.positions.empty()) {
+    node.operation->backward_without_samples(call);
+    return;
+  }
+  Tensors arriving;
+  for (const ValueId output : node.outputs) {
+    auto entry = gradients.extract(output);
+    arriving.push_back(entry ? std::move(entry.mapped()) : at::Tensor());
+  }
+  // An opaque node further on may have left this one's result unused, on this replica alone. The
+  // others may still need its zeros in a collective, and it may need their sums. Only a node itself
+  // knows an open shape.
+  if (!node.operation->has_open_shapes() && std::ranges::none_of(arriving, &at::Tensor::defined)) {
+    arriving.front() = at::zeros(batched_shape(node.outputs.front()), context_.store.options());
+  }
+  const Tensors leaving =
+      abreast::engine::run_backward(context_.graph, node, call, std::move(arriving));
+  for (size_t i = 0; i < leaving.size(); ++i) {
+    if (call.wants_gradient[i]) add_gradient(gradients, node.inputs[i], leaving[i]);
+  }
+}
+
+Shape StageRun::batched_shape(ValueId value) const {
+  return batched(step_.positions.size(), context_.graph.shape_at(value, step_.length));
+}
+
+void StageRun::check_outputs(const Node& node, const Tensors& outputs) const {
+  if (outputs.size() != node.outputs.size()) {
+    throw internal_error("'{}' returned {} tensors, but declared {}", node.name, outputs.size(),
+                         node.outputs.size());
+  }
+  for (size_t i = 0; i < outputs.size() && !node.operation->has_open_shapes(); ++i) {
+    const Shape declared = batched_shape(node.outputs[i]);
+    if (outputs[i].sizes() == at::IntArrayRef(declared)) continue;
+    throw internal_error("'{}' returned the shape {}, but declared {}", node.name,
+                         format_shape(outputs[i].sizes().vec()), format_shape(declared));
+  }
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,52 @@
+#include "runtime/profiler/rebalancing.h"
+
+#include <cmath>
+
+#include "core/plan/describe.h"
+
+namespace abreast::engine {
+namespace {
+
+// Long beside a scheduler's time slice, and short beside anyone's patience.
+constexpr double kWindowSeconds = 0.4;
+
+}  // namespace
+
+Rebalancing::Rebalancing(Worker& worker, Plan& plan, std::vector<std::string> names)
+    : worker_(worker),
+      plan_(plan),
+      names_(std::move(names)),
+      applies_(Balancer::applies_to(plan)) {}
+
+bool Rebalancing::after_step() {
+  if (!applies_ || --steps_left_ > 0) return false;
+  steps_left_ = interval_;
+  ActivityClock& clock = worker_.clock;
+  const double compute = clock.seconds(Activity::compute);
+  const double total = compute + clock.seconds(Activity::wait) + clock.seconds(Activity::input);
+  const auto before = std::exchange(last_, std::pair(compute, total));
+  if (!before) return false;  // the first step is like no other
+
+  const Group devices = plan_.devices();
+  const auto figures = worker_.gather(devices, {compute - before->first, total - before->second});
+  const double window = figures.front()[1];
+  const double steps = static_cast<double>(interval_) * kWindowSeconds / std::max(window, 1e-6);
+  steps_left_ = interval_ = std::max<int64_t>(1, std::llround(steps));
+  if (window < kWindowSeconds / 2) return false;
+
+  std::vector<double> busy_seconds(worker_.count);
+  for (size_t rank = 0; rank < devices.size(); ++rank)
+    busy_seconds[devices[rank]] = figures[rank][0];
+  if (!balancer_.observe(busy_seconds, plan_)) return false;
+  std::vector<std::string> stages;
+  stages.reserve(plan_.stages.size());
+  for (const Stage& stage : plan_.stages) stages.push_back(describe_shares(stage, names_));
+  stages.erase(std::ranges::unique(stages).begin(), stages.end());
+  worker_.announce(
+      Event{.kind = "rebalanced",
+            .step = worker_.step,
+            .message = fmt::format("the shares are now {}", fmt::join(stages, ", then "))});
+  return true;
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,108 @@
+#include "runtime/worker/watched_communicator.h"
+
+#include "base/random.h"
+
+namespace abreast::engine {
+namespace {
+
+using Kind = CommCall::Kind;
+
+// Returns what `work` does. After an error, the heartbeat still says where that arose.
+template <typename Work>
+auto in_call(Heartbeat& heartbeat, const CommCall& call, Work& work) {
+  const PhaseInfo before = heartbeat.phase_info();
+  heartbeat.enter({.step = before.step, .phase = Phase::communication, .call = call});
+  auto result = work();
+  heartbeat.enter(before);
+  return result;
+}
+
+class WatchedCommunicator final : public Communicator {
+ public:
+  WatchedCommunicator(std::unique_ptr<Communicator> group, uint64_t id, Group members,
+                      Heartbeat& heartbeat, ActivityClock& clock)
+      : Communicator(group->rank(), group->size()),
+        group_(std::move(group)),
+        id_(id),
+        members_(std::move(members)),
+        heartbeat_(heartbeat),
+        clock_(clock) {}
+
+  int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
+
+ private:
+  template <typename Work>
+  auto waiting(const CommCall& call, const Work& work) {
+    const auto timed = [&] { return clock_.during(Activity::wait, work); };
+    return in_call(heartbeat_, call, timed);
+  }
+
+  template <typename Start>
+  Work watch(Kind kind, const at::Tensor& tensor, int peer, const Start& start) {
+    CommCall call{.kind = kind,
+                  .peer = peer < 0 ? -1 : members_[peer],
+                  .group = id_,
+                  .bytes = static_cast<int64_t>(tensor.nbytes())};
+    if (call.is_collective()) {
+      call.number = ++collectives_;
+      heartbeat_.begin_collective(call);
+    }
+    Work pending = waiting(call, start);
+    if (pending.is_complete()) return {};
+    // A GPU's host would run on, and a link that hangs would stop it later, at no call in
+    // particular. While setting up, as in the link test, it can afford to wait here.
+    const bool blocks = !tensor.is_cpu() && heartbeat_.phase_info().phase == Phase::setting_up;
+    return Work([=, this, device = tensor.device(), pending = std::move(pending)]() mutable {
+      waiting(call, [&] {
+        pending.wait();
+        if (blocks) record_event(device).synchronize();
+        return true;
+      });
+    });
+  }
+
+  Work start_all_reduce(const at::Tensor& tensor) override {
+    return watch(Kind::all_reduce, tensor, -1, [&] { return group_->all_reduce(tensor); });
+  }
+
+  Work start_reduce_scatter(const at::Tensor& tensor) override {
+    return watch(Kind::reduce_scatter, tensor, -1, [&] { return group_->reduce_scatter(tensor); });
+  }
+
+  Work start_all_gather(const at::Tensor& mine, const at::Tensor& all) override {
+    return watch(Kind::all_gather, mine, -1, [&] { return group_->all_gather(mine, all); });
+  }
+
+  Work start_broadcast(const at::Tensor& tensor, int root) override {
+    return watch(Kind::broadcast, tensor, root, [&] { return group_->broadcast(tensor, root); });
+  }
+
+  Work start_exchange(const std::vector<Transfer>& sends,
+                      const std::vector<Transfer>& receives) override {
+    const Transfer& first = receives.empty() ? sends.front() : receives.front();
+    return watch(Kind::exchange, first.tensor, first.peer,
+                 [&] { return group_->exchange(sends, receives); });
+  }
+
+  std::unique_ptr<Communicator> group_;
+  uint64_t id_;
+  Group members_;
+  Heartbeat& heartbeat_;
+  ActivityClock& clock_;
+  int64_t collectives_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
+                                      const Group& members, Heartbeat& heartbeat,
+                                      ActivityClock& clock) {
+  if (members.size() == 1) return open();
+  const CommCall call{.kind = Kind::connect,
+                      .group = RandomKey(0).with(fmt::format("{}", members)).bits(0)};
+  heartbeat.begin_collective(call);
+  return std::make_unique<WatchedCommunicator>(in_call(heartbeat, call, open), call.group, members,
+                                               heartbeat, clock);
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/job/heartbeat.h"
+#include "core/plan/plan.h"
+#include "runtime/comm/communicator.h"
+#include "runtime/device/activity_clock.h"
+
+namespace abreast::engine {
+
+// Opens the communicator of these workers. Its calls, and the opening itself, go into the
+// heartbeat, and the time in them counts as waiting.
+std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
+                                      const Group& members, Heartbeat& heartbeat,
+                                      ActivityClock& clock);
+
+}  // namespace abreast::engine

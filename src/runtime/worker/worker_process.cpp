@@ -1,0 +1,189 @@
+#include "runtime/worker/worker_process.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <c10/core/AutogradState.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "base/text.h"
+#include "runtime/device/cuda.h"
+#include "runtime/device/gpu_errors.h"
+#include "runtime/memory/arena.h"
+#include "runtime/worker/link_test.h"
+#include "runtime/worker/watched_communicator.h"
+
+namespace abreast::engine {
+namespace {
+
+constexpr const char* kCrowdedGpuHint =
+    "other programs hold the card's memory, and `nvidia-smi` lists them. TensorFlow and JAX take "
+    "nearly all of it, unless abreast is imported before they first compute. End them, or choose "
+    "other --devices";
+
+Failed describe_current_exception() {
+  const auto out_of_memory = [](std::string message) {
+    return Failed{.failure = Failure::memory,
+                  .message = std::move(message),
+                  .hint = "lower --batch-size, raise --memory-limit, or add devices"};
+  };
+  const auto from_text = [&](const char* message) {
+    const std::optional<std::string> problem = gpu_memory_problem(message);
+    return problem ? out_of_memory(*problem) : Failed{.message = message};
+  };
+  try {
+    throw;
+  } catch (const LinkError& error) {
+    return {.failure = error.failure(), .message = error.what(), .caused_by_peer = true};
+  } catch (const CorruptLink& error) {
+    return {.failure = error.failure(), .message = error.what(), .other_end = error.other_end()};
+  } catch (const OutOfMemory& error) {
+    return out_of_memory(error.what());
+  } catch (const Error& error) {
+    return {.failure = error.failure(),
+            .message = error.what(),
+            .hint = error.hint(),
+            .is_common = error.failure() != Failure::internal && error.failure() != Failure::user};
+  } catch (const std::bad_alloc&) {
+    return out_of_memory("out of memory");
+  } catch (const c10::Error& error) {
+    return from_text(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return from_text(error.what());
+  }
+}
+
+// Large enough that a sender seldom waits, and small beside the least of the memory limits.
+int64_t pipe_bytes(const Job& job) {
+  int64_t bytes = Membership().pipe_bytes;
+  for (const int64_t limit : job.devices.memory_limits) {
+    if (limit > 0) bytes = std::min(bytes, limit / 128);
+  }
+  return round_up(std::max<int64_t>(bytes, 1 << 14), 64);
+}
+
+Membership membership(const Job& job, const Worker& worker, const Group& group) {
+  const Topology& topology = job.attempt.topology;
+  Membership member{rank_in(group, worker.id), static_cast<int>(group.size()), worker.device,
+                    pipe_bytes(job)};
+  if (!topology.spans_hosts()) return member;
+  member.address = topology.hosts[topology.ranks[worker.id].host].address;
+  for (const int id : group) member.hosts.push_back(topology.ranks[id].host);
+  return member;
+}
+
+}  // namespace
+
+WorkerProcess::WorkerProcess(const WorkerEnv& env, Connector connector)
+    : heartbeat_(env.heartbeat),
+      channel_(env.channel, heartbeat_),
+      connector_(std::move(connector)) {
+  try {
+    job_ = decode_job(Mapping(env.job).bytes());
+    if (job_.task == Task::survey_gpus) leave(survey_gpus());
+    if (job_.task == Task::use_torchrun_store) {
+      const auto& [store, key, value] = job_.store_request;
+      leave(Entry{key, use_torchrun_store(store, key, value)});
+    }
+    open_device(env.id);
+    if (worker_->count > 1) pass_link_test();
+  } catch (const std::exception&) {
+    fail(job_.attempt.topology.has_gpus() ? kCrowdedGpuHint : "");
+  }
+}
+
+void WorkerProcess::open_device(int id) {
+  const Device& mine = job_.attempt.topology.ranks[id].device;
+  heartbeat_.enter(Phase::setting_up, "opening its device");
+  install_cpu_allocator();
+  // Gradients that fade through time reach the denormals, which some processors crawl through.
+  at::Context::setFlushDenormal(true);
+  at::set_num_threads(mine.is_gpu() ? 1 : static_cast<int>(mine.cores.size()));
+  // Autograd sees one node at a time; handing each to another thread would cost more than it runs.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  // The supervisor has put this worker's card first among those that it sees.
+  const c10::Device device = mine.is_gpu() ? bind_gpu(0, mine.name()) : c10::Device(c10::kCPU);
+  memory_ = mine.is_gpu() ? make_gpu_memory(device) : make_cpu_memory();
+
+  // NOLINTNEXTLINE(modernize-make-unique): a clock cannot be moved
+  worker_.reset(new Worker{.id = id,
+                           .count = static_cast<int>(job_.attempt.topology.ranks.size()),
+                           .device = device,
+                           .memory = *memory_,
+                           .heartbeat = heartbeat_,
+                           .clock = ActivityClock(device)});
+  if (job_.task == Task::train)
+    worker_->traced_steps = job_.training.traces ? kTracedSteps : kOutlinedSteps;
+  worker_->active = worker_->everyone();
+  worker_->connect = [this](const Group& group) -> Communicator& { return communicator(group); };
+  worker_->buffer_bytes = [this] {
+    int64_t bytes = 0;
+    for (const auto& [group, communicator] : groups_) bytes += communicator->buffer_bytes();
+    return bytes;
+  };
+  worker_->send = [this](const WorkerMessage& message) { channel_.send(message); };
+  worker_->ask = [this](const WorkerMessage& message) { return channel_.ask(message); };
+  worker_->take_requests = [this] { return channel_.take_requests(); };
+  if (mine.is_gpu()) channel_.watch_backlog([this] { return worker_->clock.backlog(); });
+}
+
+Communicator& WorkerProcess::communicator(const Group& group) {
+  const auto open = [&] {
+    return connector_(job_.attempt.transport, {channel_.store(), fmt::format("{}", group)},
+                      membership(job_, *worker_, group));
+  };
+  std::unique_ptr<Communicator>& known = groups_[group];
+  if (!known) known = watched(open, group, heartbeat_, worker_->clock);
+  return *known;
+}
+
+// The supervisor answers once all workers are ready, and it has noted the attempt on disk.
+void WorkerProcess::pass_link_test() {
+  const CommCall meeting{.kind = CommCall::Kind::connect};
+  heartbeat_.enter({.phase = Phase::communication, .call = meeting});
+  channel_.ask(Ready{});
+  heartbeat_.enter(Phase::setting_up, "testing its links");
+  const int64_t free_before = memory_->available_bytes();
+  const LinksPassed passed =
+      test_links(*worker_, job_.attempt.topology.has_gpus() ? 1 << 20 : 1 << 16);
+  if (worker_->id == 0) channel_.send(passed);
+  memory_->release_cache();
+  memory_->reset_peak();
+  if (job_.attempt.transport == Transport::nccl)
+    worker_->communicator_bytes = std::max<int64_t>(0, free_before - memory_->available_bytes());
+}
+
+void WorkerProcess::fail(const std::string& memory_hint) {
+  Failed failed = describe_current_exception();
+  if (failed.failure == Failure::memory && !memory_hint.empty()) failed.hint = memory_hint;
+  if (worker_)
+    std::tie(failed.step, failed.planned_bytes) = std::pair(worker_->step, worker_->planned_bytes);
+  leave(failed);
+}
+
+// Sends the worker's last message, and waits for the supervisor to end it. Closing a transport in
+// good order could hang on peers that are in a collective, or cut off one that is about to leave
+// it.
+void WorkerProcess::leave(const WorkerMessage& last_message) {
+  std::fflush(nullptr);
+  channel_.send(last_message);
+  while (true) pause();
+}
+
+int run_worker(const WorkerParts& parts) {
+  const std::optional<WorkerEnv> env = WorkerEnv::from_environment();
+  if (!env) {
+    std::fputs("error: this is the worker that `abreast` starts for each device\n", stderr);
+    return static_cast<int>(Failure::input);
+  }
+  WorkerProcess process(*env, parts.connector);
+  try {
+    parts.work(process.job(), process.worker());
+  } catch (const std::exception&) {
+    process.fail();
+  }
+  process.finish();
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,138 @@
+#include "train/layers/layers.h"
+#include "train/layers/recurrence.h"
+#include "train/layers/rnn_stack.h"
+
+namespace abreast::engine::layers {
+namespace {
+
+using Cell = Recurrence::Cell;
+
+Recurrence read_form(Settings& settings, Cell cell) {
+  settings.allow_only("stateful", {"false"});
+  settings.skip({"unroll", "use_cudnn", "implementation"});
+  Recurrence form;
+  form.cell = cell;
+  form.activation = read_activation(settings, "activation", "tanh");
+  if (cell != Cell::simple)
+    form.gate_activation = read_activation(settings, "recurrent_activation", "sigmoid");
+  form.reset_after = cell == Cell::gru && settings.flag("reset_after", true);
+  form.zeroes_padding = settings.flag("zero_output_for_mask", false);
+  form.returns_sequences = settings.flag("return_sequences", false);
+  form.returns_states = settings.flag("return_state", false);
+  return form;
+}
+
+// In the order that Recurrence takes them.
+LayerBuilder::Values emit_inputs(LayerBuilder& layer, Recurrence& form, int64_t units) {
+  Settings& settings = layer.settings();
+  const Shape shape = layer.shape(layer.input());
+  if (shape.size() != 2) {
+    throw layer.error("it takes samples of shape (steps, features), not " + format_shape(shape));
+  }
+  LayerBuilder::Values inputs{
+      emit_dropout(layer, layer.input(), settings.fraction("dropout", 0), {1, shape[1]})};
+  form.has_mask = layer.mask().has_value();
+  if (form.has_mask) {
+    if (layer.shape(*layer.mask()) != Shape{shape[0]})
+      throw layer.cannot_take({inputs[0], *layer.mask()});
+    inputs.push_back(*layer.mask());
+  }
+  if (settings.flag("go_backwards", false)) {
+    for (ValueId& input : inputs) input = layer.map([](X x) { return x.flip(1); }, input);
+  }
+  const double rate = settings.fraction("recurrent_dropout", 0);
+  form.has_dropout = rate > 0;
+  if (form.has_dropout) {
+    const Shape factors{form.gates(), units};
+    const ValueId ones =
+        layer.map([=](X x) { return x.new_ones(batched(x.size(0), factors)); }, inputs[0]);
+    inputs.push_back(emit_dropout(layer, ones, rate, factors));
+  }
+  const MaskedValues states = layer.keyword("initial_state");
+  form.has_first_states = !states.empty();
+  for (const MaskedValue& state : states) {
+    if (states.size() != form.states() || layer.shape(state.value) != Shape{units}) {
+      throw layer.error(
+          fmt::format("its initial_state must be {} of shape ({},)", form.states(), units));
+    }
+    inputs.push_back(state.value);
+  }
+  return inputs;
+}
+
+bool has_standard_cell(const Recurrence& form) {
+  return form.activation.name == "tanh" && form.gate_activation.name == "sigmoid" &&
+         !form.has_dropout;
+}
+
+bool is_fused(const Recurrence& form) {
+  return has_standard_cell(form) && (form.reset_after || form.cell == Cell::lstm) &&
+         !form.has_first_states && !form.returns_states;
+}
+
+// Rounding would add up over the steps.
+class InFloat32 final : public Function {
+ public:
+  using Function::Function;
+  bool takes_half(c10::Device /*device*/) const override { return false; }
+};
+
+std::shared_ptr<Operation> fastest_operation(const Recurrence& form, int64_t units, bool has_bias) {
+  if (is_fused(form)) {
+    const auto cell = form.cell == Cell::gru ? kernels::RnnCell::gru : kernels::RnnCell::lstm;
+    return std::make_shared<RnnStack>(
+        RnnStack::Form{{{units, has_bias}}, form.returns_sequences, cell});
+  }
+  if (!has_standard_cell(form) || form.has_mask || form.cell != Cell::lstm)
+    return std::make_shared<InFloat32>(form);
+  return std::make_shared<InFloat32>(
+      [=](const Tensors& x, const Tensors& w) { return library_lstm(form, x, w); });
+}
+
+ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
+  Recurrence form = read_form(layer.settings(), cell);
+  const int64_t units = layer.settings().positive("units");
+  const bool has_bias = layer.settings().flag("use_bias", true);
+  const LayerBuilder::Values inputs = emit_inputs(layer, form, units);
+  const Shape shape = layer.shape(layer.input());
+  const int64_t columns = form.gates() * units;
+  const auto weights = layer.weights(
+      {{"kernel", {shape[1], columns}, "glorot_uniform", true, "", "cell"},
+       {"recurrent_kernel", {units, columns}, "orthogonal", true, "recurrent", "cell"},
+       {"bias", form.reset_after ? Shape{2, columns} : Shape{columns}, "zeros", has_bias, "",
+        "cell"}});
+  if (cell == Cell::lstm && layer.settings().flag("unit_forget_bias", true) && has_bias) {
+    layer.graph().parameters[weights.back()].initializer.ones = {units, 2 * units};
+  }
+  std::vector<Shape> shapes(form.returns_states ? 1 + form.states() : 1, Shape{units});
+  if (form.returns_sequences) shapes.front() = {shape[0], units};
+  const LayerBuilder::Values outputs =
+      layer.emit(fastest_operation(form, units, has_bias), inputs, weights, shapes);
+  for (const ValueId state : std::span(outputs).subspan(1)) layer.add_output({state});
+  if (!form.returns_sequences) layer.set_mask(std::nullopt);
+  if (!is_fused(form) || !form.has_mask || !form.zeroes_padding) return outputs.front();
+  const auto zeroed = [=](const Tensors& x) {
+    return x[0].mul(form.returns_sequences ? x[1].unsqueeze(-1) : x[1].slice(1, -1));
+  };
+  return layer.combine(zeroed, {outputs.front(), inputs[1]});
+}
+
+}  // namespace
+
+Kinds recurrent() {
+  const auto of = [](Cell cell) {
+    return [=](LayerBuilder& layer) { return recurrent_layer(layer, cell); };
+  };
+  return {
+      {"GRU", of(Cell::gru), Masks::keep,
+       "Not `stateful`. It is fused with the default activations and `reset_after`, unless it has "
+       "recurrent dropout, or states going in or out."},
+      {"LSTM", of(Cell::lstm), Masks::keep,
+       "Not `stateful`. It is fused with the default activations, unless it has recurrent dropout, "
+       "or "
+       "states going in or out."},
+      {"SimpleRNN", of(Cell::simple), Masks::keep, "Not `stateful`"},
+  };
+}
+
+}  // namespace abreast::engine::layers

@@ -1,0 +1,214 @@
+#include "train/loss/objective.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+
+#include <set>
+
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+#include "runtime/executor/function.h"
+#include "train/optim/weight_rules.h"
+
+namespace abreast::engine {
+
+using Sums = std::span<const double>;
+
+Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
+                     const std::vector<ValueId>& penalties)
+    : penalties_(penalties.size()),
+      is_penalized_(!penalties.empty() || std::ranges::any_of(graph.parameters, is_regularized)),
+      inputs_(graph.inputs) {
+  graph.outputs.clear();
+  for (const HeadSpec& head : heads) graph.outputs.push_back(head.output.value);
+  for (const HeadSpec& head : heads) {
+    if (head.output.mask) graph.outputs.push_back(*head.output.mask);
+  }
+  graph.outputs.insert(graph.outputs.end(), penalties.begin(), penalties.end());
+  for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
+  for (const Head& head : heads_)
+    example_labels_.push_back(at::zeros(batched(1, head.label_shape())));
+  find_mask_makers(graph);
+  add_metrics();
+}
+
+Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> own,
+                     Tensors example_labels)
+    : own_(std::move(own)),
+      example_labels_(std::move(example_labels)),
+      is_penalized_(std::ranges::any_of(graph.parameters, is_regularized)) {
+  for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
+  add_metrics();
+}
+
+// Under Keras' names.
+void Objective::add_metrics() {
+  const auto take = [&](int64_t size, const std::function<double(Sums)>& result) {
+    return [=, first = std::exchange(sum_count_, sum_count_ + size)](Sums sums) {
+      return result(sums.subspan(first, size));
+    };
+  };
+  const auto mean = [](Sums sums) { return ratio(sums[0], sums[1]); };
+  const auto is_taken = [&](const std::string& name) {
+    return std::ranges::count(metrics_, name, &Metric::name) > 0;
+  };
+  std::vector<std::pair<double, std::function<double(Sums)>>> terms;
+  metrics_.push_back({"loss"});
+  for (const UserMetric& own : own_) {
+    if (terms.empty()) {
+      terms.emplace_back(1, take(2, mean));
+    } else {
+      metrics_.push_back({own.name, false, take(2, mean)});
+    }
+  }
+  for (const Head& head : heads_) {
+    const std::string prefix = head.name().empty() ? "" : head.name() + "_";
+    if (head.loss()) terms.emplace_back(head.loss_weight(), take(2, mean));
+    if (head.loss() && !prefix.empty())
+      metrics_.push_back({prefix + "loss", false, terms.back().second});
+    for (const auto& [metric, is_weighted] : head.metrics()) {
+      std::string name = prefix + metric.name;
+      if (is_weighted && is_taken(name)) name = prefix + "weighted_" + metric.name;
+      if (name == "epoch" || name == "step" || is_taken(name)) {
+        throw bad_input("metric '{}': the history already has a column of that name", name);
+      }
+      metrics_.push_back({name, metric.is_better_higher, take(metric.size, metric.result)});
+    }
+  }
+  if (is_penalized_) terms.emplace_back(1, take(2, mean));
+  metrics_.front().read = [terms](Sums sums) {
+    double total = 0;
+    for (const auto& [weight, term] : terms) total += weight * term(sums);
+    return total;
+  };
+}
+
+void Objective::show_gradient_norm() {
+  const int64_t place = norm_place_.emplace(std::exchange(sum_count_, sum_count_ + 2));
+  metrics_.push_back({std::string(kGradientNorm), false,
+                      [=](Sums sums) { return ratio(sums[place], sums[place + 1]); }});
+}
+
+void Objective::set_gradient_norm(const at::Tensor& sums, const at::Tensor& norm) const {
+  // A step whose scaled gradients have overflowed does not count.
+  sums[*norm_place_].copy_(norm.nan_to_num(0, 0));
+  sums[*norm_place_ + 1].copy_(norm.isfinite());
+}
+
+void Objective::find_mask_makers(const Graph& graph) {
+  std::set<ValueId> needed;
+  for (const Head& head : heads_) {
+    if (head.output().mask && head.has_varying_divisor()) needed.insert(*head.output().mask);
+  }
+  for (size_t id = graph.nodes.size(); id-- > 0;) {
+    const Node& node = graph.nodes[id];
+    if (std::ranges::none_of(node.outputs, [&](ValueId value) { return needed.contains(value); }))
+      continue;
+    if (!node.parameters.empty()) {
+      throw bad_input("the loss has a mask that depends on the weights of layer '{}'",
+                      node.layers.front())
+          .with_hint("mask the input instead");
+    }
+    needed.insert(node.inputs.begin(), node.inputs.end());
+    mask_makers_.insert(mask_makers_.begin(), node);
+  }
+}
+
+bool Objective::has_varying_divisors() const {
+  return std::ranges::any_of(heads_, &Head::has_varying_divisor);
+}
+
+bool Objective::has_masks() const {
+  return std::ranges::any_of(heads_,
+                             [](const Head& head) { return head.output().mask.has_value(); });
+}
+
+std::vector<double> Objective::count_divisors(const Tensors& inputs, const Targets& targets) const {
+  std::map<ValueId, at::Tensor> values;
+  for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i]] = inputs[i];
+  for (const Node& node : mask_makers_) {
+    Call call;
+    Tensors given(node.inputs.size());
+    std::ranges::transform(node.inputs, given.begin(), [&](ValueId id) {
+      return node.operation->has_open_shapes() ? values.at(id) : values.at(id).to(at::kFloat);
+    });
+    const Tensors made = node.operation->forward(call, given);
+    for (size_t i = 0; i < made.size(); ++i) values[node.outputs[i]] = made[i];
+  }
+  std::vector<double> divisors(heads_.size());
+  for (size_t i = 0; i < heads_.size(); ++i) {
+    if (!heads_[i].has_varying_divisor()) continue;
+    const std::optional<ValueId> mask = heads_[i].output().mask;
+    divisors[i] = heads_[i].count(
+        {targets.labels[i], targets.weights[i], mask ? values.at(*mask) : at::Tensor()});
+  }
+  return divisors;
+}
+
+Tensors Objective::score_user(const Step& step, const Tensors& outputs, const Tensors& labels,
+                              Tensors& sums) const {
+  const auto measure = [&](const UserMetric& own, const Tensors& given) {
+    auto [total, count] = own.measure(given, labels);
+    if (!count.defined()) {  // as Keras does, we report the mean of the batches' sums
+      total = total.mul(step.batch_size);
+      count = total.new_full({}, outputs.front().size(0));
+    }
+    sums.push_back(at::stack({total.detach().to(at::kDouble), count.to(at::kDouble)}));
+    return total;
+  };
+  Tensors gradients(outputs.size());
+  {
+    const c10::AutoGradMode tracing(step.training);
+    Tensors leaves;
+    for (const at::Tensor& output : outputs) {
+      leaves.push_back(output.detach().requires_grad_(step.training && output.is_floating_point()));
+    }
+    const at::Tensor total = measure(own_.front(), leaves);
+    if (step.training && !total.requires_grad()) {
+      throw Error(Failure::user, "the loss does not depend on the model's outputs");
+    }
+    if (step.training) gradients = gradients_of(total.div(step.batch_size), leaves);
+  }
+  for (const UserMetric& own : std::span(own_).subspan(1)) measure(own, outputs);
+  return gradients;
+}
+
+at::Tensor Objective::correction(const at::Tensor& sums, int64_t batch_size) const {
+  return sums[1].reciprocal().mul_(batch_size).masked_fill_(sums[1].eq(0), 0).to(at::kFloat);
+}
+
+Objective::Score Objective::score(const Step& step, const Tensors& outputs,
+                                  const Targets& targets) const {
+  Score score{.gradients = Tensors(outputs.size())};
+  Tensors sums;
+  if (has_user_loss()) score.gradients = score_user(step, outputs, targets.labels, sums);
+  auto mask = outputs.begin() + std::ssize(heads_);
+  for (size_t i = 0; i < heads_.size(); ++i) {
+    const HeadTargets own{targets.labels[i].to(at::kFloat), targets.weights[i],
+                          heads_[i].output().mask ? *mask++ : at::Tensor()};
+    const double divisor = targets.divisors.empty() ? 1 : targets.divisors[i];
+    const at::Tensor gradient =
+        heads_[i].score(step, outputs[i].to(at::kFloat), own, divisor, sums);
+    if (gradient.defined()) score.gradients[i] = gradient;
+  }
+  if (is_penalized_) {
+    const at::Tensor total = sums.front().new_zeros({});
+    for (size_t i = outputs.size() - penalties_; i < outputs.size(); ++i) {
+      total.add_(outputs[i].sum(at::kDouble));
+      if (!step.training) continue;
+      score.gradients[i] =
+          outputs[i].new_full(outputs[i].sizes(), 1 / static_cast<double>(step.batch_size));
+    }
+    sums.push_back(at::stack({total, total.new_full({}, outputs.front().size(0))}));
+  }
+  if (norm_place_) sums.push_back(sums.front().new_zeros({2}));
+  score.sums = sums.size() == 1 ? sums.front() : at::cat(sums);
+  return score;
+}
+
+void Objective::add_weight_penalty(const at::Tensor& sums, const at::Tensor& penalty,
+                                   int64_t batch_size) const {
+  if (penalty.defined()) sums[norm_place_.value_or(sum_count_) - 2].add_(penalty, batch_size);
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,77 @@
+#pragma once
+
+// What a front end makes of a user's model. Nothing that reads it knows where the model came from.
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "runtime/executor/model_part.h"
+#include "train/loss/objective.h"
+#include "train/model/architecture.h"
+#include "train/optim/optimizer.h"
+
+namespace abreast::engine {
+
+// Reads a model's first weights, and writes the trained ones in its front end's own format. Every
+// worker of the plan makes each call, and the leader writes into the descriptor.
+class ModelSerializer {
+ public:
+  ModelSerializer() = default;
+  ModelSerializer(const ModelSerializer&) = delete;
+  ModelSerializer& operator=(const ModelSerializer&) = delete;
+  virtual ~ModelSerializer() = default;
+
+  virtual void load_weights(const ModelPart& model) const = 0;
+  virtual void load_optimizer(const ModelPart& /*model*/, Optimizer& /*optimizer*/) const {}
+  virtual Saved save(const ModelPart& model, const Optimizer& optimizer, int descriptor) const = 0;
+
+  // Callbacks run in the supervisor's process. These carry the state there and back.
+  virtual Saved save_for_callbacks(const ModelPart& model, const Optimizer& optimizer,
+                                   int descriptor) const {
+    return save(model, optimizer, descriptor);
+  }
+  virtual void load_from_callbacks(const ModelPart& model, Optimizer& optimizer,
+                                   int descriptor) const = 0;
+  // `options` is a JSON object with new values for some of a built-in optimizer's options.
+  virtual void amend_optimizer(Optimizer& /*optimizer*/, const std::string& /*options*/) {
+    throw internal_error("this kind of model has no optimizer options to change");
+  }
+};
+
+// What a program's objects hold beside the weights, such as counters and an optimizer's options.
+struct ObjectState {
+  std::function<std::string()> save;
+  std::function<void(const std::string&)> load;
+};
+
+// How the engine calls back into the user's code. Each may be empty.
+struct ModelHooks {
+  // Gives the same model as a node for each layer, with the same parameters and outputs. It throws
+  // if there is no such graph.
+  std::function<Graph()> trace;
+  // Is told where the parameters that this worker holds are kept from now on.
+  std::function<void(const ParameterStore&)> adopt;
+  // Lists what must be the same in all workers, beside the weights; see check_replicas().
+  std::function<std::string()> settings;
+  ObjectState objects;
+};
+
+struct ModelSpec {
+  std::string name;
+  Architecture architecture;
+  std::vector<PlaceRule> placement;
+
+  // The losses and metrics that have names, and those that are the user's functions. If there are
+  // any of the latter, the first of them is the loss. A prediction has neither.
+  std::vector<HeadSpec> heads;
+  std::vector<UserMetric> user_metrics;
+  std::optional<OptimizerSpec> optimizer;  // only if the job trains
+
+  std::unique_ptr<ModelSerializer> serializer;
+  ModelHooks hooks;
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;
+};
+
+}  // namespace abreast::engine

@@ -1,0 +1,176 @@
+#include "train/optim/optimizer.h"
+
+#include <algorithm>
+#include <array>
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "kernels/matrix.h"
+#include "runtime/executor/threads.h"
+
+namespace abreast::engine {
+namespace {
+
+struct Entry {
+  std::string_view class_name;
+  double learning_rate;
+  double weight_decay;
+  std::shared_ptr<const UpdateRule> (*make)(Settings&);
+};
+
+constexpr std::array kOptimizers{
+    Entry{"SGD", 0.01, 0, make_sgd},
+    Entry{"Adam", 0.001, 0, make_adam},
+    Entry{"AdamW", 0.001, 0.004, make_adam},
+    Entry{"RMSprop", 0.001, 0, make_rmsprop},
+};
+
+void apply_in_parts(const UpdateRule& rule, const Update& update) {
+  constexpr int64_t kUnit = kernels::kColumnMultiple;
+  Parts(update.weights.numel() / kUnit, /*least_size=*/1024).run([&](int64_t, Range units) {
+    Update part = update;
+    const auto narrow = [&](at::Tensor& flat) {
+      flat = flat.narrow(0, units.begin * kUnit, units.size() * kUnit);
+    };
+    narrow(part.weights);
+    narrow(part.gradients);
+    std::ranges::for_each(part.slots, narrow);
+    rule.apply_on_cpu(part);
+  });
+}
+
+// The rules' kernels decay every weight or none.
+void decay_apart(const ParameterStore::Flat& bucket, Range mine, double decay) {
+  int64_t begin = 0;
+  const auto decay_until = [&](int64_t end) {
+    const Range run = intersection({begin, end}, mine);
+    if (!run.empty()) bucket.values.slice(0, run.begin, run.end).mul_(1 - decay);
+  };
+  for (const Range spared : bucket.undecayed) {
+    decay_until(spared.begin);
+    begin = spared.end;
+  }
+  decay_until(bucket.size);
+}
+
+}  // namespace
+
+OptimizerSpec read_rate_and_clipping(Settings& settings, double default_rate) {
+  OptimizerSpec spec;
+  if (const Json* rate = settings.raw("learning_rate"); rate != nullptr && rate->is_object()) {
+    spec.schedule = read_schedule(settings.nested("learning_rate", ""));
+  }
+  spec.learning_rate =
+      spec.schedule ? spec.schedule(0) : settings.number("learning_rate", default_rate);
+  spec.clipping = read_clipping(settings);
+  return spec;
+}
+
+OptimizerSpec read_optimizer(Settings settings) {
+  const auto* entry = std::ranges::find(kOptimizers, settings.kind(),
+                                        [](const Entry& e) { return lowercase(e.class_name); });
+  if (entry == kOptimizers.end()) {
+    throw bad_input("{} is not supported", settings.owner())
+        .with_hint("use --optimizer sgd, adam, adamw or rmsprop");
+  }
+  settings.allow_only("use_ema", {"false"});
+  settings.skip({"name", "ema_momentum", "ema_overwrite_frequency"});
+  OptimizerSpec spec = read_rate_and_clipping(settings, entry->learning_rate);
+  spec.class_name = entry->class_name;
+  spec.weight_decay = settings.number("weight_decay", entry->weight_decay);
+  spec.rule = entry->make(settings);
+  settings.finish();
+  return spec;
+}
+
+Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
+    : loss_scale(spec.first_loss_scale),
+      spec_(std::move(spec)),
+      store_(store),
+      slots_(spec_.slot_count()) {
+  int64_t elements = 0;
+  for (const ParameterStore::Flat& bucket : store.buckets())
+    elements += bucket.values.defined() ? store.updated_by(bucket, store.id()).size() : 0;
+  store.reserve(elements * std::ssize(slots_));
+  for (std::vector<at::Tensor>& slot : slots_) {
+    for (const ParameterStore::Flat& bucket : store.buckets()) {
+      const bool is_held = bucket.values.defined();
+      slot.push_back(is_held
+                         ? bucket.values.new_zeros({store.updated_by(bucket, store.id()).size()})
+                         : at::Tensor());
+    }
+  }
+}
+
+void Optimizer::step() {
+  const double rate = this->rate();
+  ++iterations_;
+  if (spec_.user) {
+    spec_.user->step(rate);
+    store_.clear_gradients();
+    return;
+  }
+  for (size_t i = 0; i < store_.buckets().size(); ++i) {
+    const ParameterStore::Flat& bucket = store_.buckets()[i];
+    if (!bucket.values.defined()) continue;
+    const Range mine = store_.updated_by(bucket, store_.id());
+    Update update{.weights = bucket.values.slice(0, mine.begin, mine.end),
+                  .gradients = bucket.gradients.slice(0, mine.begin, mine.end),
+                  .iteration = iterations_,
+                  .rate = rate,
+                  .decay = spec_.weight_decay * rate};
+    if (update.decay != 0 && !bucket.undecayed.empty())
+      decay_apart(bucket, mine, std::exchange(update.decay, 0));
+    for (const std::vector<at::Tensor>& slot : slots_) update.slots.push_back(slot[i]);
+    if (!update.weights.is_cpu()) {
+      spec_.rule->apply_on_accelerator(update);
+      bucket.gradients.zero_();
+      continue;
+    }
+    apply_in_parts(*spec_.rule, update);
+    if (mine.begin > 0) bucket.gradients.slice(0, 0, mine.begin).zero_();
+    if (mine.end < bucket.size) bucket.gradients.slice(0, mine.end).zero_();
+  }
+}
+
+void Optimizer::amend(const OptimizerSpec& spec) {
+  if (spec.slot_count() != spec_.slot_count()) {
+    throw bad_input("a callback changed {} so that it needs other state", spec.class_name)
+        .with_hint("begin with a momentum above 0, and keep it so");
+  }
+  std::tie(spec_.rule, spec_.clipping, spec_.weight_decay) =
+      std::tie(spec.rule, spec.clipping, spec.weight_decay);
+}
+
+void Optimizer::clear_state() {
+  for (const std::vector<at::Tensor>& slot : slots_) {
+    for (const at::Tensor& state : slot) {
+      if (state.defined()) state.zero_();
+    }
+  }
+}
+
+StateRun Optimizer::run_on(int device, int slot, ParameterId id) const {
+  const auto& [index, elements] = store_.place(id);
+  const ParameterStore::Flat& bucket = store_.buckets()[index];
+  if (!std::ranges::binary_search(bucket.devices, device)) return {.device = device};
+  const Range theirs = store_.updated_by(bucket, device);
+  const Range both = intersection(elements, theirs);
+  StateRun run{device, {both.begin - elements.begin, both.end - elements.begin}};
+  if (device == store_.id() && !both.empty()) {
+    run.tensor = slots_[slot][index].narrow(0, both.begin - theirs.begin, both.size());
+  }
+  return run;
+}
+
+std::vector<StateRun> Optimizer::runs(int slot, ParameterId id) const {
+  std::vector<StateRun> runs;
+  for (const int device : store_.buckets()[store_.place(id).bucket].devices) {
+    runs.push_back(run_on(device, slot, id));
+    if (!store_.is_sharded()) break;
+  }
+  return runs;
+}
+
+}  // namespace abreast::engine

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/checkpoint/loss_scale.h"
+#include "runtime/executor/parameter_store.h"
+#include "train/optim/lr_schedule.h"
+#include "train/optim/update_rule.h"
+#include "train/optim/weight_rules.h"
+
+namespace abreast::engine {
+
+// An optimizer that a program brings. It works on the store's tensors, and keeps its own state.
+struct UserOptimizer {
+  static constexpr ParameterId kNoParameter = -1;
+
+  double learning_rate = 0;  // at first
+  int state_copies = 0;      // of the weights
+  std::function<void(double rate)> step;
+  // Its state as bytes: that of one parameter, or all that belongs to none.
+  std::function<std::string(ParameterId)> save;
+  std::function<void(ParameterId, const std::string&)> load;
+};
+
+struct OptimizerSpec {
+  std::string class_name;    // as Keras spells it
+  double learning_rate = 0;  // at first
+  RateSchedule schedule;     // empty if that is constant
+  Clipping clipping;
+  double larc = 0;  // its eta; 0 for none
+  double weight_decay = 0;
+  LossScale first_loss_scale;
+  int64_t growth_steps = 2000;  // of the loss scale
+  // It has one of these two.
+  std::shared_ptr<const UpdateRule> rule;
+  std::shared_ptr<const UserOptimizer> user;
+  // If the parameters have hooks, this runs them on the whole batch's gradients.
+  std::function<void()> run_gradient_hooks;
+
+  // The copies of the weights that the engine keeps as state, and those that anyone keeps.
+  int slot_count() const { return rule ? rule->slot_count() : 0; }
+  int state_copies() const { return user ? user->state_copies : slot_count(); }
+};
+
+OptimizerSpec read_optimizer(Settings settings);
+// Reads only the rate, its schedule and the clipping, which any optimizer can have.
+OptimizerSpec read_rate_and_clipping(Settings& settings, double default_rate);
+
+// An update rule and its state, over this worker's part of the buckets of a store.
+class Optimizer {
+ public:
+  Optimizer(OptimizerSpec spec, const ParameterStore& store);
+
+  // Applies the store's gradients, and clears them.
+  void step();
+
+  const OptimizerSpec& spec() const { return spec_; }
+  // Of the next step.
+  double rate() const { return spec_.schedule ? spec_.schedule(iterations_) : spec_.learning_rate; }
+  void set_learning_rate(double rate) { spec_.learning_rate = rate; }
+  // Takes another's options, as far as Keras has them. Throws if it would need other state.
+  void amend(const OptimizerSpec& spec);
+  void clear_state();
+  int64_t iterations() const { return iterations_; }
+  void set_iterations(int64_t iterations) { iterations_ = iterations; }
+  // The state that it keeps for a trainable parameter: this worker's, which may be none, and runs
+  // that cover it all once.
+  StateRun own_run(int slot, ParameterId id) const { return run_on(store_.id(), slot, id); }
+  std::vector<StateRun> runs(int slot, ParameterId id) const;
+
+  LossScale loss_scale;  // used if the graph needs one
+
+ private:
+  StateRun run_on(int device, int slot, ParameterId id) const;
+
+  OptimizerSpec spec_;
+  const ParameterStore& store_;
+  std::vector<std::vector<at::Tensor>> slots_;  // by slot, then by bucket
+  int64_t iterations_ = 0;
+};
+
+}  // namespace abreast::engine

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/graph/settings.h"
+
+namespace abreast::engine {
+
+// One step on one flat run of weights.
+struct Update {
+  at::Tensor weights;
+  at::Tensor gradients;           // which the CPU's kernel leaves at zero
+  std::vector<at::Tensor> slots;  // the rule's state, in Keras' order
+  int64_t iteration = 0;          // counts from 1
+  double rate = 0;
+  double decay = 0;  // the fraction of each weight to take off first
+};
+
+// An optimizer's arithmetic, which is Keras'.
+class UpdateRule {
+ public:
+  UpdateRule() = default;
+  UpdateRule(const UpdateRule&) = delete;
+  UpdateRule& operator=(const UpdateRule&) = delete;
+  virtual ~UpdateRule() = default;
+
+  virtual int slot_count() const = 0;
+  // Our own kernel, in one pass.
+  virtual void apply_on_cpu(const Update& update) const = 0;
+  // LibTorch's fused kernels, where it has them.
+  virtual void apply_on_accelerator(const Update& update) const = 0;
+};
+
+std::shared_ptr<const UpdateRule> make_sgd(Settings& settings);
+std::shared_ptr<const UpdateRule> make_adam(Settings& settings);
+std::shared_ptr<const UpdateRule> make_rmsprop(Settings& settings);
+
+}  // namespace abreast::engine

@@ -1,0 +1,132 @@
+#include "train/trainer/step.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+namespace abreast::engine {
+namespace {
+
+// `batch` is kept at the slice that the executor last asked for, less its inputs.
+void begin_fetching(Executor& executor, const Step& step, const FetchSlice& fetch, Batch& batch) {
+  executor.begin(step, [&fetch, &batch](const SliceRequest& slice) {
+    batch = fetch(slice);
+    return std::move(batch.inputs);
+  });
+}
+
+// Each worker sees only its own stages and shards, so they vote. This waits for the device.
+bool skips_update(const ParameterStore& store, Optimizer& optimizer, Communicator& peers) {
+  const at::Tensor total = at::zeros({1}, store.options());
+  for (const ParameterStore::Flat& flat : store.buckets()) {
+    if (flat.gradients.defined()) total.add_(flat.gradients.sum());
+  }
+  peers.all_reduce(total).wait();
+  const bool has_overflowed = !std::isfinite(total.item<float>());
+  // Once the scale is down to 1 it cannot be the cause, so the fault must show.
+  const bool skips = has_overflowed && optimizer.loss_scale.factor > 1;
+  optimizer.loss_scale.follow(has_overflowed, optimizer.spec().growth_steps);
+  if (skips) store.clear_gradients();
+  return skips;
+}
+
+void scale_gradients(const ParameterStore& store, const at::Tensor& factor) {
+  if (factor.is_cpu() && factor.item<float>() == 1) return;
+  for (const ParameterStore::Flat& bucket : store.buckets()) {
+    if (bucket.gradients.defined()) bucket.gradients.mul_(factor);
+  }
+}
+
+}  // namespace
+
+at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSlice& fetch,
+                            const Objective& objective) {
+  Batch batch;
+  begin_fetching(executor, step, fetch, batch);
+  const at::Tensor penalty = weight_penalty(executor.graph(), executor.store());
+  at::Tensor total;
+  while (std::optional<Executor::Part> part = executor.forward()) {
+    const auto [sums, gradients] = objective.score(step, part->outputs, batch.targets);
+    if (batch.hook) batch.hook(part->outputs);
+    part.reset();
+    total = total.defined() ? total.add_(sums) : sums;
+    if (step.training) executor.backward(gradients);
+  }
+  if (!total.defined())
+    total = at::zeros({objective.sum_count()}, executor.store().options().dtype(at::kDouble));
+  objective.add_weight_penalty(total, penalty, step.batch_size);
+  return total;
+}
+
+void apply_update(Executor& executor, Optimizer& optimizer) {
+  const Graph& graph = executor.graph();
+  const ParameterStore& store = executor.store();
+  Communicator& peers = executor.peers();
+  executor.heartbeat().enter(Phase::compute);
+  if (graph.needs_loss_scale() && skips_update(store, optimizer, peers)) return;
+  clip_gradients(graph, store, optimizer.spec().clipping, peers);
+  clip_rates(graph, store, optimizer.spec().larc, optimizer.rate(), peers);
+  optimizer.step();
+  executor.gather_shards();
+  constrain(graph, store);
+}
+
+StepRunner::StepRunner(ModelPart& model)
+    : model_(model), requests_row_(at::zeros({2}, model.store().options().dtype(at::kDouble))) {}
+
+at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
+                             const Objective& objective, Optimizer& optimizer) {
+  const Graph& graph = model_.graph();
+  const ParameterStore& store = model_.store();
+  Executor& executor = model_.executor();
+  const Step step{.training = true,
+                  .random = random,
+                  .batch_size = shape.samples,
+                  .length = shape.length,
+                  .loss_scale = graph.needs_loss_scale() ? optimizer.loss_scale.factor : 1};
+  const at::Tensor local_sums = forward_backward(executor, step, fetch, objective);
+  executor.reduce();
+  at::Tensor sums = sum_over_peers(local_sums);
+  if (objective.has_user_loss()) scale_gradients(store, objective.correction(sums, shape.samples));
+  add_penalty_gradients(graph, store);
+  if (optimizer.spec().run_gradient_hooks) optimizer.spec().run_gradient_hooks();
+  if (objective.shows_gradient_norm())
+    objective.set_gradient_norm(sums, gradient_norm(graph, store, model_.peers()));
+  apply_update(executor, optimizer);
+  return sums;
+}
+
+at::Tensor StepRunner::evaluate(BatchShape shape, const FetchSlice& fetch,
+                                const Objective& objective) {
+  const Step step{.batch_size = shape.samples, .length = shape.length};
+  return sum_over_peers(forward_backward(model_.executor(), step, fetch, objective));
+}
+
+void StepRunner::predict(BatchShape shape, const FetchSlice& fetch,
+                         const std::function<void(const Executor::Part&)>& take) {
+  Batch batch;
+  begin_fetching(model_.executor(), {.batch_size = shape.samples, .length = shape.length}, fetch,
+                 batch);
+  while (const std::optional<Executor::Part> part = model_.executor().forward()) {
+    if (batch.hook) batch.hook(part->outputs);
+    take(*part);
+  }
+  // With no collective to keep the workers in step, the leader's progress would not be the job's.
+  model_.peers().all_reduce(at::zeros({1}, model_.store().options())).wait();
+}
+
+// A request reaches the workers at different moments. It rides on a sum that they need anyway, and
+// so takes effect in all of them after the same step.
+at::Tensor StepRunner::sum_over_peers(const at::Tensor& sums) {
+  if (const Requests requests = model_.worker().take_requests(); requests != requests_) {
+    requests_ = requests;
+    requests_row_[0].fill_(requests.checkpoint ? 1 : 0);
+    requests_row_[1].fill_(requests.stop ? 1 : 0);
+  }
+  at::Tensor all = at::cat({sums, requests_row_});
+  model_.peers().all_reduce(all).wait();
+  return all;
+}
+
+}  // namespace abreast::engine
