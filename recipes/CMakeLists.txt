@@ -4,7 +4,7 @@ pkg_check_modules(speech QUIET IMPORTED_TARGET sndfile soxr)
 pkg_check_modules(detect QUIET IMPORTED_TARGET libexif libturbojpeg pugixml stb)
 
 add_library(recipe_common STATIC EXCLUDE_FROM_ALL
-  common/files.cpp common/parallel.cpp common/saved_model.cpp common/screening.cpp)
+  common/files.cpp common/parallel.cpp common/sample_filter.cpp common/saved_model.cpp)
 target_include_directories(recipe_common PUBLIC .)
 target_include_directories(recipe_common SYSTEM PUBLIC ${UTF8_INCLUDE_DIR})
 target_link_libraries(recipe_common
@@ -24,18 +24,18 @@ function(add_recipe name)
 endfunction()
 
 if(speech_FOUND)
-  add_recipe(speech audio.cpp corpus.cpp decoding.cpp error_rates.cpp features.cpp listening.cpp
+  add_recipe(speech audio.cpp dataset.cpp decoding.cpp error_rates.cpp features.cpp inference.cpp
     manifest.cpp network.cpp training.cpp vocabulary.cpp)
 else()
   message(STATUS "No abreast-speech: it needs libsndfile and soxr")
 endif()
 
 if(detect_FOUND)
-  add_recipe(detect anchors.cpp annotation.cpp boxes.cpp darknet.cpp drawing.cpp folder.cpp
-    framing.cpp looking.cpp network.cpp picture.cpp precision.cpp slots.cpp training.cpp
-    transfer.cpp)
+  add_recipe(detect anchors.cpp annotation.cpp average_precision.cpp boxes.cpp darknet.cpp
+    dataset.cpp drawing.cpp image.cpp inference.cpp network.cpp preprocessing.cpp pretrained.cpp
+    training.cpp yolo_head.cpp)
   # Its loop over pixels.
-  set_source_files_properties(detect/framing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(detect/preprocessing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 else()
   message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml and stb")
 endif()

@@ -7,22 +7,22 @@
 namespace recipes {
 
 // File names need not be UTF-8, so a briefing is not JSON's text.
-inline std::string packed(const nlohmann::json& briefing) {
+inline std::string serialize(const nlohmann::json& briefing) {
   std::string bytes;
   nlohmann::json::to_cbor(briefing, bytes);
   return bytes;
 }
 
 // `Steps` has flags() that point into it, prepare(), and run() if it has work for the devices.
-template <typename Steps>
-abreast::Command command_of(const char* name, const char* purpose,
-                            abreast::Command::Work work = abreast::Command::Work::none) {
-  const auto steps = std::make_shared<Steps>();
-  abreast::Command command{name, purpose, work, steps->flags(),
-                           [steps] { return steps->prepare(); }};
-  if constexpr (requires { &Steps::run; }) {
-    command.run = [steps](abreast::Trainer& trainer, const std::string& briefing) {
-      steps->run(trainer, nlohmann::json::from_cbor(briefing));
+template <typename Handler>
+abreast::Command make_command(const char* name, const char* purpose,
+                              abreast::Command::Work work = abreast::Command::Work::none) {
+  const auto handler = std::make_shared<Handler>();
+  abreast::Command command{name, purpose, work, handler->flags(),
+                           [handler] { return handler->prepare(); }};
+  if constexpr (requires { &Handler::run; }) {
+    command.run = [handler](abreast::Trainer& trainer, const std::string& briefing) {
+      handler->run(trainer, nlohmann::json::from_cbor(briefing));
     };
   }
   return command;

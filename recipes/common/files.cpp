@@ -20,17 +20,17 @@ std::string read_file(const Path& path) {
 void write_file(const Path& path, std::string_view bytes) {
   std::error_code error;
   if (path.has_parent_path()) create_directories(path.parent_path(), error);
-  const Path draft = Path(path) += ".part";
+  const Path temporary = Path(path) += ".part";
   if (!error) {
-    std::ofstream file(draft, std::ios::binary);
+    std::ofstream file(temporary, std::ios::binary);
     file << bytes;
     file.close();
     if (!file) error.assign(errno, std::generic_category());
   }
-  if (!error) rename(draft, path, error);
+  if (!error) rename(temporary, path, error);
   if (!error) return;
   std::error_code absent;
-  remove(draft, absent);
+  remove(temporary, absent);
   throw bad_input("cannot write {}: {}", path.string(), error.message());
 }
 

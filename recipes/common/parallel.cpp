@@ -33,27 +33,27 @@ at::Tensor padded_stack(const std::vector<abreast::Tensors>& samples, size_t par
 
 }  // namespace
 
-void in_parallel(int64_t count, const std::function<void(int64_t)>& work) {
+void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
   std::atomic<int64_t> next = 0;
-  const auto take_turns = [&] {
+  const auto run_tasks = [&] {
     // LibTorch would give each of these threads a team of its own.
     at::internal::lazy_init_num_threads();
     omp_set_num_threads(1);
     for (int64_t index = next++; index < count; index = next++) work(index);
   };
   if (usable_cores() == 1) {
-    take_turns();
+    run_tasks();
     return;
   }
   std::vector<std::future<void>> threads(std::min(count, usable_cores()));
-  for (std::future<void>& thread : threads) thread = std::async(std::launch::async, take_turns);
+  for (std::future<void>& thread : threads) thread = std::async(std::launch::async, run_tasks);
   for (std::future<void>& thread : threads) thread.get();
 }
 
-abreast::Data data_of(int64_t size, MakeSample make) {
+abreast::Data make_dataset(int64_t size, MakeSample make) {
   return {size, [make = std::move(make)](const std::vector<abreast::Data::Sample>& wanted) {
             std::vector<abreast::Tensors> samples(wanted.size());
-            in_parallel(std::ssize(wanted), [&](int64_t i) { samples[i] = make(wanted[i]); });
+            parallel_for(std::ssize(wanted), [&](int64_t i) { samples[i] = make(wanted[i]); });
             abreast::Batch batch{{padded_stack(samples, 0)}, {}};
             for (size_t part = 1; part < samples.front().size(); ++part)
               batch.labels.push_back(padded_stack(samples, part));

@@ -9,9 +9,9 @@ constexpr int kVersion = 1;
 
 }  // namespace
 
-void note_design(abreast::Model& model, const std::string& program, nlohmann::json design) {
-  design["version"] = kVersion;
-  model.note(program, design.dump());
+void store_config(abreast::Model& model, const std::string& program, nlohmann::json config) {
+  config["version"] = kVersion;
+  model.note(program, config.dump());
 }
 
 SavedModel::SavedModel(const Path& path, const std::string& program) {
@@ -19,11 +19,11 @@ SavedModel::SavedModel(const Path& path, const std::string& program) {
   name = is_directory(path, absent) ? path / "model.safetensors" : path;
   abreast::Weights weights = abreast::read_weights(name);
   arrays = std::move(weights.arrays);
-  design = nlohmann::json::parse(weights.notes[program], nullptr, /*allow_exceptions=*/false);
-  if (!design.is_object()) throw bad_input("{} was not made by `{} train`", name, program);
-  if (design["version"] != kVersion) {
+  config = nlohmann::json::parse(weights.notes[program], nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object()) throw bad_input("{} was not made by `{} train`", name, program);
+  if (config["version"] != kVersion) {
     throw BadInput(fmt::format("{} is of version {}, and this program reads version {}", name,
-                               design["version"].dump(), kVersion),
+                               config["version"].dump(), kVersion),
                    "use the Abreast that made it, or a later one");
   }
 }

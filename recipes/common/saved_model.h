@@ -11,15 +11,15 @@ namespace recipes {
 
 // A recipe's model is its weights, with a note under the program's name of all else that it needs.
 // See docs/formats.md.
-void note_design(abreast::Model& model, const std::string& program, nlohmann::json design);
+void store_config(abreast::Model& model, const std::string& program, nlohmann::json config);
 
 struct SavedModel {
   // `path` is the file, or the --out of the run that made it.
   SavedModel(const Path& path, const std::string& program);
 
-  template <typename Design>
-  Design design_as() const try {
-    auto read = design.get<Design>();
+  template <typename ModelConfig>
+  ModelConfig config_as() const try {
+    auto read = config.get<ModelConfig>();
     read.check();
     return read;
   } catch (const std::exception& error) {
@@ -31,7 +31,7 @@ struct SavedModel {
 
   std::string name;
   std::map<std::string, at::Tensor> arrays;
-  nlohmann::json design;
+  nlohmann::json config;
 };
 
 }  // namespace recipes

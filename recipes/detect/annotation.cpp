@@ -62,19 +62,19 @@ Object read_object(const pugi::xml_node& node, size_t number) {
 }
 
 // A fraction may overshoot the edge a little.
-bool ends_by_one(const Object& object) {
+bool is_fractional(const Object& object) {
   return std::max(object.box.right, object.box.bottom) < 1.5;
 }
 
 }  // namespace
 
-Box Annotation::in_pixels(const Box& given, Size picture) const {
+Box Annotation::in_pixels(const Box& given, Size image) const {
   const auto scaled = [&](double edge, int64_t side) {
     return has_fractions ? std::round(edge * static_cast<double>(side)) : edge;
   };
   // VOC counts pixels from 1, and a box includes both of its ends.
-  return {scaled(given.left, picture.width) - 1, scaled(given.top, picture.height) - 1,
-          scaled(given.right, picture.width), scaled(given.bottom, picture.height)};
+  return {scaled(given.left, image.width) - 1, scaled(given.top, image.height) - 1,
+          scaled(given.right, image.width), scaled(given.bottom, image.height)};
 }
 
 Annotation parse_annotation(const std::string& bytes) {
@@ -94,9 +94,9 @@ Annotation parse_annotation(const std::string& bytes) {
     if (lowercase(node.name()) == "object")
       objects.push_back(read_object(node, objects.size() + 1));
   }
-  const auto small = std::ranges::find_if(objects, ends_by_one);
+  const auto small = std::ranges::find_if(objects, is_fractional);
   annotation.has_fractions = small != objects.end();
-  if (annotation.has_fractions && !std::ranges::all_of(objects, ends_by_one)) {
+  if (annotation.has_fractions && !std::ranges::all_of(objects, is_fractional)) {
     throw bad_input("object {} ({}) has its box in fractions of the picture, and others in pixels",
                     small - objects.begin() + 1, small->name);
   }

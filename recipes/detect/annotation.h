@@ -13,7 +13,7 @@ struct Annotation {
   bool has_fractions = false;   // of the picture's sides, in place of pixels
 
   // `picture` is the size of what the box was drawn on.
-  Box in_pixels(const Box& given, Size picture) const;
+  Box in_pixels(const Box& given, Size image) const;
 };
 
 // Its errors do not name the file.

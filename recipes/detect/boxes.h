@@ -14,7 +14,7 @@ struct Box {
   double width() const { return right - left; }
   double height() const { return bottom - top; }
   double area() const { return width() > 0 && height() > 0 ? width() * height() : 0; }
-  Box within(const Box& other) const;
+  Box intersect(const Box& other) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Box, left, top, right, bottom)
 
@@ -23,7 +23,7 @@ struct Size {
   int64_t height = 0;
 
   bool operator==(const Size&) const = default;
-  Size turned() const { return {height, width}; }
+  Size transposed() const { return {height, width}; }
   Box box() const { return {0, 0, static_cast<double>(width), static_cast<double>(height)}; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Size, width, height)
@@ -46,6 +46,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Detection, name, box, score)
 double iou(const Box& a, const Box& b);
 
 // Best first, less each that overlaps a better one of its class by more than `most_iou`.
-std::vector<Detection> suppress_overlaps(std::vector<Detection> detections, double most_iou);
+std::vector<Detection> non_max_suppression(std::vector<Detection> detections, double nms_iou);
 
 }  // namespace recipes::detect

@@ -21,8 +21,8 @@ std::vector<int64_t> offsets_of(const std::vector<Section>& sections) {
   std::vector<int64_t> offsets{0};
   for (size_t i = 0; i < sections.size(); ++i) {
     offsets.push_back(offsets.back());
-    for (const WeightSlot& slot : weights_of(sections, i))
-      offsets.back() += c10::multiply_integers(slot.shape);
+    for (const WeightSpec& spec : weights_of(sections, i))
+      offsets.back() += c10::multiply_integers(spec.shape);
   }
   return offsets;
 }
@@ -40,8 +40,8 @@ std::optional<std::vector<Section>> sections_with(int64_t floats, const std::str
   return sections;
 }
 
-std::string text_of(const Section& section, const Design& design, int64_t scale) {
-  const int64_t anchor = design.first_anchor_of(scale);
+std::string text_of(const Section& section, const ModelConfig& config, int64_t scale) {
+  const int64_t anchor = config.first_anchor_of(scale);
   switch (section.kind) {
     case convolution:
     case head:
@@ -61,8 +61,8 @@ std::string text_of(const Section& section, const Design& design, int64_t scale)
       break;
   }
   return fmt::format("[yolo]\nmask={},{},{}\nanchors={}\nclasses={}\nnum={}\n", anchor, anchor + 1,
-                     anchor + 2, anchors_text(design.anchors), design.classes.size(),
-                     design.anchors.size());
+                     anchor + 2, anchors_text(config.anchors), config.classes.size(),
+                     config.anchors.size());
 }
 
 }  // namespace
@@ -97,19 +97,19 @@ Arrays read_darknet(const Path& path, const std::string& preset) {
   return arrays;
 }
 
-void write_darknet(const Path& prefix, const Design& design, const Arrays& arrays) {
-  const std::vector<Section> sections = sections_of(design.preset, std::ssize(design.classes));
+void write_darknet(const Path& prefix, const ModelConfig& config, const Arrays& arrays) {
+  const std::vector<Section> sections = sections_of(config.preset, std::ssize(config.classes));
   const Header header;
   std::string weights(reinterpret_cast<const char*>(&header), sizeof header);
   std::string text =
       fmt::format("[net]\nbatch=1\nsubdivisions=1\nwidth={}\nheight={}\nchannels=3\nletter_box=1\n",
-                  design.size.width, design.size.height);
+                  config.size.width, config.size.height);
   int64_t scale = 0;
   for (size_t i = 0; i < sections.size(); ++i) {
-    text += "\n" + text_of(sections[i], design, scale);
+    text += "\n" + text_of(sections[i], config, scale);
     if (sections[i].kind == yolo) ++scale;
-    for (const WeightSlot& slot : weights_of(sections, i)) {
-      const at::Tensor& array = arrays.at(slot.name);
+    for (const WeightSpec& spec : weights_of(sections, i)) {
+      const at::Tensor& array = arrays.at(spec.name);
       const at::Tensor stored =
           (array.dim() == 4 ? array.permute({3, 2, 0, 1}) : array).contiguous();
       weights.append(static_cast<const char*>(stored.const_data_ptr()), stored.nbytes());
@@ -117,7 +117,7 @@ void write_darknet(const Path& prefix, const Design& design, const Arrays& array
   }
   write_file(Path(prefix) += ".weights", weights);
   write_file(Path(prefix) += ".cfg", text);
-  write_file(Path(prefix) += ".names", fmt::format("{}\n", fmt::join(design.classes, "\n")));
+  write_file(Path(prefix) += ".names", fmt::format("{}\n", fmt::join(config.classes, "\n")));
 }
 
 }  // namespace recipes::detect

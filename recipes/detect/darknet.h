@@ -11,6 +11,6 @@ using Arrays = std::map<std::string, at::Tensor>;
 Arrays read_darknet(const Path& path, const std::string& preset);
 
 // Writes PREFIX.weights, PREFIX.cfg and PREFIX.names.
-void write_darknet(const Path& prefix, const Design& design, const Arrays& arrays);
+void write_darknet(const Path& prefix, const ModelConfig& config, const Arrays& arrays);
 
 }  // namespace recipes::detect

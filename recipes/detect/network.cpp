@@ -11,9 +11,10 @@ namespace {
 using abreast::Value;
 using enum Section::Kind;
 
-class Sketch {
+class SectionBuilder {
  public:
-  explicit Sketch(int64_t classes) : head_channels_(kAnchorsPerScale * (kBoxValues + classes)) {}
+  explicit SectionBuilder(int64_t classes)
+      : head_channels_(kAnchorsPerScale * (kBoxValues + classes)) {}
 
   std::vector<Section> full() && {
     convolve(32, 3);
@@ -91,7 +92,7 @@ class Sketch {
   std::vector<Section> sections_;
 };
 
-Value add_convolution(abreast::Model& model, const Section& section, size_t index, bool learns,
+Value add_convolution(abreast::Model& model, const Section& section, size_t index, bool trainable,
                       Value x) {
   const auto named = [&](const char* word) { return fmt::format("{}{}", word, index); };
   // Keras' "same" would put a stride's odd cell after, and Darknet puts it before.
@@ -104,21 +105,21 @@ Value add_convolution(abreast::Model& model, const Section& section, size_t inde
                    {"strides", section.stride},
                    {"padding", section.stride > 1 ? "valid" : "same"},
                    {"use_bias", section.kind == head},
-                   {"trainable", learns}},
+                   {"trainable", trainable}},
                   x);
   if (section.kind == head) return x;
   x = model.layer("BatchNormalization",
                   {{"name", named("norm")},
                    {"momentum", 0.9},
                    {"epsilon", kNormEpsilon},
-                   {"trainable", learns}},
+                   {"trainable", trainable}},
                   x);
   return model.layer("LeakyReLU", {{"name", named("leaky")}, {"negative_slope", 0.1}}, x);
 }
 
 }  // namespace
 
-void Design::check() const {
+void ModelConfig::check() const {
   if (preset != "full" && preset != "tiny") throw bad_input("there is no preset {:?}", preset);
   parse_size(fmt::format("{}x{}", size.width, size.height));
   if (classes.empty()) throw bad_input("there are no classes");
@@ -140,30 +141,30 @@ Size parse_size(const std::string& text) {
 }
 
 std::vector<Section> sections_of(const std::string& preset, int64_t classes) {
-  return preset == "tiny" ? Sketch(classes).tiny() : Sketch(classes).full();
+  return preset == "tiny" ? SectionBuilder(classes).tiny() : SectionBuilder(classes).full();
 }
 
-std::vector<WeightSlot> weights_of(const std::vector<Section>& sections, size_t index) {
+std::vector<WeightSpec> weights_of(const std::vector<Section>& sections, size_t index) {
   const Section& section = sections[index];
-  std::vector<WeightSlot> slots;
+  std::vector<WeightSpec> specs;
   if (section.kind == head)
-    slots.push_back({fmt::format("conv{}/bias", index), {section.channels}});
+    specs.push_back({fmt::format("conv{}/bias", index), {section.channels}});
   if (section.kind == convolution) {
     for (const char* name : {"beta", "gamma", "moving_mean", "moving_variance"})
-      slots.push_back({fmt::format("norm{}/{}", index, name), {section.channels}});
+      specs.push_back({fmt::format("norm{}/{}", index, name), {section.channels}});
   }
   if (section.has_weights())
-    slots.push_back({fmt::format("conv{}/kernel", index),
+    specs.push_back({fmt::format("conv{}/kernel", index),
                      {section.size, section.size, section.inputs, section.channels}});
-  return slots;
+  return specs;
 }
 
-abreast::Model build_network(const Design& design, bool freezes_backbone) {
-  abreast::Model model(design.preset == "tiny" ? "yolov3-tiny" : "yolov3");
-  note_design(model, kProgram, design);
-  Value x = model.input({design.size.height, design.size.width, 3});
+abreast::Model build_network(const ModelConfig& config, bool freezes_backbone) {
+  abreast::Model model(config.preset == "tiny" ? "yolov3-tiny" : "yolov3");
+  store_config(model, kProgram, config);
+  Value x = model.input({config.size.height, config.size.width, 3});
   std::vector<Value> outputs;
-  for (const Section& section : sections_of(design.preset, std::ssize(design.classes))) {
+  for (const Section& section : sections_of(config.preset, std::ssize(config.classes))) {
     const auto add = [&](const char* kind, const char* word, abreast::Arguments settings,
                          const std::vector<Value>& inputs) {
       settings.emplace_back("name", fmt::format("{}{}", word, outputs.size()));

@@ -12,11 +12,11 @@ constexpr int64_t kBoxValues = 5;      // x, y, width, height, and whether there
 constexpr double kNormEpsilon = 1e-6;  // Darknet's
 
 // What is saved with the weights.
-struct Design {
+struct ModelConfig {
   std::string preset = "full";
   Size size;
   std::vector<std::string> classes;
-  std::vector<Extent> anchors;
+  std::vector<BoxSize> anchors;
 
   int64_t scales() const { return preset == "tiny" ? 2 : 3; }
   // The coarsest scale is the first output, and has the last anchors.
@@ -24,7 +24,7 @@ struct Design {
   int64_t first_anchor_of(int64_t scale) const { return (scales() - 1 - scale) * kAnchorsPerScale; }
   void check() const;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Design, preset, size, classes, anchors)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelConfig, preset, size, classes, anchors)
 
 // "416", or "640x480".
 Size parse_size(const std::string& text);
@@ -48,13 +48,13 @@ struct Section {
 std::vector<Section> sections_of(const std::string& preset, int64_t classes);
 
 // A section's weights, in the order of Darknet's files. The kernel is the last.
-struct WeightSlot {
+struct WeightSpec {
   std::string name;
   std::vector<int64_t> shape;
 };
-std::vector<WeightSlot> weights_of(const std::vector<Section>& sections, size_t index);
+std::vector<WeightSpec> weights_of(const std::vector<Section>& sections, size_t index);
 
 // From (height, width, 3) to each scale's (rows, columns, anchors × (kBoxValues + classes)).
-abreast::Model build_network(const Design& design, bool freezes_backbone = false);
+abreast::Model build_network(const ModelConfig& config, bool freezes_backbone = false);
 
 }  // namespace recipes::detect

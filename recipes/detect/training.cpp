@@ -3,60 +3,60 @@
 #include <fmt/ranges.h>
 
 #include "detect/commands.h"
-#include "detect/slots.h"
-#include "detect/transfer.h"
+#include "detect/pretrained.h"
+#include "detect/yolo_head.h"
 
 namespace recipes::detect {
 namespace {
 
 using abreast::Tensors;
 
-struct Survey {
+struct DatasetCommand {
   std::vector<abreast::Flag> data_flags() {
     return {{"DATA", &root, "DIR", "Pictures with Pascal VOC annotations"},
             {"set", &set, "NAME", "A list in ImageSets/Main, or a folder (default: train)"},
-            {"classes", &design.classes, "LIST", "The objects to find (default: all)"},
-            {"preset", &design.preset, "full|tiny", "YOLOv3, or YOLOv3-tiny"},
+            {"classes", &config.classes, "LIST", "The objects to find (default: all)"},
+            {"preset", &config.preset, "full|tiny", "YOLOv3, or YOLOv3-tiny"},
             {"size", &size, "N|WxH", "Of the network's input, in multiples of 32"},
-            screening.flag()};
+            sample_filter.flag()};
   }
 
   // Settles the size and the classes.
-  std::vector<Scene> read(const Folder& folder) {
-    design.size = parse_size(size);
-    if (set.empty()) set = folder.training_set();
-    std::vector<Scene> scenes = folder.read(set, screening);
-    design.classes = classes_among(scenes, design.classes);
-    return scenes;
+  std::vector<ImageRecord> read(const VocDataset& dataset) {
+    config.size = parse_size(size);
+    if (set.empty()) set = dataset.training_set();
+    std::vector<ImageRecord> records = dataset.read(set, sample_filter);
+    config.classes = classes_among(records, config.classes);
+    return records;
   }
 
   // Finds the anchors, unless there are some, and says how well they do.
-  std::string fit_anchors(const std::vector<Scene>& scenes) {
-    const std::vector<Extent> boxes = extents_in(scenes, design.classes, design.size);
-    if (design.anchors.empty())
-      design.anchors = find_anchors(boxes, design.scales() * kAnchorsPerScale);
-    design.check();
+  std::string fit_anchors(const std::vector<ImageRecord>& records) {
+    const std::vector<BoxSize> boxes = box_sizes_in(records, config.classes, config.size);
+    if (config.anchors.empty())
+      config.anchors = find_anchors(boxes, config.scales() * kAnchorsPerScale);
+    config.check();
     return fmt::format("anchors {}\nmean IoU {:.4f}, over {} boxes at {}x{}\n",
-                       anchors_text(design.anchors), mean_iou(boxes, design.anchors), boxes.size(),
-                       design.size.width, design.size.height);
+                       anchors_text(config.anchors), mean_iou(boxes, config.anchors), boxes.size(),
+                       config.size.width, config.size.height);
   }
 
   std::string root, set;
   std::string size = "416";
-  Design design;
-  Screening screening;
+  ModelConfig config;
+  SampleFilter sample_filter;
 };
 
-struct Clustering : Survey {
+struct Clustering : DatasetCommand {
   std::vector<abreast::Flag> flags() { return data_flags(); }
 
   abreast::Preparation prepare() {
-    fmt::print("{}", fit_anchors(read(Folder(root))));
+    fmt::print("{}", fit_anchors(read(VocDataset(root))));
     return {};
   }
 };
 
-struct Training : Survey {
+struct Training : DatasetCommand {
   std::vector<abreast::Flag> flags() {
     std::vector<abreast::Flag> all = data_flags();
     all.insert(
@@ -67,34 +67,35 @@ struct Training : Survey {
           "Widths and heights, smallest first (default: as `anchors` finds)"},
          {"weights", &weights, "PATH", "Begin with these: Darknet's, Keras', or of an earlier run"},
          {"freeze-backbone", &freezes_backbone, "", "Train only what follows the backbone"},
-         {"no-augment", &is_plain, "", "Only letterbox the pictures"},
+         {"no-augment", &no_augment, "", "Only letterbox the pictures"},
          {"cache", &caches, "", "Keep the letterboxed pictures in memory; needs --no-augment"}});
     return all;
   }
 
   abreast::Preparation prepare() {
     if (freezes_backbone && weights.empty()) throw bad_input("--freeze-backbone needs --weights");
-    if (caches && !is_plain) throw bad_input("--cache needs --no-augment");
-    design.anchors = parse_anchors(anchors);
-    std::optional<Donor> donor;
-    if (!weights.empty()) donor.emplace(weights, design.preset);
-    const Folder folder(root);
-    nlohmann::json briefing{{"train", read(folder)}};
-    if (validation.empty()) validation = set == "trainval" ? "" : folder.validation_set();
+    if (caches && !no_augment) throw bad_input("--cache needs --no-augment");
+    config.anchors = parse_anchors(anchors);
+    std::optional<Pretrained> pretrained;
+    if (!weights.empty()) pretrained.emplace(weights, config.preset);
+    const VocDataset dataset(root);
+    nlohmann::json briefing{{"train", read(dataset)}};
+    if (validation.empty()) validation = set == "trainval" ? "" : dataset.validation_set();
     briefing["validation"] = validation.empty() || validation == "none"
-                                 ? std::vector<Scene>()
-                                 : folder.read(validation, screening);
+                                 ? std::vector<ImageRecord>()
+                                 : dataset.read(validation, sample_filter);
 
-    if (donor && donor->known && donor->suits(design) && anchors.empty())
-      design.anchors = donor->known->anchors;
-    fmt::print(stderr, "classes {}\n{}", fmt::join(design.classes, ", "),
+    if (pretrained && pretrained->saved_config && pretrained->has_heads_for(config) &&
+        anchors.empty())
+      config.anchors = pretrained->saved_config->anchors;
+    fmt::print(stderr, "classes {}\n{}", fmt::join(config.classes, ", "),
                fit_anchors(briefing["train"]));
-    if (donor) {
+    if (pretrained) {
       fmt::print(stderr, "beginning with the weights of {}{}\n", weights,
-                 donor->suits(design) ? "" : ", and with new heads for these classes");
+                 pretrained->has_heads_for(config) ? "" : ", and with new heads for these classes");
     }
-    briefing["design"] = design;
-    return {.briefing = packed(briefing),
+    briefing["design"] = config;
+    return {.briefing = serialize(briefing),
             .options = {{"optimizer", "adam"},
                         {"learning-rate", 1e-3},
                         {"schedule", "CosineDecay(warmup_steps=50)"},
@@ -103,51 +104,51 @@ struct Training : Survey {
                       {"the pictures", fingerprint(briefing["train"])},
                       {"the pictures to validate on", fingerprint(briefing["validation"])},
                       {"--freeze-backbone", fmt::to_string(freezes_backbone)},
-                      {"--no-augment", fmt::to_string(is_plain)}},
-            .weights = first_weights(design, donor)};
+                      {"--no-augment", fmt::to_string(no_augment)}},
+            .weights = initial_weights(config, pretrained)};
   }
 
   void run(abreast::Trainer& trainer, const nlohmann::json& briefing) const {
-    const auto settled = briefing["design"].get<Design>();
-    const Slots slots(settled);
-    const auto labelled = [&](const std::vector<Scene>& scenes, bool augments) {
-      const MakeSample make = [&, scenes, augments](const abreast::Data::Sample& sample) {
-        const Scene& scene = scenes[sample.index];
-        const Framing framing =
-            augments ? Framing::augmented(scene.size, settled.size, Dice(sample.seed))
-                     : Framing::letterbox(scene.size, settled.size);
-        Tensors tensors = slots.labels_for(scene, framing);
-        tensors.insert(tensors.begin(), framing.paint(scene.path));
+    const auto resolved = briefing["design"].get<ModelConfig>();
+    const YoloHead yolo_head(resolved);
+    const auto labelled = [&](const std::vector<ImageRecord>& records, bool augments) {
+      const MakeSample make = [&, records, augments](const abreast::Data::Sample& sample) {
+        const ImageRecord& record = records[sample.index];
+        const ImageTransform transform =
+            augments ? ImageTransform::augmented(record.size, resolved.size, Rng(sample.seed))
+                     : ImageTransform::letterbox(record.size, resolved.size);
+        Tensors tensors = yolo_head.labels_for(record, transform);
+        tensors.insert(tensors.begin(), transform.apply(record.path));
         return tensors;
       };
-      return data_of(std::ssize(scenes), caches ? cached(std::ssize(scenes), make) : make);
+      return make_dataset(std::ssize(records), caches ? cached(std::ssize(records), make) : make);
     };
-    std::optional<abreast::Data> checks;
+    std::optional<abreast::Data> validation_data;
     if (!briefing["validation"].empty())
-      checks = labelled(briefing["validation"], /*augments=*/false);
-    abreast::Model model = build_network(settled, freezes_backbone);
+      validation_data = labelled(briefing["validation"], /*augments=*/false);
+    abreast::Model model = build_network(resolved, freezes_backbone);
     const auto loss = [&](const Tensors& outputs, const Tensors& labels) {
-      return slots.loss(outputs, labels);
+      return yolo_head.loss(outputs, labels);
     };
-    trainer.fit(model, labelled(briefing["train"], !is_plain), loss, checks);
+    trainer.fit(model, labelled(briefing["train"], !no_augment), loss, validation_data);
   }
 
   std::string validation, weights;
   std::vector<std::string> anchors;
   bool freezes_backbone = false;
-  bool is_plain = false;
+  bool no_augment = false;
   bool caches = false;
 };
 
 }  // namespace
 
 abreast::Command anchors_command() {
-  return command_of<Clustering>("anchors", "Cluster the boxes of a training set");
+  return make_command<Clustering>("anchors", "Cluster the boxes of a training set");
 }
 
 abreast::Command train_command() {
-  return command_of<Training>("train", "Train YOLOv3 on pictures and their boxes",
-                              abreast::Command::Work::training);
+  return make_command<Training>("train", "Train YOLOv3 on pictures and their boxes",
+                                abreast::Command::Work::training);
 }
 
 }  // namespace recipes::detect

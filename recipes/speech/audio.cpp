@@ -11,13 +11,13 @@
 namespace recipes::speech {
 namespace {
 
-using SoundFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
+using AudioFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
 
-SoundFile open_sound(const Path& path, SF_INFO& info) {
+AudioFile open_audio(const Path& path, SF_INFO& info) {
   // libsndfile keeps the reason for a failure to open in one variable for all threads.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  SoundFile file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
+  AudioFile file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
   if (!file) throw bad_input("cannot read {}: {}", path.string(), sf_strerror(nullptr));
   return file;
 }
@@ -39,28 +39,28 @@ Resampler make_resampler(double from_rate, double to_rate) {
 
 }  // namespace
 
-Sound read_sound(const Path& path) {
+Waveform read_audio(const Path& path) {
   constexpr int64_t kBlock = 4096;
   SF_INFO info{};
-  const SoundFile file = open_sound(path, info);
-  Sound sound{.rate = info.samplerate};
+  const AudioFile file = open_audio(path, info);
+  Waveform waveform{.rate = info.samplerate};
   std::vector<float> block(kBlock * info.channels);
   while (const sf_count_t count = sf_readf_float(file.get(), block.data(), kBlock)) {
     for (auto frame = block.begin(); frame != block.begin() + count * info.channels;
          frame += info.channels) {
-      sound.samples.push_back(std::accumulate(frame, frame + info.channels, 0.0F) /
-                              static_cast<float>(info.channels));
+      waveform.samples.push_back(std::accumulate(frame, frame + info.channels, 0.0F) /
+                                 static_cast<float>(info.channels));
     }
   }
   if (sf_error(file.get()) != 0)
     throw bad_input("cannot read {}: {}", path.string(), sf_strerror(file.get()));
   // A file that was written to a pipe does not say how long it is.
-  if (info.frames != SF_COUNT_MAX && std::ssize(sound.samples) < info.frames)
+  if (info.frames != SF_COUNT_MAX && std::ssize(waveform.samples) < info.frames)
     throw bad_input("{} is cut short", path.string());
-  if (sound.samples.empty()) throw bad_input("{} holds no sound", path.string());
-  if (!std::ranges::all_of(sound.samples, [](float x) { return std::isfinite(x); }))
+  if (waveform.samples.empty()) throw bad_input("{} holds no sound", path.string());
+  if (!std::ranges::all_of(waveform.samples, [](float x) { return std::isfinite(x); }))
     throw bad_input("{} has samples that are not numbers", path.string());
-  return sound;
+  return waveform;
 }
 
 int64_t resampled_count(int64_t count, int64_t from_rate, int64_t to_rate, double speed) {
@@ -68,14 +68,15 @@ int64_t resampled_count(int64_t count, int64_t from_rate, int64_t to_rate, doubl
                       (static_cast<double>(from_rate) * speed));
 }
 
-std::vector<float> resample(const Sound& sound, int64_t rate, double speed) {
-  if (sound.rate == rate && speed == 1) return sound.samples;
-  std::vector<float> samples(resampled_count(std::ssize(sound.samples), sound.rate, rate, speed));
+std::vector<float> resample(const Waveform& waveform, int64_t rate, double speed) {
+  if (waveform.rate == rate && speed == 1) return waveform.samples;
+  std::vector<float> samples(
+      resampled_count(std::ssize(waveform.samples), waveform.rate, rate, speed));
   const Resampler resampler =
-      make_resampler(static_cast<double>(sound.rate) * speed, static_cast<double>(rate));
+      make_resampler(static_cast<double>(waveform.rate) * speed, static_cast<double>(rate));
   size_t made = 0;
-  soxr_process(resampler.get(), sound.samples.data(), sound.samples.size(), nullptr, samples.data(),
-               samples.size(), &made);
+  soxr_process(resampler.get(), waveform.samples.data(), waveform.samples.size(), nullptr,
+               samples.data(), samples.size(), &made);
   soxr_process(resampler.get(), nullptr, 0, nullptr, samples.data() + made, samples.size() - made,
                &made);
   if (const soxr_error_t error = soxr_error(resampler.get())) throw std::runtime_error(error);

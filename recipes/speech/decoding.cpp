@@ -6,7 +6,7 @@ namespace recipes::speech {
 namespace {
 
 // Prefixes form a tree, so that one is extended in constant time.
-class Prefixes {
+class PrefixTree {
  public:
   // A parent's number, and the label that follows it.
   using Prefix = std::pair<int64_t, int64_t>;
@@ -30,23 +30,24 @@ class Prefixes {
 };
 
 // Of all the paths that spell a prefix, by what they end in.
-struct Chances {
+struct Probabilities {
   double blank = 0;
   double label = 0;
 
   double sum() const { return blank + label; }
 };
 
-using Beam = std::vector<std::pair<Prefixes::Prefix, Chances>>;
+using Beam = std::vector<std::pair<PrefixTree::Prefix, Probabilities>>;
 
 // The best come first. They are scaled to the best's chance, which would otherwise underflow.
-Beam best_of(const std::map<Prefixes::Prefix, Chances>& all, int64_t width) {
+Beam prune(const std::map<PrefixTree::Prefix, Probabilities>& all, int64_t width) {
   Beam beam(all.begin(), all.end());
   std::ranges::stable_sort(beam, std::greater(),
                            [](const auto& entry) { return entry.second.sum(); });
   beam.resize(std::min(width, std::ssize(beam)));
   const double best = beam.front().second.sum();
-  for (auto& [prefix, chances] : beam) chances = {chances.blank / best, chances.label / best};
+  for (auto& [prefix, probabilities] : beam)
+    probabilities = {probabilities.blank / best, probabilities.label / best};
   return beam;
 }
 
@@ -67,24 +68,24 @@ Labels decode_with_beam(const at::Tensor& logits, int64_t width) {
   // With thousands of characters, most could never enter the beam.
   const at::Tensor likeliest =
       std::get<1>(all.narrow(1, 0, blank).topk(std::min(width + 1, blank), 1));
-  Prefixes prefixes;
-  Beam beam{{Prefixes::kEmpty, {.blank = 1}}};
+  PrefixTree prefixes;
+  Beam beam{{PrefixTree::kEmpty, {.blank = 1}}};
   for (int64_t step = 0; step < all.size(0); ++step) {
-    const auto chance = all.accessor<double, 2>()[step];
+    const auto probability = all.accessor<double, 2>()[step];
     const auto candidates = likeliest.accessor<int64_t, 2>()[step];
-    std::map<Prefixes::Prefix, Chances> next;
+    std::map<PrefixTree::Prefix, Probabilities> next;
     for (const auto& [prefix, before] : beam) {
       const int64_t last = prefix.second;
-      next[prefix].blank += before.sum() * chance[blank];
-      if (prefix != Prefixes::kEmpty) next[prefix].label += before.label * chance[last];
+      next[prefix].blank += before.sum() * probability[blank];
+      if (prefix != PrefixTree::kEmpty) next[prefix].label += before.label * probability[last];
       const int64_t parent = prefixes.number_of(prefix);
       for (int64_t i = 0; i < candidates.size(0); ++i) {
         const int64_t label = candidates[i];
         next[{parent, label}].label +=
-            (label == last ? before.blank : before.sum()) * chance[label];
+            (label == last ? before.blank : before.sum()) * probability[label];
       }
     }
-    beam = best_of(next, width);
+    beam = prune(next, width);
   }
   return prefixes.labels_of(beam.front().first);
 }

@@ -14,17 +14,17 @@ namespace {
 
 // Wagner and Fischer (1974), a row at a time: O(said × heard).
 template <typename Items>
-Errors compare(const Items& said, const Items& heard) {
-  std::vector<int64_t> row(heard.size() + 1);
+EditCounts edit_distance(const Items& reference, const Items& hypothesis) {
+  std::vector<int64_t> row(hypothesis.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const auto& item : said) {
+  for (const auto& item : reference) {
     int64_t diagonal = row[0]++;
     for (size_t i = 1; i < row.size(); ++i) {
-      const int64_t replacing = diagonal + (item == heard[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replacing, row[i] + 1, row[i - 1] + 1}));
+      const int64_t substitution = diagonal + (item == hypothesis[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({substitution, row[i] + 1, row[i - 1] + 1}));
     }
   }
-  return {row.back(), std::ssize(said)};
+  return {row.back(), std::ssize(reference)};
 }
 
 std::vector<std::string> words_of(const std::string& text) {
@@ -34,12 +34,12 @@ std::vector<std::string> words_of(const std::string& text) {
 
 }  // namespace
 
-Errors word_errors(const std::string& said, const std::string& heard) {
-  return compare(words_of(said), words_of(heard));
+EditCounts word_errors(const std::string& reference, const std::string& hypothesis) {
+  return edit_distance(words_of(reference), words_of(hypothesis));
 }
 
-Errors character_errors(const std::string& said, const std::string& heard) {
-  return compare(utf8::utf8to32(said), utf8::utf8to32(heard));
+EditCounts character_errors(const std::string& reference, const std::string& hypothesis) {
+  return edit_distance(utf8::utf8to32(reference), utf8::utf8to32(hypothesis));
 }
 
 }  // namespace recipes::speech

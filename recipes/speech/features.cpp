@@ -14,7 +14,7 @@ namespace recipes::speech {
 namespace {
 
 // Triangles of height 1, evenly spaced on HTK's mel scale, from 0 to half the rate.
-at::Tensor mel_triangles(double rate, int64_t width, int64_t bands) {
+at::Tensor mel_filterbank(double rate, int64_t width, int64_t bands) {
   constexpr double kKnee = 700;
   const at::Tensor corners =
       at::linspace(0, std::log1p(rate / 2 / kKnee), bands + 2, at::kDouble).expm1().mul(kKnee);
@@ -30,23 +30,23 @@ at::Tensor mel_triangles(double rate, int64_t width, int64_t bands) {
 
 }  // namespace
 
-Features::Features(int64_t rate, int64_t mel_bands) : rate_(rate) {
+FeatureExtractor::FeatureExtractor(int64_t rate, int64_t mel_bands) : rate_(rate) {
   if (rate < 1000 || rate > 192'000)
     throw bad_input("the sample rate must be from 1000 to 192000 Hz, not {}", rate);
   window_ = at::hann_window(width(), /*periodic=*/true);
   if (mel_bands == 0) return;
   if (mel_bands > 0 && mel_bands < width())
-    bands_ = mel_triangles(static_cast<double>(rate), width(), mel_bands);
+    bands_ = mel_filterbank(static_cast<double>(rate), width(), mel_bands);
   if (!bands_.defined() || bands_.sum(0).min().item<float>() == 0)
     throw bad_input("at {} Hz, {} mel bands are too many: some would hold no frequency", rate,
                     mel_bands);
 }
 
-int64_t Features::frames_in(int64_t samples) const {
+int64_t FeatureExtractor::frames_in(int64_t samples) const {
   return std::max<int64_t>(0, samples - width()) / stride() + 1;
 }
 
-at::Tensor Features::of(std::span<const float> samples) const {
+at::Tensor FeatureExtractor::extract(std::span<const float> samples) const {
   constexpr double kSilence = 1e-10;
   const at::Tensor signal = at::zeros({std::max(width(), std::ssize(samples))});
   std::ranges::copy(samples, signal.data_ptr<float>());

@@ -15,21 +15,22 @@ Path locate(const Path& manifest, const Path& file) {
 
 }  // namespace
 
-Utterance examine_sound(const std::string& name, const Path& path) {
-  const Sound sound = read_sound(path);
-  return {.name = name, .path = path, .samples = std::ssize(sound.samples), .rate = sound.rate};
+Utterance load_utterance(const std::string& name, const Path& path) {
+  const Waveform waveform = read_audio(path);
+  return {
+      .name = name, .path = path, .samples = std::ssize(waveform.samples), .rate = waveform.rate};
 }
 
-std::vector<Utterance> read_manifest(const Path& path, const Screening& screening,
+std::vector<Utterance> read_manifest(const Path& path, const SampleFilter& sample_filter,
                                      const std::function<void(const Utterance&)>& check) {
   const std::vector<abreast::CsvRow> rows = abreast::read_csv(path, {"wav_filename", "transcript"});
-  return screening.sift(path, std::ssize(rows), [&](int64_t i) {
+  return sample_filter.keep_valid(path, std::ssize(rows), [&](int64_t i) {
     const abreast::CsvRow& row = rows[i];
     const std::string& file = row.cells[0];
     try {
       if (!row.fault.empty()) throw BadInput(row.fault);
-      Utterance utterance = examine_sound(file, locate(path, file));
-      utterance.transcript = tidied(row.cells[1]);
+      Utterance utterance = load_utterance(file, locate(path, file));
+      utterance.transcript = normalize_whitespace(row.cells[1]);
       check(utterance);
       return utterance;
     } catch (const BadInput& fault) {

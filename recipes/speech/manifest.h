@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "common/screening.h"
+#include "common/sample_filter.h"
 
 namespace recipes::speech {
 
@@ -18,10 +18,10 @@ struct Utterance {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Utterance, name, path, transcript, samples, rate)
 
 // It reads all of the sound, so that no fault in it waits for training.
-Utterance examine_sound(const std::string& name, const Path& path);
+Utterance load_utterance(const std::string& name, const Path& path);
 
 // The good rows of a CSV. `check` may throw BadInput to have one left out.
-std::vector<Utterance> read_manifest(const Path& path, const Screening& screening,
+std::vector<Utterance> read_manifest(const Path& path, const SampleFilter& sample_filter,
                                      const std::function<void(const Utterance&)>& check);
 
 }  // namespace recipes::speech

@@ -3,7 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "speech/commands.h"
-#include "speech/corpus.h"
+#include "speech/dataset.h"
 #include "speech/decoding.h"
 #include "speech/error_rates.h"
 
@@ -18,16 +18,16 @@ constexpr size_t kCharacters = 0;
 constexpr size_t kCharacterCount = 1;
 constexpr size_t kStepCount = 2;
 
-abreast::Data labelled(const Corpus& corpus, bool caches) {
-  const MakeSample make = [&corpus](const Corpus::Sample& sample) {
-    Labels labels = corpus.vocabulary().encode(corpus[sample.index].transcript);
+abreast::Data labelled(const SpeechDataset& dataset, bool caches) {
+  const MakeSample make = [&dataset](const SpeechDataset::Sample& sample) {
+    Labels labels = dataset.vocabulary().encode(dataset[sample.index].transcript);
     const at::Tensor count = at::scalar_tensor(std::ssize(labels), at::kLong);
     labels.push_back(0);  // so that a batch of silence is no empty tensor
-    const at::Tensor features = corpus.features_of(sample);
+    const at::Tensor features = dataset.features_of(sample);
     return Tensors{features, at::tensor(labels), count,
                    at::scalar_tensor(steps_of(features.size(0)), at::kLong)};
   };
-  return corpus.data(caches ? cached(corpus.size(), make) : make);
+  return dataset.data(caches ? cached(dataset.size(), make) : make);
 }
 
 LossValue ctc_loss(const Tensors& outputs, const Tensors& labels) {
@@ -40,14 +40,15 @@ LossValue ctc_loss(const Tensors& outputs, const Tensors& labels) {
 abreast::LossFunction error_rate(const Vocabulary& vocabulary, decltype(word_errors)* errors_of) {
   return [&vocabulary, errors_of](const Tensors& outputs, const Tensors& labels) {
     const at::Tensor logits = outputs.front().cpu();
-    const at::Tensor said = labels[kCharacters].cpu().contiguous();
+    const at::Tensor reference = labels[kCharacters].cpu().contiguous();
     const at::Tensor counts = labels[kCharacterCount].cpu();
     const at::Tensor steps = labels[kStepCount].cpu();
-    Errors errors;
+    EditCounts errors;
     for (int64_t row = 0; row < logits.size(0); ++row) {
-      const std::span own(said[row].const_data_ptr<int64_t>(), counts[row].item<int64_t>());
-      const Labels heard = decode_greedily(logits[row].narrow(0, 0, steps[row].item<int64_t>()));
-      errors += errors_of(vocabulary.decode(own), vocabulary.decode(heard));
+      const std::span own(reference[row].const_data_ptr<int64_t>(), counts[row].item<int64_t>());
+      const Labels hypothesis =
+          decode_greedily(logits[row].narrow(0, 0, steps[row].item<int64_t>()));
+      errors += errors_of(vocabulary.decode(own), vocabulary.decode(hypothesis));
     }
     return LossValue(outputs.front().new_full({}, errors.edits),
                      outputs.front().new_full({}, errors.length));
@@ -55,15 +56,17 @@ abreast::LossFunction error_rate(const Vocabulary& vocabulary, decltype(word_err
 }
 
 // Three utterances from across the corpus, whenever they come by.
-void show_transcripts(abreast::Data& data, const Corpus& corpus, abreast::Trainer& trainer) {
-  const int64_t every = (corpus.size() + 2) / 3;
-  data.watch = [&, every](const std::vector<Corpus::Sample>& samples, const Tensors& outputs) {
+void show_transcripts(abreast::Data& data, const SpeechDataset& dataset,
+                      abreast::Trainer& trainer) {
+  const int64_t every = (dataset.size() + 2) / 3;
+  data.watch = [&, every](const std::vector<SpeechDataset::Sample>& samples,
+                          const Tensors& outputs) {
     for (int64_t row = 0; row < std::ssize(samples); ++row) {
       if (samples[row].index % every != 0) continue;
       const at::Tensor logits =
-          outputs.front()[row].narrow(0, 0, steps_of(corpus.frames_of(samples[row])));
-      trainer.tell(fmt::format("said {:?}, heard {:?}", corpus[samples[row].index].transcript,
-                               corpus.vocabulary().decode(decode_greedily(logits))));
+          outputs.front()[row].narrow(0, 0, steps_of(dataset.frames_of(samples[row])));
+      trainer.tell(fmt::format("said {:?}, heard {:?}", dataset[samples[row].index].transcript,
+                               dataset.vocabulary().decode(decode_greedily(logits))));
     }
   };
 }
@@ -73,37 +76,37 @@ struct Training {
     return {{"DATA", &manifest, "CSV", "With the columns wav_filename and transcript"},
             {"vocabulary", &vocabulary, "FILE", "A character on each line (required)"},
             {"val-data", &validation, "CSV", "To validate on after each epoch"},
-            {"preset", &design.preset, "full|small", "The network, and how it learns"},
+            {"preset", &config.preset, "full|small", "The network, and how it learns"},
             {"features", &features, "spectrogram|mel", "(default: spectrogram, or mel if small)"},
-            {"mel-bands", &design.mel_bands, "N", "(default: 40)"},
-            {"sample-rate", &design.sample_rate, "HZ", "What all sound is converted to"},
+            {"mel-bands", &config.mel_bands, "N", "(default: 40)"},
+            {"sample-rate", &config.sample_rate, "HZ", "What all sound is converted to"},
             {"max-duration", &max_duration, "SECONDS", "Leave out longer utterances"},
             {"speed-change", &augmentation.speed, "F",
              "Play a third this much faster, and a third slower"},
             {"noise", &augmentation.noise, "F",
              "Add white noise of up to this part of the sound's level"},
             {"cache", &caches, "", "Keep the features in memory; needs --speed-change 0 --noise 0"},
-            screening.flag()};
+            sample_filter.flag()};
   }
 
-  void settle_design() {
+  void resolve_config() {
     if (vocabulary.empty()) throw bad_input("--vocabulary is required");
     if (augmentation.speed > 0.5) throw bad_input("--speed-change can be at most 0.5");
     if (caches && augmentation.speed + augmentation.noise > 0)
       throw bad_input("--cache needs --speed-change 0 and --noise 0");
-    const bool is_mel = features.empty() ? design.preset == "small" : features == "mel";
-    if (!is_mel && design.mel_bands > 0) throw bad_input("--mel-bands needs --features mel");
-    if (is_mel && design.mel_bands == 0) design.mel_bands = 40;
-    design.characters = read_characters(vocabulary);
+    const bool is_mel = features.empty() ? config.preset == "small" : features == "mel";
+    if (!is_mel && config.mel_bands > 0) throw bad_input("--mel-bands needs --features mel");
+    if (is_mel && config.mel_bands == 0) config.mel_bands = 40;
+    config.characters = read_characters(vocabulary);
   }
 
   std::vector<Utterance> read(const Path& path) const {
-    const Features heard(design.sample_rate, design.mel_bands);
-    const Vocabulary known(design.characters);
+    const FeatureExtractor extractor(config.sample_rate, config.mel_bands);
+    const Vocabulary known(config.characters);
     std::vector<Utterance> utterances =
-        read_manifest(path, screening, [&](const Utterance& utterance) {
+        read_manifest(path, sample_filter, [&](const Utterance& utterance) {
           const int64_t needed = steps_needed(known.encode(utterance.transcript));
-          if (const int64_t steps = steps_of(frames_of(utterance, heard)); needed > steps)
+          if (const int64_t steps = steps_of(frames_of(utterance, extractor)); needed > steps)
             throw bad_input("its transcript needs {} steps, and its {:.2f} s of sound make {}",
                             needed, utterance.seconds(), steps);
         });
@@ -119,13 +122,13 @@ struct Training {
   }
 
   abreast::Preparation prepare() {
-    settle_design();
+    resolve_config();
     const nlohmann::json briefing{
-        {"design", design},
+        {"design", config},
         {"train", read(manifest)},
         {"validation", validation.empty() ? std::vector<Utterance>() : read(validation)}};
-    return {.briefing = packed(briefing),
-            .options = training_options(design),
+    return {.briefing = serialize(briefing),
+            .options = training_options(config),
             .facts = {{"the design", briefing["design"].dump()},
                       {"the utterances", fingerprint(briefing["train"])},
                       {"the utterances to validate on", fingerprint(briefing["validation"])},
@@ -134,34 +137,35 @@ struct Training {
   }
 
   void run(abreast::Trainer& trainer, const nlohmann::json& briefing) const {
-    const auto settled = briefing["design"].get<Design>();
-    const Corpus taught(settled, briefing["train"], augmentation);
-    const Corpus held_out(settled, briefing["validation"]);
-    abreast::Data data = labelled(taught, caches);
-    std::optional<abreast::Data> checks;
-    if (held_out.size() > 0) checks = labelled(held_out, caches);
-    show_transcripts(checks ? *checks : data, checks ? held_out : taught, trainer);
+    const auto resolved = briefing["design"].get<ModelConfig>();
+    const SpeechDataset train_set(resolved, briefing["train"], augmentation);
+    const SpeechDataset validation_set(resolved, briefing["validation"]);
+    abreast::Data data = labelled(train_set, caches);
+    std::optional<abreast::Data> validation_data;
+    if (validation_set.size() > 0) validation_data = labelled(validation_set, caches);
+    show_transcripts(validation_data ? *validation_data : data,
+                     validation_data ? validation_set : train_set, trainer);
 
     abreast::Model model =
-        build_network(settled, std::max(taught.most_frames(), held_out.most_frames()));
-    trainer.fit(model, data, ctc_loss, checks,
-                {{"word_error_rate", error_rate(taught.vocabulary(), word_errors)},
-                 {"character_error_rate", error_rate(taught.vocabulary(), character_errors)}});
+        build_network(resolved, std::max(train_set.max_frames(), validation_set.max_frames()));
+    trainer.fit(model, data, ctc_loss, validation_data,
+                {{"word_error_rate", error_rate(train_set.vocabulary(), word_errors)},
+                 {"character_error_rate", error_rate(train_set.vocabulary(), character_errors)}});
   }
 
   std::string manifest, vocabulary, validation, features;
-  Design design;
+  ModelConfig config;
   double max_duration = 16.7;
   Augmentation augmentation{.speed = 0.1, .noise = 0.05};
   bool caches = false;
-  Screening screening;
+  SampleFilter sample_filter;
 };
 
 }  // namespace
 
 abreast::Command train_command() {
-  return command_of<Training>("train", "Train DeepSpeech2 on recordings and their transcripts",
-                              abreast::Command::Work::training);
+  return make_command<Training>("train", "Train DeepSpeech2 on recordings and their transcripts",
+                                abreast::Command::Work::training);
 }
 
 }  // namespace recipes::speech

@@ -24,7 +24,7 @@ Labels Vocabulary::encode(const std::string& text) const {
 std::string Vocabulary::decode(std::span<const int64_t> labels) const {
   std::u32string text;
   for (const int64_t label : labels) text += characters_.at(label);
-  return tidied(utf8::utf32to8(text));
+  return normalize_whitespace(utf8::utf32to8(text));
 }
 
 std::string read_characters(const Path& path) {
@@ -50,7 +50,7 @@ std::string read_characters(const Path& path) {
   return characters;
 }
 
-std::string tidied(const std::string& transcript) {
+std::string normalize_whitespace(const std::string& transcript) {
   std::istringstream words(transcript);
   std::string text;
   for (std::string word; words >> word;) text += (text.empty() ? "" : " ") + word;

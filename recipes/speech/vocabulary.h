@@ -25,6 +25,6 @@ class Vocabulary {
 std::string read_characters(const Path& path);
 
 // With single spaces between its words, and none around them.
-std::string tidied(const std::string& transcript);
+std::string normalize_whitespace(const std::string& transcript);
 
 }  // namespace recipes::speech

@@ -17,9 +17,10 @@ int main(int /*argc*/, char** argv) {  // NOLINT(bugprone-exception-escape)
   using namespace recipes::speech;
   nlohmann::json results;
   if (std::string(argv[1]) == "features") {
-    const Features features(std::stoi(argv[3]), std::stoi(argv[4]));
+    const FeatureExtractor features(std::stoi(argv[3]), std::stoi(argv[4]));
     for (const at::Tensor& row :
-         features.of(resample(read_sound(argv[2]), features.rate(), std::stod(argv[5]))).unbind())
+         features.extract(resample(read_audio(argv[2]), features.rate(), std::stod(argv[5])))
+             .unbind())
       results.push_back(
           std::vector(row.const_data_ptr<float>(), row.const_data_ptr<float>() + row.numel()));
   } else {

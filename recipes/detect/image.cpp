@@ -1,4 +1,4 @@
-#include "detect/picture.h"
+#include "detect/image.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -25,21 +25,21 @@ Orientation orientation_in(Bytes jpeg) {
 }
 
 void check_size(int width, int height) {
-  constexpr int64_t kMostPixels = 1 << 28;
-  if (int64_t{width} * height > kMostPixels)
+  constexpr int64_t kMaxPixels = 1 << 28;
+  if (int64_t{width} * height > kMaxPixels)
     throw bad_input("{}x{} pixels are too many", width, height);
 }
 
 // Printers' files hold what is left of the light after each ink.
-at::Tensor from_inks(const at::Tensor& inks) {
-  return inks.narrow(2, 0, 3)
+at::Tensor cmyk_to_rgb(const at::Tensor& cmyk) {
+  return cmyk.narrow(2, 0, 3)
       .to(at::kInt)
-      .mul(inks.narrow(2, 3, 1))
+      .mul(cmyk.narrow(2, 3, 1))
       .div(255, "floor")
       .to(at::kByte);
 }
 
-Picture decode_jpeg(Bytes bytes, std::optional<Size> enough) {
+Image decode_jpeg(Bytes bytes, std::optional<Size> min_size) {
   const Codec codec(tjInitDecompress(), tjDestroy);
   const auto check = [&](int status) {
     // Decoders mend some faults with only a warning. Grey in place of lost rows is no mending.
@@ -56,28 +56,28 @@ Picture decode_jpeg(Bytes bytes, std::optional<Size> enough) {
                             &colours));
   if (width < 1 || height < 1) throw bad_input("its header is damaged");
   check_size(width, height);
-  Picture picture{.size = {width, height}, .orientation = orientation_in(bytes)};
-  if (picture.orientation.transposes) picture.size = picture.size.turned();
+  Image image{.size = {width, height}, .orientation = orientation_in(bytes)};
+  if (image.orientation.transposes) image.size = image.size.transposed();
   int divisor = 1;
-  while (enough && divisor < 8 && picture.size.width >= 2 * enough->width * divisor &&
-         picture.size.height >= 2 * enough->height * divisor)
+  while (min_size && divisor < 8 && image.size.width >= 2 * min_size->width * divisor &&
+         image.size.height >= 2 * min_size->height * divisor)
     divisor *= 2;
   width = (width + divisor - 1) / divisor;
   height = (height + divisor - 1) / divisor;
 
-  const bool has_inks = colours == TJCS_CMYK || colours == TJCS_YCCK;
-  at::Tensor pixels = at::empty({height, width, has_inks ? 4 : 3}, at::kByte);
+  const bool is_cmyk = colours == TJCS_CMYK || colours == TJCS_YCCK;
+  at::Tensor pixels = at::empty({height, width, is_cmyk ? 4 : 3}, at::kByte);
   check(tjDecompress2(codec.get(), bytes.data(), bytes.size(), pixels.data_ptr<uint8_t>(), width, 0,
-                      height, has_inks ? TJPF_CMYK : TJPF_RGB, 0));
-  if (has_inks) pixels = from_inks(pixels);
-  if (picture.orientation.transposes) pixels = pixels.transpose(0, 1);
-  if (picture.orientation.flips_columns) pixels = pixels.flip(1);
-  if (picture.orientation.flips_rows) pixels = pixels.flip(0);
-  picture.pixels = pixels.contiguous();
-  return picture;
+                      height, is_cmyk ? TJPF_CMYK : TJPF_RGB, 0));
+  if (is_cmyk) pixels = cmyk_to_rgb(pixels);
+  if (image.orientation.transposes) pixels = pixels.transpose(0, 1);
+  if (image.orientation.flips_columns) pixels = pixels.flip(1);
+  if (image.orientation.flips_rows) pixels = pixels.flip(0);
+  image.pixels = pixels.contiguous();
+  return image;
 }
 
-Picture decode_other(Bytes bytes) {
+Image decode_other(Bytes bytes) {
   const auto count = static_cast<int>(std::min<size_t>(bytes.size(), INT_MAX));
   int width = 0;
   int height = 0;
@@ -99,11 +99,11 @@ Box Orientation::upright(Box stored, Size size) const {
   return box;
 }
 
-Picture read_picture(const Path& path, std::optional<Size> enough) {
+Image read_image(const Path& path, std::optional<Size> min_size) {
   const std::string text = read_file(path);
   const Bytes bytes(reinterpret_cast<const unsigned char*>(text.data()), text.size());
   try {
-    if (text.starts_with("\xFF\xD8")) return decode_jpeg(bytes, enough);
+    if (text.starts_with("\xFF\xD8")) return decode_jpeg(bytes, min_size);
     if (text.starts_with("\x89PNG") || text.starts_with("BM")) return decode_other(bytes);
     throw BadInput(text.empty() ? "it is empty" : "it is not JPEG, PNG or BMP");
   } catch (const BadInput& fault) {
@@ -111,7 +111,7 @@ Picture read_picture(const Path& path, std::optional<Size> enough) {
   }
 }
 
-bool has_picture_name(const Path& path) {
+bool has_image_extension(const Path& path) {
   const std::string ending = lowercase(path.extension());
   return ending == ".jpg" || ending == ".jpeg" || ending == ".png" || ending == ".bmp";
 }

@@ -1,4 +1,4 @@
-#include "detect/precision.h"
+#include "detect/average_precision.h"
 
 #include <numeric>
 #include <set>
@@ -6,37 +6,37 @@
 namespace recipes::detect {
 namespace {
 
-const Object* nearest(const Detection& detection, const Scene& scene, double least_iou) {
+const Object* nearest(const Detection& detection, const ImageRecord& record, double min_iou) {
   const auto overlap = [&](const Object& object) {
     return object.name == detection.name ? iou(object.box, detection.box) : -1;
   };
-  const auto best = std::ranges::max_element(scene.objects, {}, overlap);
-  return best != scene.objects.end() && overlap(*best) >= least_iou ? &*best : nullptr;
+  const auto best = std::ranges::max_element(record.objects, {}, overlap);
+  return best != record.objects.end() && overlap(*best) >= min_iou ? &*best : nullptr;
 }
 
 }  // namespace
 
-Precision average_precision(const std::string& name, const std::vector<Scene>& scenes,
-                            const std::vector<std::vector<Detection>>& found, double least_iou,
-                            bool at_eleven_points) {
+AveragePrecision average_precision(const std::string& name, const std::vector<ImageRecord>& records,
+                                   const std::vector<std::vector<Detection>>& found, double min_iou,
+                                   bool at_eleven_points) {
   int64_t objects = 0;
-  std::vector<std::pair<double, const Object*>> claims;  // a score, and what it hit
-  for (size_t i = 0; i < scenes.size(); ++i) {
+  std::vector<std::pair<double, const Object*>> matches;  // a score, and what it hit
+  for (size_t i = 0; i < records.size(); ++i) {
     objects += std::ranges::count_if(
-        scenes[i].objects, [&](const Object& o) { return o.name == name && !o.is_difficult; });
+        records[i].objects, [&](const Object& o) { return o.name == name && !o.is_difficult; });
     for (const Detection& detection : found[i]) {
       if (detection.name == name)
-        claims.emplace_back(detection.score, nearest(detection, scenes[i], least_iou));
+        matches.emplace_back(detection.score, nearest(detection, records[i], min_iou));
     }
   }
   if (objects == 0) return {};
-  std::ranges::stable_sort(claims, std::greater(), [](const auto& claim) { return claim.first; });
+  std::ranges::stable_sort(matches, std::greater(), [](const auto& match) { return match.first; });
 
   // With 1, 2, 3 and so on of the objects found, and then the best from there on.
   std::vector<double> precisions(objects);
   std::set<const Object*> hit;
   double judged = 0;
-  for (const auto& [score, object] : claims) {
+  for (const auto& [score, object] : matches) {
     if (object != nullptr && object->is_difficult) continue;
     ++judged;
     if (object != nullptr && hit.insert(object).second)

@@ -1,4 +1,4 @@
-#include "detect/transfer.h"
+#include "detect/pretrained.h"
 
 #include <ATen/ops/zeros.h>
 
@@ -50,12 +50,12 @@ Arrays read_keras(const Path& path, const std::string& preset) {
   for (size_t i = 0; i < sections.size() && !layers.convolutions.empty(); ++i) {
     if (!sections[i].has_weights()) continue;
     const Tensors given = layers.take(sections[i]);
-    std::vector<WeightSlot> slots = weights_of(sections, i);
-    for (size_t k = 0; WeightSlot& slot : slots) {
-      if (sections[i].kind == Section::Kind::head) slot.shape.back() = given.back().size(3);
-      if (given.size() != slots.size() || given[k].sizes() != slot.shape)
-        throw mismatch("it has nothing like " + slot.name);
-      arrays[slot.name] = given[k++];
+    std::vector<WeightSpec> specs = weights_of(sections, i);
+    for (size_t k = 0; WeightSpec& spec : specs) {
+      if (sections[i].kind == Section::Kind::head) spec.shape.back() = given.back().size(3);
+      if (given.size() != specs.size() || given[k].sizes() != spec.shape)
+        throw mismatch("it has nothing like " + spec.name);
+      arrays[spec.name] = given[k++];
     }
   }
   if (!layers.convolutions.empty()) throw mismatch("it has more convolutions");
@@ -64,13 +64,14 @@ Arrays read_keras(const Path& path, const std::string& preset) {
 
 }  // namespace
 
-Donor::Donor(const Path& path, const std::string& preset) : name(path) {
+Pretrained::Pretrained(const Path& path, const std::string& preset) : name(path) {
   const std::string ending = lowercase(path.extension());
   if (std::error_code absent; ending == ".safetensors" || is_directory(path, absent)) {
     const SavedModel saved(path, kProgram);
-    known = saved.design_as<Design>();
-    if (known->preset != preset) throw bad_input("{} needs --preset {}", name, known->preset);
-    saved.check_against(build_network(*known));
+    saved_config = saved.config_as<ModelConfig>();
+    if (saved_config->preset != preset)
+      throw bad_input("{} needs --preset {}", name, saved_config->preset);
+    saved.check_against(build_network(*saved_config));
     arrays = saved.arrays;
   } else {
     const bool is_keras = ending == ".h5" || ending == ".hdf5" || ending == ".keras";
@@ -82,23 +83,23 @@ Donor::Donor(const Path& path, const std::string& preset) : name(path) {
   }
 }
 
-bool Donor::suits(const Design& design) const {
-  if (known) return known->classes == design.classes;
-  const std::vector<Section> sections = sections_of(design.preset, std::ssize(design.classes));
-  const WeightSlot bias = weights_of(sections, sections.size() - 2).front();
+bool Pretrained::has_heads_for(const ModelConfig& config) const {
+  if (saved_config) return saved_config->classes == config.classes;
+  const std::vector<Section> sections = sections_of(config.preset, std::ssize(config.classes));
+  const WeightSpec bias = weights_of(sections, sections.size() - 2).front();
   return arrays.contains(bias.name) && arrays.at(bias.name).sizes() == bias.shape;
 }
 
-Arrays first_weights(const Design& design, const std::optional<Donor>& donor) {
-  Arrays arrays = donor ? donor->arrays : Arrays();
-  if (donor && donor->suits(design)) return arrays;
-  const std::vector<Section> sections = sections_of(design.preset, std::ssize(design.classes));
+Arrays initial_weights(const ModelConfig& config, const std::optional<Pretrained>& pretrained) {
+  Arrays arrays = pretrained ? pretrained->arrays : Arrays();
+  if (pretrained && pretrained->has_heads_for(config)) return arrays;
+  const std::vector<Section> sections = sections_of(config.preset, std::ssize(config.classes));
   for (size_t i = 0; i < sections.size(); ++i) {
     if (sections[i].kind != Section::Kind::head) continue;
-    const std::vector<WeightSlot> slots = weights_of(sections, i);
-    arrays.erase(slots.back().name);
+    const std::vector<WeightSpec> specs = weights_of(sections, i);
+    arrays.erase(specs.back().name);
     // One slot in a hundred, after Lin and others (2017), or the empty ones would swamp the loss.
-    const at::Tensor bias = arrays[slots.front().name] = at::zeros(slots.front().shape);
+    const at::Tensor bias = arrays[specs.front().name] = at::zeros(specs.front().shape);
     bias.view({kAnchorsPerScale, -1}).select(1, kBoxValues - 1).fill_(std::log(1.0 / 99));
   }
   return arrays;

@@ -13,18 +13,19 @@ struct Augmentation {
 };
 
 // Utterances as the network hears them.
-class Corpus {
+class SpeechDataset {
  public:
   using Sample = abreast::Data::Sample;
 
-  Corpus(const Design& design, std::vector<Utterance> utterances, Augmentation augmentation = {});
+  SpeechDataset(const ModelConfig& config, std::vector<Utterance> utterances,
+                Augmentation augmentation = {});
 
   int64_t size() const { return std::ssize(utterances_); }
   const Utterance& operator[](int64_t index) const { return utterances_[index]; }
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
   int64_t frames_of(const Sample& sample) const;
-  int64_t most_frames() const;
+  int64_t max_frames() const;
   at::Tensor features_of(const Sample& sample) const;
   // Its samples are the features, and whatever else `make` gives.
   abreast::Data data(MakeSample make) const;
@@ -32,12 +33,12 @@ class Corpus {
  private:
   double speed_of(const Sample& sample) const;
 
-  Features features_;
+  FeatureExtractor features_;
   Vocabulary vocabulary_;
   std::vector<Utterance> utterances_;
   Augmentation augmentation_;
 };
 
-int64_t frames_of(const Utterance& utterance, const Features& features, double speed = 1);
+int64_t frames_of(const Utterance& utterance, const FeatureExtractor& features, double speed = 1);
 
 }  // namespace recipes::speech

@@ -1,4 +1,4 @@
-#include "detect/folder.h"
+#include "detect/dataset.h"
 
 #include <fmt/ranges.h>
 
@@ -6,7 +6,7 @@
 #include <set>
 
 #include "detect/annotation.h"
-#include "detect/picture.h"
+#include "detect/image.h"
 
 namespace recipes::detect {
 namespace {
@@ -33,16 +33,16 @@ std::optional<Path> subfolder(const Path& parent, std::initializer_list<std::str
 }
 
 // Annotations and pictures, each in a folder of their own or side by side.
-class Shelf {
+class ImageDirectory {
  public:
-  explicit Shelf(const Path& folder) {
-    const std::optional<Path> pictures = subfolder(folder, {"jpegimages", "images"});
+  explicit ImageDirectory(const Path& folder) {
+    const std::optional<Path> images = subfolder(folder, {"jpegimages", "images"});
     const std::optional<Path> annotations = subfolder(folder, {"annotations"});
     has_annotations_folder_ = annotations.has_value();
     annotations_ = annotations.value_or(folder);
-    for (const std::optional<Path>& place : {pictures, annotations, std::optional(folder)}) {
+    for (const std::optional<Path>& place : {images, annotations, std::optional(folder)}) {
       for (const Path& file : place ? files_in(*place) : std::vector<Path>()) {
-        if (has_picture_name(file)) pictures_.emplace(file.stem(), file);
+        if (has_image_extension(file)) images_.emplace(file.stem(), file);
         const bool is_in_place = !annotations || place == annotations;
         if (is_in_place && lowercase(file.extension()) == ".xml") files_.emplace(file.stem(), file);
       }
@@ -50,26 +50,24 @@ class Shelf {
   }
 
   // A stray XML file does not make a data set.
-  bool is_data_set() const {
-    return has_annotations_folder_ || (!files_.empty() && has_pictures());
-  }
-  bool has_pictures() const { return !pictures_.empty(); }
+  bool is_data_set() const { return has_annotations_folder_ || (!files_.empty() && has_images()); }
+  bool has_images() const { return !images_.empty(); }
 
   std::vector<std::string> names() const {
     const auto keys = std::views::keys(files_);
     return {keys.begin(), keys.end()};
   }
 
-  Scene examine(const std::string& name) const {
+  ImageRecord load(const std::string& name) const {
     auto found = files_.find(name);
     // A list may have the files' whole names.
-    if (const Path file(name);
-        found == files_.end() && (has_picture_name(file) || lowercase(file.extension()) == ".xml"))
+    if (const Path file(name); found == files_.end() &&
+                               (has_image_extension(file) || lowercase(file.extension()) == ".xml"))
       found = files_.find(file.stem());
     if (found == files_.end())
       throw bad_input("{}: there is no such file", (annotations_ / (name + ".xml")).string());
     try {
-      return scene_of(found->first, parse_annotation(read_file(found->second)));
+      return record_of(found->first, parse_annotation(read_file(found->second)));
     } catch (const BadInput& fault) {
       throw bad_input("{}: {}", found->second.string(), fault.what());
     }
@@ -77,10 +75,10 @@ class Shelf {
 
  private:
   // Files are renamed more often than the names inside them are, so those come second.
-  Path picture_for(const std::string& name, const std::string& given) const {
+  Path image_for(const std::string& name, const std::string& given) const {
     const Path file = given.substr(given.find_last_of("/\\") + 1);
     for (const std::string& stem : {name, file.stem().string()}) {
-      const auto [first, end] = pictures_.equal_range(stem);
+      const auto [first, end] = images_.equal_range(stem);
       const auto same = std::find_if(
           first, end, [&](const auto& entry) { return entry.second.filename() == file; });
       if (first != end) return (same == end ? first : same)->second;
@@ -88,39 +86,40 @@ class Shelf {
     throw bad_input("there is no picture of its name, or of the name {:?} that it gives", given);
   }
 
-  Scene scene_of(const std::string& name, Annotation annotation) const {
-    const Path path = picture_for(name, annotation.file_name);
-    const Picture picture = read_picture(path, Size{1, 1});
+  ImageRecord record_of(const std::string& name, Annotation annotation) const {
+    const Path path = image_for(name, annotation.file_name);
+    const Image image = read_image(path, Size{1, 1});
     const Size given = annotation.size;
-    const bool differs = given.width > 0 && given.height > 0 && given != picture.size;
+    const bool differs = given.width > 0 && given.height > 0 && given != image.size;
     // Some tools show a photograph as it is stored, and not upright.
-    if (differs && !(picture.orientation.transposes && given == picture.size.turned())) {
+    if (differs && !(image.orientation.transposes && given == image.size.transposed())) {
       throw bad_input("it is for {}x{} pixels, and {} has {}x{}", given.width, given.height,
-                      path.filename().string(), picture.size.width, picture.size.height);
+                      path.filename().string(), image.size.width, image.size.height);
     }
     for (size_t number = 0; Object& object : annotation.objects) {
       ++number;
-      object.box = annotation.in_pixels(object.box, differs ? given : picture.size);
-      if (differs) object.box = picture.orientation.upright(object.box, picture.size);
-      object.box = object.box.within(picture.size.box());
+      object.box = annotation.in_pixels(object.box, differs ? given : image.size);
+      if (differs) object.box = image.orientation.upright(object.box, image.size);
+      object.box = object.box.intersect(image.size.box());
       if (object.box.area() == 0)
         throw bad_input("object {} ({}) is outside the picture", number, object.name);
     }
-    return {path, picture.size, std::move(annotation.objects)};
+    return {path, image.size, std::move(annotation.objects)};
   }
 
   bool has_annotations_folder_ = false;
   Path annotations_;
   std::map<std::string, Path> files_;
-  std::multimap<std::string, Path> pictures_;
+  std::multimap<std::string, Path> images_;
 };
 
 }  // namespace
 
-Folder::Folder(Path root) : root_(std::move(root)), sets_are_folders_(!Shelf(root_).is_data_set()) {
+VocDataset::VocDataset(Path root)
+    : root_(std::move(root)), sets_are_folders_(!ImageDirectory(root_).is_data_set()) {
   if (sets_are_folders_) {
     for (const Path& folder : entries_of(root_, /*are_folders=*/true)) {
-      if (Shelf(folder).is_data_set()) sets_[folder.filename()] = folder;
+      if (ImageDirectory(folder).is_data_set()) sets_[folder.filename()] = folder;
     }
     if (!sets_.empty()) return;
     throw BadInput(fmt::format("{} is not a Pascal VOC folder", root_.string()),
@@ -134,7 +133,7 @@ Folder::Folder(Path root) : root_(std::move(root)), sets_are_folders_(!Shelf(roo
   }
 }
 
-std::string Folder::first_of(std::initializer_list<const char*> names) const {
+std::string VocDataset::first_of(std::initializer_list<const char*> names) const {
   for (const char* name : names) {
     if (sets_.contains(name)) return name;
     for (const std::string& set : std::views::keys(sets_)) {
@@ -144,11 +143,12 @@ std::string Folder::first_of(std::initializer_list<const char*> names) const {
   return "";
 }
 
-std::string Folder::validation_set() const {
+std::string VocDataset::validation_set() const {
   return first_of({"val", "validation", "valid"});
 }
 
-std::vector<Scene> Folder::read(const std::string& set, const Screening& screening) const {
+std::vector<ImageRecord> VocDataset::read(const std::string& set,
+                                          const SampleFilter& sample_filter) const {
   if (set.empty() ? !sets_.empty() : !sets_.contains(set)) {
     throw BadInput(set.empty() ? fmt::format("{} needs --set", root_.string())
                                : fmt::format("{} has no set {:?}", root_.string(), set),
@@ -157,27 +157,27 @@ std::vector<Scene> Folder::read(const std::string& set, const Screening& screeni
                        : fmt::format("it has: {}", fmt::join(std::views::keys(sets_), ", ")));
   }
   const Path source = set.empty() ? root_ : sets_.at(set);
-  const Shelf shelf(sets_are_folders_ ? source : root_);
-  if (!shelf.has_pictures())
+  const ImageDirectory directory(sets_are_folders_ ? source : root_);
+  if (!directory.has_images())
     throw bad_input("{} has no pictures, in it or in a folder JPEGImages or images",
                     (sets_are_folders_ ? source : root_).string());
   std::vector<std::string> names =
-      sets_are_folders_ || set.empty() ? shelf.names() : abreast::read_lines(source);
+      sets_are_folders_ || set.empty() ? directory.names() : abreast::read_lines(source);
   std::ranges::transform(names, names.begin(), trimmed);
   std::erase(names, "");
-  return screening.sift(source, std::ssize(names),
-                        [&](int64_t i) { return shelf.examine(names[i]); });
+  return sample_filter.keep_valid(source, std::ssize(names),
+                                  [&](int64_t i) { return directory.load(names[i]); });
 }
 
 std::vector<Path> files_in(const Path& folder) {
   return entries_of(folder, /*are_folders=*/false);
 }
 
-std::vector<std::string> classes_among(const std::vector<Scene>& scenes,
+std::vector<std::string> classes_among(const std::vector<ImageRecord>& records,
                                        const std::vector<std::string>& chosen) {
   std::set<std::string> all;
-  for (const Scene& scene : scenes) {
-    for (const Object& object : scene.objects) all.insert(object.name);
+  for (const ImageRecord& record : records) {
+    for (const Object& object : record.objects) all.insert(object.name);
   }
   if (all.empty()) throw bad_input("the annotations have no objects");
   for (const std::string& name : chosen) {

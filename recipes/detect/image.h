@@ -17,16 +17,16 @@ struct Orientation {
   Box upright(Box stored, Size size) const;
 };
 
-struct Picture {
+struct Image {
   at::Tensor pixels;  // (height, width, 3) bytes of red, green and blue, upright
   Size size;          // upright, and in full
   Orientation orientation;
 };
 
 // JPEG, PNG or BMP. Given the size that is `enough`, it may decode fewer pixels, which is faster.
-Picture read_picture(const Path& path, std::optional<Size> enough = {});
+Image read_image(const Path& path, std::optional<Size> min_size = {});
 
-bool has_picture_name(const Path& path);
+bool has_image_extension(const Path& path);
 void write_jpeg(const Path& path, const at::Tensor& pixels);
 
 }  // namespace recipes::detect
