@@ -1,4 +1,5 @@
-# Whole programs on the public API. Each is built where its libraries are found.
+# The recipes are complete programs that use only the public API. Each is built if its libraries
+# are installed.
 
 pkg_check_modules(speech QUIET IMPORTED_TARGET sndfile soxr)
 pkg_check_modules(detect QUIET IMPORTED_TARGET libexif libturbojpeg pugixml stb)
@@ -12,7 +13,7 @@ target_link_libraries(recipe_common
 target_precompile_headers(recipe_common PRIVATE
   <filesystem> <ATen/core/Tensor.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
 
-# The tests link with all of a recipe but its main().
+# Everything but main() goes into a library, so that tests can link with it.
 function(add_recipe name)
   list(TRANSFORM ARGN PREPEND ${name}/)
   add_library(${name}_recipe STATIC ${ARGN})
@@ -34,7 +35,7 @@ if(detect_FOUND)
   add_recipe(detect anchors.cpp annotation.cpp average_precision.cpp boxes.cpp darknet.cpp
     dataset.cpp drawing.cpp image.cpp inference.cpp network.cpp preprocessing.cpp pretrained.cpp
     training.cpp yolo_head.cpp)
-  # Its loop over pixels.
+  # This file has a loop over every pixel, which needs full optimisation.
   set_source_files_properties(detect/preprocessing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 else()
   message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml and stb")

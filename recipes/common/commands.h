@@ -6,14 +6,15 @@
 
 namespace recipes {
 
-// File names need not be UTF-8, so a briefing is not JSON's text.
+// Serialises JSON as CBOR. JSON text would not do, because file names need not be valid UTF-8.
 inline std::string serialize(const nlohmann::json& briefing) {
   std::string bytes;
   nlohmann::json::to_cbor(briefing, bytes);
   return bytes;
 }
 
-// `Steps` has flags() that point into it, prepare(), and run() if it has work for the devices.
+// Makes a subcommand from a `Handler` type. The type has flags(), whose targets are its own
+// members, and prepare(). If the command uses the devices, it also has run().
 template <typename Handler>
 abreast::Command make_command(const char* name, const char* purpose,
                               abreast::Command::Work work = abreast::Command::Work::none) {

@@ -19,7 +19,8 @@ BadInput bad_input(fmt::format_string<Values...> format, Values&&... values) {
 
 std::string read_file(const Path& path);
 
-// With its folder. A failure leaves what was there.
+// Writes the file atomically, and creates its folder if needed. A failure leaves any old file
+// intact.
 void write_file(const Path& path, std::string_view bytes);
 
 std::string trimmed(std::string_view text);

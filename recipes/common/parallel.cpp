@@ -5,7 +5,7 @@
 
 #include <future>
 
-// GCC's omp.h is beyond clang-tidy, which has none of its own.
+// This is declared here because clang-tidy cannot parse GCC's omp.h, and has none of its own.
 extern "C" void omp_set_num_threads(int count);
 
 namespace recipes {
@@ -36,7 +36,7 @@ at::Tensor padded_stack(const std::vector<abreast::Tensors>& samples, size_t par
 void parallel_for(int64_t count, const std::function<void(int64_t)>& work) {
   std::atomic<int64_t> next = 0;
   const auto run_tasks = [&] {
-    // LibTorch would give each of these threads a team of its own.
+    // Without this, LibTorch would start a pool of OpenMP threads for each of these threads.
     at::internal::lazy_init_num_threads();
     omp_set_num_threads(1);
     for (int64_t index = next++; index < count; index = next++) work(index);

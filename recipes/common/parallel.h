@@ -8,13 +8,14 @@ namespace recipes {
 // Calls work(0) to work(count - 1) on the cores that this process may use.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& work);
 
-// One sample's input and labels, with no axis for the batch.
+// Returns one sample's input followed by its labels, all without a batch axis.
 using MakeSample = std::function<abreast::Tensors(const abreast::Data::Sample&)>;
 
-// Samples that are made side by side, and padded with zeros where their first axes differ.
+// Returns a data set that loads the samples of a batch in parallel. Samples whose first axes differ
+// are padded with zeros.
 abreast::Data make_dataset(int64_t size, MakeSample make);
 
-// It makes each sample once, and keeps it.
+// Returns a function that calls `make` once for each sample, and keeps the result in memory.
 MakeSample cached(int64_t size, MakeSample make);
 
 }  // namespace recipes

@@ -7,7 +7,8 @@
 
 namespace recipes {
 
-// The standard fixes its engines' numbers but not its distributions', and hosts must agree.
+// Generates the same random numbers on every host. The standard distributions are not used, because
+// their results differ between standard libraries.
 class Rng {
  public:
   explicit Rng(uint64_t seed) : engine_(seed) {}
@@ -16,7 +17,7 @@ class Rng {
     return low + (high - low) * std::ldexp(static_cast<double>(engine_() >> 11), -53);
   }
   int64_t randint(int64_t count) { return static_cast<int64_t>(engine_() % count); }
-  // From 1 / most up to most.
+  // Returns a factor between 1 / `most` and `most`.
   double log_uniform(double most) { return std::pow(most, uniform(-1, 1)); }
 
  private:

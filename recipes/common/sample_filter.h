@@ -9,11 +9,12 @@
 
 namespace recipes {
 
-// Samples are examined once, before any worker starts, so all workers get the same list.
+// Leaves out bad samples. It runs once, before any worker starts, so all workers get the same list.
 struct SampleFilter {
   abreast::Flag flag() { return {"strict", &is_strict, "", "Make a bad sample an error"}; }
 
-  // What examine(0) to examine(count - 1) return, less those that throw BadInput. It names them.
+  // Returns the results of load(0) to load(count - 1). A sample for which `load` throws BadInput is
+  // reported and left out, or is an error with --strict.
   template <typename Load>
   auto keep_valid(const std::string& source, int64_t count, const Load& load) const {
     using Sample = std::invoke_result_t<Load, int64_t>;
@@ -33,7 +34,8 @@ struct SampleFilter {
            const std::function<void(int64_t)>& load) const;
 };
 
-// For Preparation::facts. It leaves out each sample's "path", which may differ between hosts.
+// Returns a checksum of the samples for Preparation::facts. It ignores each sample's "path", which
+// may differ between hosts.
 std::string fingerprint(nlohmann::json samples);
 
 }  // namespace recipes

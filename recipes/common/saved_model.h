@@ -9,12 +9,12 @@
 
 namespace recipes {
 
-// A recipe's model is its weights, with a note under the program's name of all else that it needs.
-// See docs/formats.md.
+// Stores the model's configuration as a note under the program's name, so that the weights file
+// holds everything needed to rebuild the model. See docs/formats.md.
 void store_config(abreast::Model& model, const std::string& program, nlohmann::json config);
 
 struct SavedModel {
-  // `path` is the file, or the --out of the run that made it.
+  // `path` is the weights file, or the --out folder of the run that wrote it.
   SavedModel(const Path& path, const std::string& program);
 
   template <typename ModelConfig>
@@ -26,7 +26,7 @@ struct SavedModel {
     throw bad_input("the note in {} is damaged: {}", name, error.what());
   }
 
-  // All of the model's weights must be here, in their shapes.
+  // Throws BadInput unless the file has every weight of the model, with the right shape.
   void check_against(const abreast::Model& model) const;
 
   std::string name;

@@ -11,7 +11,8 @@ double iou(const BoxSize& a, const BoxSize& b) {
   return iou(Box{0, 0, a.width, a.height}, Box{0, 0, b.width, b.height});
 }
 
-// Lloyd's steps. Means do not quite maximise IoU, so they need not come to rest.
+// Runs a fixed number of Lloyd's iterations. They may not converge, because a cluster's mean does
+// not exactly maximise IoU.
 void run_kmeans(const std::vector<BoxSize>& boxes, std::vector<BoxSize>& anchors) {
   for (int step = 0; step < 50; ++step) {
     std::vector<BoxSize> sums(anchors.size());
@@ -27,7 +28,8 @@ void run_kmeans(const std::vector<BoxSize>& boxes, std::vector<BoxSize>& anchors
   }
 }
 
-// Arthur and Vassilvitskii (2007): a box is drawn by the square of its distance from the others.
+// Picks initial anchors by k-means++ (Arthur and Vassilvitskii, 2007). Each box is drawn with a
+// probability proportional to its squared distance from the nearest anchor so far.
 std::vector<BoxSize> kmeans_plus_plus(const std::vector<BoxSize>& boxes, int64_t count, Rng& rng) {
   std::vector anchors{boxes[rng.randint(std::ssize(boxes))]};
   std::vector<double> running(boxes.size());

@@ -10,7 +10,7 @@
 namespace recipes::detect {
 namespace {
 
-// Tags may be in any letter case.
+// Finds a child by its tag, ignoring letter case.
 pugi::xml_node child_of(const pugi::xml_node& parent, const char* tag) {
   return parent.find_child(
       [&](const pugi::xml_node& node) { return lowercase(node.name()) == tag; });
@@ -23,7 +23,7 @@ std::string text_in(const pugi::xml_node& parent, const char* tag) {
 std::optional<double> number_in(const pugi::xml_node& parent, const char* tag) {
   std::string text = text_in(parent, tag);
   if (text.empty()) return std::nullopt;
-  // A decimal comma, unless it could be one of thousands.
+  // A comma is read as a decimal mark, unless it could be a thousands separator.
   if (const size_t comma = text.find(',');
       comma != std::string::npos && (text.size() != comma + 4 || text.starts_with("0,")))
     text[comma] = '.';
@@ -61,7 +61,7 @@ Object read_object(const pugi::xml_node& node, size_t number) {
   return object;
 }
 
-// A fraction may overshoot the edge a little.
+// The threshold is above 1 because a box in fractions may extend a little past the image's edge.
 bool is_fractional(const Object& object) {
   return std::max(object.box.right, object.box.bottom) < 1.5;
 }
@@ -72,7 +72,7 @@ Box Annotation::in_pixels(const Box& given, Size image) const {
   const auto scaled = [&](double edge, int64_t side) {
     return has_fractions ? std::round(edge * static_cast<double>(side)) : edge;
   };
-  // VOC counts pixels from 1, and a box includes both of its ends.
+  // VOC numbers pixels from 1, and its boxes include both their first and last pixels.
   return {scaled(given.left, image.width) - 1, scaled(given.top, image.height) - 1,
           scaled(given.right, image.width), scaled(given.bottom, image.height)};
 }

@@ -5,18 +5,22 @@
 
 namespace recipes::detect {
 
-// A Pascal VOC file, as far as it can be read without its picture.
+// Holds what can be read from a Pascal VOC file without opening its image.
 struct Annotation {
-  std::string file_name;        // often wrong
-  Size size;                    // often 0
-  std::vector<Object> objects;  // with the boxes' numbers as the file has them
-  bool has_fractions = false;   // of the picture's sides, in place of pixels
+  // Real data sets often have the wrong name here.
+  std::string file_name;
+  // Real data sets often have a size of 0 here.
+  Size size;
+  // The boxes have the coordinates that the file gives, without conversion.
+  std::vector<Object> objects;
+  // This is true if the coordinates are fractions of the image's size and not pixels.
+  bool has_fractions = false;
 
-  // `picture` is the size of what the box was drawn on.
+  // Converts a box from the file to pixels. `image` is the size of the image that it was drawn on.
   Box in_pixels(const Box& given, Size image) const;
 };
 
-// Its errors do not name the file.
+// Parses a Pascal VOC file. Errors do not name the file, so the caller must add that.
 Annotation parse_annotation(const std::string& bytes);
 
 }  // namespace recipes::detect

@@ -20,7 +20,8 @@ AveragePrecision average_precision(const std::string& name, const std::vector<Im
                                    const std::vector<std::vector<Detection>>& found, double min_iou,
                                    bool at_eleven_points) {
   int64_t objects = 0;
-  std::vector<std::pair<double, const Object*>> matches;  // a score, and what it hit
+  // Each entry is a detection's score and the object that it matched, or null if there is none.
+  std::vector<std::pair<double, const Object*>> matches;
   for (size_t i = 0; i < records.size(); ++i) {
     objects += std::ranges::count_if(
         records[i].objects, [&](const Object& o) { return o.name == name && !o.is_difficult; });
@@ -32,7 +33,8 @@ AveragePrecision average_precision(const std::string& name, const std::vector<Im
   if (objects == 0) return {};
   std::ranges::stable_sort(matches, std::greater(), [](const auto& match) { return match.first; });
 
-  // With 1, 2, 3 and so on of the objects found, and then the best from there on.
+  // Entry i is the precision when i + 1 objects have been found. Each entry is then replaced by the
+  // maximum from there on, which gives the interpolated precision.
   std::vector<double> precisions(objects);
   std::set<const Object*> hit;
   double judged = 0;

@@ -4,7 +4,7 @@
 
 namespace recipes::detect {
 
-// In pixels from the picture's top left corner, so that the first pixel spans 0 to 1.
+// Coordinates are in pixels from the image's top left corner, so the first pixel spans 0 to 1.
 struct Box {
   double left = 0;
   double top = 0;
@@ -31,7 +31,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Size, width, height)
 struct Object {
   std::string name;
   Box box;
-  bool is_difficult = false;  // to find it is neither asked nor held against a model
+  // A model is neither required to detect a difficult object nor penalised for detecting it.
+  bool is_difficult = false;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Object, name, box, is_difficult)
 
@@ -42,10 +43,11 @@ struct Detection {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Detection, name, box, score)
 
-// Intersection over union.
+// Returns the intersection over union of two boxes.
 double iou(const Box& a, const Box& b);
 
-// Best first, less each that overlaps a better one of its class by more than `most_iou`.
+// Returns the detections by decreasing score. It drops each one whose IoU with a better detection
+// of the same class exceeds `nms_iou`.
 std::vector<Detection> non_max_suppression(std::vector<Detection> detections, double nms_iou);
 
 }  // namespace recipes::detect

@@ -13,10 +13,11 @@ struct Header {
   int32_t major = 0;
   int32_t minor = 2;
   int32_t revision = 0;
-  std::array<int32_t, 2> images_seen{};  // only the first, before version 0.2
+  // Files before version 0.2 have only the first of these two words.
+  std::array<int32_t, 2> images_seen{};
 };
 
-// How many floats lie before each section, and before the end.
+// Returns the offset of each section's weights in floats, followed by the total number of floats.
 std::vector<int64_t> offsets_of(const std::vector<Section>& sections) {
   std::vector<int64_t> offsets{0};
   for (size_t i = 0; i < sections.size(); ++i) {

@@ -6,8 +6,8 @@ namespace recipes::detect {
 
 using Arrays = std::map<std::string, at::Tensor>;
 
-// A .weights file has no names or shapes. Its size tells how many classes it is for, or else where
-// it ends, as darknet53.conv.74 does with the backbone.
+// Reads a Darknet .weights file, which stores no names or shapes. The file's size shows how many
+// classes it is for. For a partial file such as darknet53.conv.74, it shows the last layer.
 Arrays read_darknet(const Path& path, const std::string& preset);
 
 // Writes PREFIX.weights, PREFIX.cfg and PREFIX.names.

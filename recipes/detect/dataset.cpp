@@ -24,7 +24,7 @@ std::vector<Path> entries_of(const Path& folder, bool are_folders) {
   return paths;
 }
 
-// The names are in lower case, and the folder's may be in any.
+// Finds a subfolder with one of the names, ignoring its letter case. The names must be lower case.
 std::optional<Path> subfolder(const Path& parent, std::initializer_list<std::string_view> names) {
   for (const Path& folder : entries_of(parent, /*are_folders=*/true)) {
     if (std::ranges::count(names, lowercase(folder.filename())) > 0) return folder;
@@ -32,7 +32,7 @@ std::optional<Path> subfolder(const Path& parent, std::initializer_list<std::str
   return std::nullopt;
 }
 
-// Annotations and pictures, each in a folder of their own or side by side.
+// Indexes a folder's images and annotations, which may be in separate subfolders or side by side.
 class ImageDirectory {
  public:
   explicit ImageDirectory(const Path& folder) {
@@ -49,7 +49,7 @@ class ImageDirectory {
     }
   }
 
-  // A stray XML file does not make a data set.
+  // An XML file with no images beside it is not enough to make the folder a data set.
   bool is_data_set() const { return has_annotations_folder_ || (!files_.empty() && has_images()); }
   bool has_images() const { return !images_.empty(); }
 
@@ -60,7 +60,7 @@ class ImageDirectory {
 
   ImageRecord load(const std::string& name) const {
     auto found = files_.find(name);
-    // A list may have the files' whole names.
+    // A list in ImageSets may give file names with their extensions.
     if (const Path file(name); found == files_.end() &&
                                (has_image_extension(file) || lowercase(file.extension()) == ".xml"))
       found = files_.find(file.stem());
@@ -74,7 +74,8 @@ class ImageDirectory {
   }
 
  private:
-  // Files are renamed more often than the names inside them are, so those come second.
+  // The annotation's own file name is tried first, because people often rename files without
+  // updating the <filename> inside them.
   Path image_for(const std::string& name, const std::string& given) const {
     const Path file = given.substr(given.find_last_of("/\\") + 1);
     for (const std::string& stem : {name, file.stem().string()}) {
@@ -91,7 +92,8 @@ class ImageDirectory {
     const Image image = read_image(path, Size{1, 1});
     const Size given = annotation.size;
     const bool differs = given.width > 0 && given.height > 0 && given != image.size;
-    // Some tools show a photograph as it is stored, and not upright.
+    // Some annotation tools ignore EXIF rotation, so their boxes refer to the image as it is
+    // stored.
     if (differs && !(image.orientation.transposes && given == image.size.transposed())) {
       throw bad_input("it is for {}x{} pixels, and {} has {}x{}", given.width, given.height,
                       path.filename().string(), image.size.width, image.size.height);

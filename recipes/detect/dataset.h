@@ -5,7 +5,7 @@
 
 namespace recipes::detect {
 
-// A picture, with its objects where they are once it is upright.
+// Describes an image and its objects. The size and the boxes are those after EXIF rotation.
 struct ImageRecord {
   std::string path;
   Size size;
@@ -13,17 +13,17 @@ struct ImageRecord {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ImageRecord, path, size, objects)
 
-// Pascal VOC's layout or labelImg's, whose sets are lists in ImageSets/Main; or ImageAI's or
-// Roboflow's, whose sets are folders.
+// Reads a data set with Pascal VOC annotations. In the layouts of Pascal VOC and labelImg, the sets
+// (splits) are lists in ImageSets/Main. In those of ImageAI and Roboflow, they are folders.
 class VocDataset {
  public:
   explicit VocDataset(Path root);
 
-  // Either is "" if there is no such set.
+  // These return the name of the set, or "" if there is no such set.
   std::string training_set() const { return first_of({"train", "trainval"}); }
   std::string validation_set() const;
 
-  // The set "" is all of a folder that has no sets.
+  // Reads one set. If the data set is not divided into sets, pass "" to read all of it.
   std::vector<ImageRecord> read(const std::string& set, const SampleFilter& sample_filter) const;
 
  private:
@@ -34,10 +34,11 @@ class VocDataset {
   std::map<std::string, Path> sets_;
 };
 
-// By name, without the hidden ones.
+// Returns the folder's files sorted by name, without hidden files.
 std::vector<Path> files_in(const Path& folder);
 
-// `chosen`, if all of those occur; or with none chosen, all that occur.
+// Returns `chosen` after checking that each of those classes occurs in the records. If `chosen` is
+// empty, it returns all classes that occur.
 std::vector<std::string> classes_among(const std::vector<ImageRecord>& records,
                                        const std::vector<std::string>& chosen);
 

@@ -10,7 +10,7 @@
 namespace recipes::detect {
 namespace {
 
-// A golden angle apart, and dark enough for white letters.
+// Successive classes get hues a golden angle apart, all dark enough for white text.
 at::Tensor colour_of(int64_t index) {
   const double angle = static_cast<double>(index) * 2 * std::numbers::pi / (std::numbers::phi + 1);
   const at::Tensor channels = at::tensor({0.0, 2.0, 4.0}).mul(std::numbers::pi / 3);

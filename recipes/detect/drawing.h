@@ -6,7 +6,8 @@
 
 namespace recipes::detect {
 
-// Frames it in its class's colour, under its name and score. The font has ASCII alone.
+// Draws the detection's box in its class's colour, labelled with its name and score. The font has
+// only ASCII characters.
 void draw(const at::Tensor& pixels, const Detection& detection, int64_t class_index);
 
 }  // namespace recipes::detect

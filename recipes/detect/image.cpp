@@ -30,7 +30,7 @@ void check_size(int width, int height) {
     throw bad_input("{}x{} pixels are too many", width, height);
 }
 
-// Printers' files hold what is left of the light after each ink.
+// CMYK JPEGs store inverted values, so each colour channel is multiplied by the K channel.
 at::Tensor cmyk_to_rgb(const at::Tensor& cmyk) {
   return cmyk.narrow(2, 0, 3)
       .to(at::kInt)
@@ -42,7 +42,8 @@ at::Tensor cmyk_to_rgb(const at::Tensor& cmyk) {
 Image decode_jpeg(Bytes bytes, std::optional<Size> min_size) {
   const Codec codec(tjInitDecompress(), tjDestroy);
   const auto check = [&](int status) {
-    // Decoders mend some faults with only a warning. Grey in place of lost rows is no mending.
+    // libjpeg recovers from some damage with only a warning, and that is accepted. A truncated file
+    // is still an error, because its missing rows would be filled with grey.
     const std::string_view reason = status == 0 ? "" : tjGetErrorStr2(codec.get());
     if (status != 0 && (tjGetErrorCode(codec.get()) != TJERR_WARNING ||
                         reason.find("remature end") != std::string::npos))

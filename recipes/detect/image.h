@@ -7,23 +7,27 @@
 
 namespace recipes::detect {
 
-// EXIF's, as the steps that take stored pixels upright, in this order.
+// Holds an EXIF orientation as the operations that turn the stored pixels upright. They apply in
+// the order of the fields.
 struct Orientation {
   bool transposes = false;
   bool flips_columns = false;
   bool flips_rows = false;
 
-  // `size` is the upright one.
+  // Maps a box from the stored image to the upright one. `size` is the upright image's size.
   Box upright(Box stored, Size size) const;
 };
 
 struct Image {
-  at::Tensor pixels;  // (height, width, 3) bytes of red, green and blue, upright
-  Size size;          // upright, and in full
+  // The pixels are upright RGB bytes, of shape (height, width, 3).
+  at::Tensor pixels;
+  // This is the upright size at full resolution, even if fewer pixels were decoded.
+  Size size;
   Orientation orientation;
 };
 
-// JPEG, PNG or BMP. Given the size that is `enough`, it may decode fewer pixels, which is faster.
+// Reads a JPEG, PNG or BMP file. If `min_size` is given, a JPEG may be decoded at a lower
+// resolution that is at least that size, which is faster.
 Image read_image(const Path& path, std::optional<Size> min_size = {});
 
 bool has_image_extension(const Path& path);

@@ -1,4 +1,4 @@
-// The commands that use a trained model.
+// This file has the `evaluate`, `predict` and `export` commands, which use a trained model.
 
 #include <ranges>
 #include <set>

@@ -79,7 +79,8 @@ class SectionBuilder {
     add({.kind = yolo});
   }
 
-  // Goes back to before the last head, and joins that to a finer stage of the backbone.
+  // Upsamples the features from before the last head, and concatenates them with those of an
+  // earlier, higher-resolution stage of the backbone.
   void refine(int64_t channels, int64_t earlier) {
     add({.kind = route, .from = {last() - 3}});
     convolve(channels, 1);
@@ -95,7 +96,7 @@ class SectionBuilder {
 Value add_convolution(abreast::Model& model, const Section& section, size_t index, bool trainable,
                       Value x) {
   const auto named = [&](const char* word) { return fmt::format("{}{}", word, index); };
-  // Keras' "same" would put a stride's odd cell after, and Darknet puts it before.
+  // With a stride of 2, Darknet pads the top and left, but Keras' "same" pads the bottom and right.
   if (section.stride > 1)
     x = model.layer("ZeroPadding2D", {{"name", named("pad")}, {"padding", {1, 0, 1, 0}}}, x);
   x = model.layer("Conv2D",

@@ -30,8 +30,9 @@ Box place_of(const ImageTransform& transform) {
   return {corner.right, corner.bottom, corner.right + extent.right, corner.bottom + extent.bottom};
 }
 
-// Hue turns a colour about the axis of greys, and saturation scales its distance from that axis.
-// So a channel takes these parts of itself, of the next one, and of the one after.
+// A hue shift rotates a colour about the grey axis, and saturation scales its distance from that
+// axis. Each output channel is therefore a weighted sum of the same input channel, the next one,
+// and the one after that. This returns the three weights.
 std::array<float, 3> colour_mix(const ImageTransform& transform) {
   std::array<float, 3> parts{};
   for (int i = 0; i < 3; ++i) {

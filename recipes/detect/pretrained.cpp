@@ -9,7 +9,8 @@ namespace {
 
 using abreast::Tensors;
 
-// Keras numbers layers as they are made, and every port makes them in Darknet's order.
+// Sorts a Keras file's layers by the numbers in their names. Keras numbers layers as they are
+// created, and ports of YOLOv3 create them in Darknet's order.
 struct KerasLayers {
   explicit KerasLayers(const Arrays& arrays) {
     std::map<std::tuple<size_t, std::string, std::string>, Tensors> by_number;
@@ -22,7 +23,8 @@ struct KerasLayers {
       (layer.front().dim() == 4 ? convolutions : norms).push_back(layer);
   }
 
-  // In the order of weights_of().
+  // Removes the next section's weights from the queues, and returns them in the order of
+  // weights_of().
   Tensors take(const Section& section) {
     constexpr double kKerasEpsilon = 1e-3;
     const Tensors convolution = convolutions.front();
@@ -98,7 +100,8 @@ Arrays initial_weights(const ModelConfig& config, const std::optional<Pretrained
     if (sections[i].kind != Section::Kind::head) continue;
     const std::vector<WeightSpec> specs = weights_of(sections, i);
     arrays.erase(specs.back().name);
-    // One slot in a hundred, after Lin and others (2017), or the empty ones would swamp the loss.
+    // The initial objectness is 0.01 (Lin and others, 2017). Otherwise the many background priors
+    // would dominate the loss.
     const at::Tensor bias = arrays[specs.front().name] = at::zeros(specs.front().shape);
     bias.view({kAnchorsPerScale, -1}).select(1, kBoxValues - 1).fill_(std::log(1.0 / 99));
   }

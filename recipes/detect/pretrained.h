@@ -4,12 +4,13 @@
 
 namespace recipes::detect {
 
-// Another model's weights, under our names.
+// Holds pretrained weights, renamed to match this recipe's layers.
 struct Pretrained {
-  // Darknet's, Keras' (keras-yolo3's and ImageAI's, say), or our own.
+  // Reads a Darknet file, a Keras file such as those of keras-yolo3 and ImageAI, or an earlier run.
   Pretrained(const Path& path, const std::string& preset);
 
-  // Its heads go only with the same classes, or as many if it does not name them.
+  // Returns whether the detection heads can be reused. That needs the same classes, or the same
+  // number of classes if the file does not name them.
   bool has_heads_for(const ModelConfig& config) const;
 
   std::string name;
@@ -17,7 +18,8 @@ struct Pretrained {
   std::optional<ModelConfig> saved_config;
 };
 
-// The donor's, if there is one. Heads that it cannot give begin by seeing next to no objects.
+// Returns the pretrained weights, if there are any. Heads that cannot be reused are initialised to
+// predict a low objectness.
 Arrays initial_weights(const ModelConfig& config, const std::optional<Pretrained>& pretrained);
 
 }  // namespace recipes::detect

@@ -1,4 +1,4 @@
-// The commands that begin with a training set.
+// This file has the `anchors` and `train` commands, which read a training set.
 
 #include <fmt/ranges.h>
 
@@ -21,7 +21,7 @@ struct DatasetCommand {
             sample_filter.flag()};
   }
 
-  // Settles the size and the classes.
+  // Reads the training set, and stores the input size and the classes in `config`.
   std::vector<ImageRecord> read(const VocDataset& dataset) {
     config.size = parse_size(size);
     if (set.empty()) set = dataset.training_set();
@@ -30,7 +30,7 @@ struct DatasetCommand {
     return records;
   }
 
-  // Finds the anchors, unless there are some, and says how well they do.
+  // Clusters the boxes unless anchors were given. Returns a summary of how well the anchors fit.
   std::string fit_anchors(const std::vector<ImageRecord>& records) {
     const std::vector<BoxSize> boxes = box_sizes_in(records, config.classes, config.size);
     if (config.anchors.empty())

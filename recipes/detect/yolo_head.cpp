@@ -10,16 +10,23 @@ namespace {
 
 using abreast::Tensors;
 
-// A slot that overlaps an object this well is not told that it has none.
+// A prediction whose IoU with some object exceeds this is left out of the no-object loss.
 constexpr double kIgnoreIou = 0.5;
 
-// A row for each object. The batch's padding has no weight, and its box no area.
-constexpr size_t kBoxes = 0;         // left, top, right and bottom
-constexpr size_t kPriorIndices = 1;  // the one that is to find it
-constexpr size_t kTargets = 2;       // that slot's values
-constexpr size_t kWeights = 3;  // 1, or 0 with no slot; and its box's, which is more if it is small
+// These are the positions of the label tensors. Each has one row for each object. Rows that pad a
+// batch have zero weight and an empty box.
 
-// (samples, a, 4) with (samples, b, 4), to (samples, a, b).
+// The object's box is given as left, top, right and bottom.
+constexpr size_t kBoxes = 0;
+// This is the index of the prior that is responsible for the object.
+constexpr size_t kPriorIndices = 1;
+// These are the values which that prior should predict.
+constexpr size_t kTargets = 2;
+// The first weight is 1 if the object has a prior and 0 otherwise. The second scales the box loss,
+// and is larger for small boxes.
+constexpr size_t kWeights = 3;
+
+// Returns IoUs of shape (samples, a, b) for boxes of shapes (samples, a, 4) and (samples, b, 4).
 at::Tensor pairwise_iou(const at::Tensor& a, const at::Tensor& b) {
   const Tensors first = a.movedim(2, 0).unsqueeze(3).contiguous().unbind();
   const Tensors second = b.movedim(2, 0).unsqueeze(2).contiguous().unbind();

@@ -7,16 +7,18 @@
 
 namespace recipes::detect {
 
-// What the network's outputs mean. Each anchor of each cell of each scale is a slot for one box.
+// Encodes targets for the network's outputs, computes the loss, and decodes detections. Each anchor
+// in each grid cell of each scale is a prior, and predicts one box.
 class YoloHead {
  public:
   explicit YoloHead(ModelConfig config);
 
-  // A scene's labels for loss().
+  // Returns the label tensors that loss() needs for one image.
   abreast::Tensors labels_for(const ImageRecord& record, const ImageTransform& transform) const;
-  // A row for each sample.
+  // Returns one loss value for each sample.
   at::Tensor loss(const abreast::Tensors& outputs, const abreast::Tensors& labels) const;
-  // Of one sample, on the canvas, and with their overlaps.
+  // Returns one sample's detections in the coordinates of the network's input, before non-maximum
+  // suppression.
   std::vector<Detection> detections(const abreast::Tensors& outputs, double min_score) const;
 
  private:
@@ -25,8 +27,9 @@ class YoloHead {
   at::Tensor boxes_of(const at::Tensor& values) const;
 
   ModelConfig config_;
-  at::Tensor
-      priors_;  // (slots, 5): the cell's left, top and size, and the anchor's width and height
+  // Each prior has a row of five values: its cell's left, top and size, and its anchor's width and
+  // height.
+  at::Tensor priors_;
 };
 
 }  // namespace recipes::detect

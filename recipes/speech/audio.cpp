@@ -14,7 +14,7 @@ namespace {
 using AudioFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
 
 AudioFile open_audio(const Path& path, SF_INFO& info) {
-  // libsndfile keeps the reason for a failure to open in one variable for all threads.
+  // The lock is needed because libsndfile keeps the last error of sf_open() in a global variable.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   AudioFile file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
@@ -25,7 +25,7 @@ AudioFile open_audio(const Path& path, SF_INFO& info) {
 using Resampler = std::unique_ptr<soxr, void (*)(soxr_t)>;
 
 Resampler make_resampler(double from_rate, double to_rate) {
-  // All resamplers share the tables that the first one makes.
+  // The lock is needed because all resamplers share tables that the first one creates.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   const soxr_quality_spec_t quality = soxr_quality_spec(SOXR_MQ, 0);
@@ -54,7 +54,7 @@ Waveform read_audio(const Path& path) {
   }
   if (sf_error(file.get()) != 0)
     throw bad_input("cannot read {}: {}", path.string(), sf_strerror(file.get()));
-  // A file that was written to a pipe does not say how long it is.
+  // A file that was written to a pipe does not record its length.
   if (info.frames != SF_COUNT_MAX && std::ssize(waveform.samples) < info.frames)
     throw bad_input("{} is cut short", path.string());
   if (waveform.samples.empty()) throw bad_input("{} holds no sound", path.string());

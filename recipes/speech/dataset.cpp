@@ -12,7 +12,7 @@ namespace {
 void add_noise(std::vector<float>& samples, double most, Rng rng) {
   const double power = std::inner_product(samples.begin(), samples.end(), samples.begin(), 0.0) /
                        static_cast<double>(samples.size());
-  // An even spread up to the root of 3 has a power of 1.
+  // Uniform noise between -sqrt(3) and sqrt(3) has a power of 1.
   const double peak = rng.uniform(0, most) * std::sqrt(3 * power);
   for (float& sample : samples) sample += static_cast<float>(rng.uniform(-peak, peak));
 }

@@ -8,11 +8,13 @@
 namespace recipes::speech {
 
 struct Augmentation {
-  double speed = 0;  // an utterance is played at 1, 1 - speed or 1 + speed
-  double noise = 0;  // the most white noise to add, as a part of the utterance's own level
+  // Each utterance is played at a speed of 1, 1 - `speed` or 1 + `speed`.
+  double speed = 0;
+  // This is the maximum level of added white noise, as a fraction of the utterance's own level.
+  double noise = 0;
 };
 
-// Utterances as the network hears them.
+// Loads utterances, augments them, and converts them to the network's input features.
 class SpeechDataset {
  public:
   using Sample = abreast::Data::Sample;
@@ -27,7 +29,7 @@ class SpeechDataset {
   int64_t frames_of(const Sample& sample) const;
   int64_t max_frames() const;
   at::Tensor features_of(const Sample& sample) const;
-  // Its samples are the features, and whatever else `make` gives.
+  // Returns a data set whose samples come from `make`, and which is batched by their lengths.
   abreast::Data data(MakeSample make) const;
 
  private:

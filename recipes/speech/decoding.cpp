@@ -5,10 +5,10 @@
 namespace recipes::speech {
 namespace {
 
-// Prefixes form a tree, so that one is extended in constant time.
+// Stores prefixes as a tree, so that extending one does not copy it.
 class PrefixTree {
  public:
-  // A parent's number, and the label that follows it.
+  // A prefix is the index of its parent prefix, and the label that follows the parent.
   using Prefix = std::pair<int64_t, int64_t>;
   static constexpr Prefix kEmpty{-1, -1};
 
@@ -29,7 +29,7 @@ class PrefixTree {
   std::map<Prefix, int64_t> numbers_;
 };
 
-// Of all the paths that spell a prefix, by what they end in.
+// Holds the probabilities of the paths that spell a prefix and end in a blank or in a label.
 struct Probabilities {
   double blank = 0;
   double label = 0;
@@ -39,7 +39,8 @@ struct Probabilities {
 
 using Beam = std::vector<std::pair<PrefixTree::Prefix, Probabilities>>;
 
-// The best come first. They are scaled to the best's chance, which would otherwise underflow.
+// Returns the `width` most likely prefixes, best first. Their probabilities are divided by the best
+// one's, because they would otherwise underflow.
 Beam prune(const std::map<PrefixTree::Prefix, Probabilities>& all, int64_t width) {
   Beam beam(all.begin(), all.end());
   std::ranges::stable_sort(beam, std::greater(),
@@ -65,7 +66,8 @@ Labels decode_greedily(const at::Tensor& logits) {
 Labels decode_with_beam(const at::Tensor& logits, int64_t width) {
   const int64_t blank = logits.size(1) - 1;
   const at::Tensor all = logits.to(at::kCPU, at::kDouble).softmax(1).nan_to_num(1);
-  // With thousands of characters, most could never enter the beam.
+  // Only the most likely labels of a step can enter the beam, so the search skips the others. That
+  // matters for vocabularies with thousands of characters.
   const at::Tensor likeliest =
       std::get<1>(all.narrow(1, 0, blank).topk(std::min(width + 1, blank), 1));
   PrefixTree prefixes;

@@ -6,14 +6,14 @@
 
 namespace recipes::speech {
 
-// These take an utterance's logits, as (steps, labels) with the blank last.
+// The decoders take one utterance's logits, of shape (steps, labels), with the CTC blank last.
 
-// The likeliest label of each step, less repeats and blanks.
+// Takes the most likely label at each step, merges repeats, and removes blanks.
 Labels decode_greedily(const at::Tensor& logits);
-// Prefix beam search, after Hannun, Maas, Jurafsky and Ng (2014), with no language model.
+// Runs prefix beam search (Hannun, Maas, Jurafsky and Ng, 2014) without a language model.
 Labels decode_with_beam(const at::Tensor& logits, int64_t width);
 
-// A repeated label needs a blank between.
+// Returns the fewest steps in which CTC can emit the labels. Repeats need a blank between them.
 int64_t steps_needed(const Labels& labels);
 
 }  // namespace recipes::speech

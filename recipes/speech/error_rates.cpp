@@ -12,7 +12,8 @@
 namespace recipes::speech {
 namespace {
 
-// Wagner and Fischer (1974), a row at a time: O(said × heard).
+// Uses the algorithm of Wagner and Fischer (1974), keeping one row of the table. It takes time
+// proportional to the product of the two lengths.
 template <typename Items>
 EditCounts edit_distance(const Items& reference, const Items& hypothesis) {
   std::vector<int64_t> row(hypothesis.size() + 1);

@@ -5,10 +5,13 @@
 
 namespace recipes::speech {
 
-// A rate is the edits of all utterances over their length together, never a mean of their rates.
+// An error rate is the total edits divided by the total length of all utterances. It is not the
+// mean of the utterances' own rates.
 struct EditCounts {
-  int64_t edits = 0;   // the fewest substitutions, deletions and insertions
-  int64_t length = 0;  // of what was said
+  // This is the smallest number of substitutions, deletions and insertions.
+  int64_t edits = 0;
+  // This is the length of the reference transcript.
+  int64_t length = 0;
 
   EditCounts& operator+=(EditCounts more) {
     return *this = {edits + more.edits, length + more.length};

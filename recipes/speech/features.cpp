@@ -13,7 +13,8 @@
 namespace recipes::speech {
 namespace {
 
-// Triangles of height 1, evenly spaced on HTK's mel scale, from 0 to half the rate.
+// Returns triangular filters of height 1, evenly spaced on HTK's mel scale between 0 and half the
+// sample rate.
 at::Tensor mel_filterbank(double rate, int64_t width, int64_t bands) {
   constexpr double kKnee = 700;
   const at::Tensor corners =

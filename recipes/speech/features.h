@@ -6,17 +6,17 @@
 
 namespace recipes::speech {
 
-// The logarithm of the power in Hann windows of 20 ms, one every 10 ms. An utterance's values
-// together have a mean of 0 and a deviation of 1.
+// Computes the log power spectrum in Hann windows of 20 ms, taken every 10 ms. Each utterance is
+// normalised as a whole to a mean of 0 and a standard deviation of 1.
 class FeatureExtractor {
  public:
-  // Without mel bands, there is a feature for each 50 Hz below half the rate.
+  // If `mel_bands` is 0, there is one feature for each 50 Hz below half the sample rate.
   FeatureExtractor(int64_t rate, int64_t mel_bands);
 
   int64_t rate() const { return rate_; }
   int64_t count() const { return bands_.defined() ? bands_.size(1) : width() / 2; }
   int64_t frames_in(int64_t samples) const;
-  // (frames, count)
+  // Returns a tensor of shape (frames, count()).
   at::Tensor extract(std::span<const float> samples) const;
 
  private:
@@ -25,7 +25,8 @@ class FeatureExtractor {
 
   int64_t rate_;
   at::Tensor window_;
-  at::Tensor bands_;  // (frequencies, bands)
+  // The mel filterbank has the shape (frequencies, bands).
+  at::Tensor bands_;
 };
 
 }  // namespace recipes::speech

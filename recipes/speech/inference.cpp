@@ -1,4 +1,4 @@
-// The commands that use a trained model.
+// This file has the `evaluate` and `transcribe` commands, which use a trained model.
 
 #include <numeric>
 
@@ -32,7 +32,7 @@ struct Inference {
             .weights = saved.arrays};
   }
 
-  // They go through the network by length, which spares most of the padding.
+  // The utterances go through the network sorted by length, which avoids most of the padding.
   std::vector<std::string> transcribe(abreast::Trainer& trainer, const ModelConfig& config,
                                       const std::vector<Utterance>& utterances) const {
     std::vector<size_t> order(utterances.size());
@@ -69,7 +69,8 @@ struct Evaluation : Inference {
     return flags_with({"DATA", &manifest, "CSV", "With the columns wav_filename and transcript"});
   }
 
-  // To leave out what the model cannot spell would flatter it.
+  // Transcripts with characters outside the vocabulary are kept, because leaving them out would
+  // understate the error rates.
   abreast::Preparation prepare() const {
     return prepare_with(
         [&] { return read_manifest(manifest, sample_filter, [](const Utterance&) {}); });

@@ -6,7 +6,8 @@
 namespace recipes::speech {
 namespace {
 
-// Mozilla's tools mean a path from the CSV's folder, and OpenSeq2Seq's one from where they run.
+// Paths are relative to the CSV's folder in Mozilla's tools, but to the working directory in
+// OpenSeq2Seq, so both are tried.
 Path locate(const Path& manifest, const Path& file) {
   const Path beside = manifest.parent_path() / file;
   std::error_code absent;

@@ -7,7 +7,8 @@
 namespace recipes::speech {
 
 struct Utterance {
-  std::string name;  // as the user wrote it
+  // This is the file name as the user wrote it.
+  std::string name;
   std::string path;
   std::string transcript;
   int64_t samples = 0;
@@ -17,10 +18,10 @@ struct Utterance {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Utterance, name, path, transcript, samples, rate)
 
-// It reads all of the sound, so that no fault in it waits for training.
+// Decodes the whole file, so that a damaged one is found before training starts.
 Utterance load_utterance(const std::string& name, const Path& path);
 
-// The good rows of a CSV. `check` may throw BadInput to have one left out.
+// Returns the usable rows of a CSV file. `check` can throw BadInput to reject a row.
 std::vector<Utterance> read_manifest(const Path& path, const SampleFilter& sample_filter,
                                      const std::function<void(const Utterance&)>& check);
 

@@ -12,7 +12,8 @@ using abreast::object;
 using abreast::Value;
 
 struct Convolution {
-  int64_t frames, features;  // of its kernel
+  // The kernel's size is given along time and along frequency.
+  int64_t frames, features;
   int64_t channels;
 };
 
@@ -22,7 +23,8 @@ struct Preset {
   int64_t gru_units;
   int64_t dense_units;
   double dropout;
-  double decay;  // added to a kernel's gradient, times the kernel
+  // This is the weight decay: `decay` times a kernel is added to that kernel's gradient.
+  double decay;
   Arguments options;
 };
 
@@ -63,7 +65,7 @@ abreast::Model build_network(const ModelConfig& config, int64_t max_frames) {
   const auto with_weight_decay = [&](Arguments settings,
                                      std::initializer_list<const char*> weights = {"kernel"}) {
     for (const std::string weight : weights) {
-      // Keras' penalty lacks the half that its gradient would cancel.
+      // The gradient of Keras' L2 penalty is 2 * l2 * weight, so l2 is half the decay.
       if (preset.decay > 0)
         settings.emplace_back(weight + "_regularizer", object("L2", {{"l2", preset.decay / 2}}));
     }

@@ -13,7 +13,7 @@ namespace {
 using abreast::LossValue;
 using abreast::Tensors;
 
-// The tensors that go with an utterance's features.
+// These are the positions of an utterance's label tensors.
 constexpr size_t kCharacters = 0;
 constexpr size_t kCharacterCount = 1;
 constexpr size_t kStepCount = 2;
@@ -22,7 +22,8 @@ abreast::Data labelled(const SpeechDataset& dataset, bool caches) {
   const MakeSample make = [&dataset](const SpeechDataset::Sample& sample) {
     Labels labels = dataset.vocabulary().encode(dataset[sample.index].transcript);
     const at::Tensor count = at::scalar_tensor(std::ssize(labels), at::kLong);
-    labels.push_back(0);  // so that a batch of silence is no empty tensor
+    // One element of padding keeps the tensor non-empty when a batch has only empty transcripts.
+    labels.push_back(0);
     const at::Tensor features = dataset.features_of(sample);
     return Tensors{features, at::tensor(labels), count,
                    at::scalar_tensor(steps_of(features.size(0)), at::kLong)};
@@ -55,7 +56,7 @@ abreast::LossFunction error_rate(const Vocabulary& vocabulary, decltype(word_err
   };
 }
 
-// Three utterances from across the corpus, whenever they come by.
+// Prints the transcripts of three evenly spaced utterances whenever the model processes them.
 void show_transcripts(abreast::Data& data, const SpeechDataset& dataset,
                       abreast::Trainer& trainer) {
   const int64_t every = (dataset.size() + 2) / 3;
@@ -110,7 +111,7 @@ struct Training {
             throw bad_input("its transcript needs {} steps, and its {:.2f} s of sound make {}",
                             needed, utterance.seconds(), steps);
         });
-    // These are not at fault, so --strict lets them go too.
+    // Long utterances are not bad samples, so leaving them out is no error even with --strict.
     const size_t long_ones =
         std::erase_if(utterances, [&](const Utterance& u) { return u.seconds() > max_duration; });
     if (utterances.empty())

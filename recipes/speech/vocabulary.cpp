@@ -34,14 +34,15 @@ std::string read_characters(const Path& path) {
     if (line.empty() || line.starts_with('#')) continue;
     std::string character = trimmed(line);
     if (character.empty()) character = " ";
-    // A spreadsheet quotes its delimiters, and doubles a quote.
+    // A spreadsheet puts quotes around a delimiter, and doubles a quotation mark.
     if (character == R"("""")" ||
         (character.size() == 3 && character[0] == '"' && character[2] == '"'))
       character = character.substr(1, 1);
     if (character == "\\#") character = "#";
     if (utf8::distance(character.begin(), character.end()) != 1)
       throw bad_input("{}, line {}: expected one character, not {:?}", path.string(), number, line);
-    if (character == " " && characters.find(' ') != std::string::npos) continue;  // a blank line
+    // Once the space is in the vocabulary, further lines of only spaces count as blank lines.
+    if (character == " " && characters.find(' ') != std::string::npos) continue;
     if (characters.find(character) != std::string::npos)
       throw bad_input("{}, line {}: {:?} is there twice", path.string(), number, character);
     characters += character;

@@ -8,7 +8,8 @@ namespace recipes::speech {
 
 using Labels = std::vector<int64_t>;
 
-// A label is the place of a character. CTC's blank comes after the last.
+// Maps characters to labels. A label is a character's index, and the CTC blank follows the last
+// one.
 class Vocabulary {
  public:
   explicit Vocabulary(const std::string& characters);
@@ -21,10 +22,11 @@ class Vocabulary {
   std::u32string characters_;
 };
 
-// A character on each line. Lines that begin with # are comments, and \# is that character.
+// Reads a file with one character on each line. A line that starts with # is a comment, and \#
+// stands for the character # itself.
 std::string read_characters(const Path& path);
 
-// With single spaces between its words, and none around them.
+// Returns the transcript with one space between words, and none at either end.
 std::string normalize_whitespace(const std::string& transcript);
 
 }  // namespace recipes::speech
