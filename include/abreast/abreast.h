@@ -1,6 +1,7 @@
 #pragma once
 
-// Trains a model on all of a machine's devices, or a cluster's. See docs/cpp.md.
+// This header includes the whole API, which trains a model on all the devices of a machine or a
+// cluster. See docs/cpp.md.
 
 #include <abreast/command.h>
 #include <abreast/model.h>

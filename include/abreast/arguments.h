@@ -14,7 +14,7 @@
 
 namespace abreast {
 
-// What is wrong with a user's files or options. It ends a program with status 2.
+// Reports a problem with the user's files or options. It ends the program with exit status 2.
 class ABREAST_PUBLIC BadInput : public std::runtime_error {
  public:
   explicit BadInput(const std::string& message, std::string hint = "")
@@ -27,7 +27,7 @@ class ABREAST_PUBLIC BadInput : public std::runtime_error {
 
 struct Object;
 
-// The value of an option, or of a layer's setting.
+// Holds the value of an option or of a layer's setting.
 struct Argument {
   Argument(bool flag) : value(flag) {}
   Argument(std::integral auto number) : value(static_cast<int64_t>(number)) {}
@@ -42,7 +42,7 @@ struct Argument {
       value;
 };
 
-// Such as {{"epochs", 3}, {"devices", "gpu:0,gpu:1"}}.
+// A list of names and values, such as {{"epochs", 3}, {"devices", "gpu:0,gpu:1"}}.
 using Arguments = std::vector<std::pair<std::string, Argument>>;
 
 struct Object {
@@ -50,7 +50,8 @@ struct Object {
   Arguments settings;
 };
 
-// A setting with settings of its own, such as object("L2", {{"l2", 1e-4}}) or a wrapper's layer.
+// Returns a setting that has settings of its own. Use it for a regularizer, as in object("L2",
+// {{"l2", 1e-4}}), or for the layer inside a wrapper such as Bidirectional.
 inline Argument object(std::string kind, Arguments settings) {
   return std::make_shared<const Object>(Object{std::move(kind), std::move(settings)});
 }

@@ -4,43 +4,51 @@
 
 namespace abreast {
 
-// An option of a program's own, which replaces any of Abreast's with that name.
+// Declares a command-line option of your program. It replaces any Abreast option of the same name.
 struct Flag {
-  // A switch; a count, from 1; a number, from 0; a text; or a list. What it holds is the default.
+  // Points to the variable that receives the value, whose initial value is the default. A bool is a
+  // switch, an integer must be at least 1, and a double must be at least 0.
   using Target = std::variant<bool*, int64_t*, double*, std::string*, std::vector<std::string>*>;
 
-  std::string name;  // in capitals, it is required and is given by its place
+  // A name in capitals declares a required positional argument.
+  std::string name;
   Target target;
-  std::string value_name;  // such as "FILE"; "full|small", in lower case, allows only those
+  // The help shows this in place of the value, as in "FILE". A lower-case list such as "full|small"
+  // also restricts the value to those choices.
+  std::string value_name;
   std::string help;
 };
 
-// What a command has found out, once on each host, before any worker starts.
+// Holds the result of Command::prepare, which runs once on each host before any worker starts.
 struct Preparation {
-  std::string briefing;  // for the workers
-  Arguments options;     // Abreast's, unless the command line gives them
-  // What a checkpoint, and every other host, must agree on.
+  // Each worker receives this string as the second argument of Command::run.
+  std::string briefing;
+  // These are defaults for Abreast's options. The command line overrides them.
+  Arguments options;
+  // These values must be the same on every host, and must match those of a checkpoint to resume it.
   std::map<std::string, std::string> facts;
-  // First values for the weights that have these names and shapes.
+  // These are the initial values of the model's weights that have the same names and shapes.
   std::map<std::string, at::Tensor> weights;
 };
 
-// One thing that a program does, such as the `train` of `program train DATA --epochs 3`.
+// Defines a subcommand, such as `train` in `program train DATA --epochs 3`.
 struct Command {
-  // The last two take the options of `abreast train` or of `abreast predict`, but for their files.
+  // A training command also takes the options of `abreast train`, and a prediction command those of
+  // `abreast predict`, except for the options that name the model and data files.
   enum class Work { none, training, prediction };
 
   std::string name;
   std::string purpose;
   Work work = Work::none;
   std::vector<Flag> flags;
-  // All that there is to do, if the command has no work for the devices.
+  // Runs once on each host before any worker starts. With Work::none, it does all the command's
+  // work.
   std::function<Preparation()> prepare;
-  // In each worker, with the flags set again.
+  // Runs in each worker, after the flags have been parsed again there.
   std::function<void(Trainer&, const std::string& briefing)> run;
 };
 
-// The whole of main(), for a program with commands. Returns the exit status.
+// Runs the subcommand that the arguments name, and returns the exit status. Call it from main().
 ABREAST_PUBLIC int run_command(int argc, char** argv, const std::vector<Command>& commands);
 
 }  // namespace abreast

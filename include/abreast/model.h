@@ -10,19 +10,20 @@ namespace abreast {
 
 using Tensors = std::vector<at::Tensor>;
 
-// A tensor in a model's graph. Its first axis is the batch.
+// Refers to a tensor in a model's graph. The tensor's first axis is the batch.
 struct Value {
   int id = -1;
 };
 
-// Any code on tensors, with the tensors that it keeps.
+// Wraps any function on tensors, together with its parameters and buffers.
 struct Module {
   std::function<Tensors(const Tensors& inputs, bool training)> forward;
   std::vector<std::pair<std::string, at::Tensor>> parameters;
   std::vector<std::pair<std::string, at::Tensor>> buffers;
 };
 
-// A graph of layers. Each may go on another device, so a large model needs many.
+// Builds a graph of layers. Abreast can split a model across devices only between layers and
+// modules, so add a large model as many small ones.
 class ABREAST_PUBLIC Model {
  public:
   explicit Model(const std::string& name = "model");
@@ -30,17 +31,19 @@ class ABREAST_PUBLIC Model {
   Model& operator=(Model&&) noexcept;
   ~Model();
 
-  // `shape` is that of one sample.
+  // Adds an input. `shape` is the shape of one sample, without the batch axis.
   Value input(const std::vector<int64_t>& shape, at::ScalarType type = at::kFloat);
-  // An input whose first axis is time, and whose samples differ in length. No layer's result
-  // depends on the padding. `most_steps` must be a multiple of the layers' strides together.
+  // Adds a variable-length input, whose samples have time as their first axis. Padding does not
+  // affect any layer's result. `most_steps` is the maximum length, and must be a multiple of the
+  // product of the layers' strides.
   Value sequence(int64_t most_steps, const std::vector<int64_t>& step_shape,
                  at::ScalarType type = at::kFloat);
   void output(Value value);
-  // Text to save with the weights; see read_weights().
+  // Stores text in the saved weights file, from which read_weights() returns it.
   void note(const std::string& topic, const std::string& text);
 
-  // A built-in layer, under its Keras class and settings. Using a "name" again shares its weights.
+  // Adds a built-in layer, given its Keras class name and settings. Layers that have the same
+  // "name" setting share their weights.
   Value layer(const std::string& kind, const Arguments& settings, const std::vector<Value>& inputs);
   Value layer(const std::string& kind, const Arguments& settings, Value input) {
     return layer(kind, settings, std::vector{input});
@@ -49,7 +52,8 @@ class ABREAST_PUBLIC Model {
   std::vector<Value> module(const std::string& name, const Module& module,
                             const std::vector<Value>& inputs);
 
-  // A torch::nn module, such as torch::nn::Linear(64, 10), whose forward() returns one tensor.
+  // Adds a torch::nn module, such as torch::nn::Linear(64, 10). Its forward() must return one
+  // tensor.
   template <typename Holder, std::same_as<Value>... Values>
   Value module(const std::string& name, Holder holder, Values... inputs) {
     Module wrapped;
@@ -67,9 +71,9 @@ class ABREAST_PUBLIC Model {
   }
 
   std::vector<int64_t> shape_of(Value value) const;
-  // Of every weight, under the name that it is saved by, in the order in which they were added.
+  // Returns the saved name and the shape of every weight, in the order that they were added.
   std::vector<std::pair<std::string, std::vector<int64_t>>> weight_shapes() const;
-  // Where a scope has put a layer, or "" if that is left to the planner.
+  // Returns the device that a DeviceScope gave the layer, or "" if the planner is to choose.
   std::string device_of(const std::string& layer) const;
 
   struct Parts;
@@ -79,7 +83,7 @@ class ABREAST_PUBLIC Model {
   std::unique_ptr<Parts> parts_;
 };
 
-// While it lives, the layers that are added to the model go on this device.
+// Places on the given device all layers that are added to the model while this object exists.
 class ABREAST_PUBLIC DeviceScope {
  public:
   DeviceScope(Model& model, const std::string& device);

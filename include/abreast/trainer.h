@@ -8,7 +8,7 @@
 
 namespace abreast {
 
-// Tensors on the host, with the samples as their first axis.
+// Holds CPU tensors whose first axis is the batch.
 struct Batch {
   Tensors inputs;
   Tensors labels;
@@ -17,27 +17,30 @@ struct Batch {
 struct ABREAST_PUBLIC Data {
   struct Sample {
     int64_t index = 0;
-    uint64_t seed = 0;  // for augmentation: it follows the job's seed, the epoch and the index
+    // Use this seed for augmentation. It depends only on the job's seed, the epoch and the index.
+    uint64_t seed = 0;
   };
 
   Data(const at::Tensor& inputs, const at::Tensor& labels);
-  // Each worker fetches its own samples, ahead of time, on a thread of its own.
+  // Each worker calls `fetch` for its own samples, ahead of time and on a background thread.
   Data(int64_t size, std::function<Batch(const std::vector<Sample>&)> fetch)
       : size(size), fetch(std::move(fetch)) {}
 
   int64_t size;
   std::function<Batch(const std::vector<Sample>&)> fetch;
-  // For a model with a sequence(): a sample's steps. Batches are then made of similar lengths.
+  // For a model with a sequence() input, this returns a sample's number of time steps. Abreast uses
+  // it to batch samples of similar length.
   std::function<int64_t(const Sample&)> length;
-  // If set, it is shown the outputs of all samples, in whichever worker has them.
+  // If this is set, it is called with the model's outputs for every sample, in the worker that
+  // computed them.
   std::function<void(const std::vector<Sample>&, const Tensors& outputs)> watch;
 };
 
-// The loss of some of a batch's samples.
+// Holds the loss of one worker's part of a batch.
 struct LossValue {
-  // Their mean, or a row for each.
+  // Takes the mean loss of the samples, or one row of losses for each sample.
   LossValue(at::Tensor mean) : value(std::move(mean)) {}
-  // The batch's loss is the sum of all totals over the sum of all counts.
+  // The loss of the whole batch is the sum of all totals divided by the sum of all counts.
   LossValue(at::Tensor total, at::Tensor count)
       : value(std::move(total)), count(std::move(count)) {}
 
@@ -46,61 +49,67 @@ struct LossValue {
 };
 using LossFunction = std::function<LossValue(const Tensors& outputs, const Tensors& labels)>;
 
-// A score that is the sum of all totals over the sum of all counts, however the samples are shared.
+// Defines a metric as the sum of all totals divided by the sum of all counts, so its value does not
+// depend on how the samples are divided between workers.
 struct Metric {
   std::string name;
   LossFunction measure;
 };
 
-// Makes a text of each sample's outputs, which are on the host.
+// Converts the outputs for one sample, which are CPU tensors, to a string.
 using Reader = std::function<std::string(int64_t sample, const Tensors& outputs)>;
 
 struct Trained {
-  std::string report;  // the text of report.json
-  std::map<std::string, at::Tensor>
-      weights;  // mapped from a file, so they take memory only once read
+  // This is the content of report.json.
+  std::string report;
+  // The weights are memory-mapped from a file, so they use memory only when they are read.
+  std::map<std::string, at::Tensor> weights;
 };
 
-// Make one at the top of main(). In the process that was started, it runs the program again on each
-// device, supervises those workers, and exits. In the workers it returns.
+// Create a Trainer at the top of main(). In the process that the user started, the constructor runs
+// the program again as one worker for each device, supervises the workers, and exits. In the
+// workers, the constructor returns.
 //
-// Training returns in one worker alone, so the rest of the program runs once, and the model's
-// modules then have their trained weights. An exception that leaves main() is reported once.
+// Training returns in only one worker, so the rest of the program runs once. By then the model's
+// modules hold their trained weights. An exception that escapes from main() is reported once.
 class ABREAST_PUBLIC Trainer {
  public:
   // The options are those of `abreast train`, without their dashes.
   explicit Trainer(const Arguments& options = {});
-  // The command line wins over them.
+  // Options on the command line override those in `options`.
   Trainer(int argc, char** argv, const Arguments& options = {});
 
-  // Without a function, the loss is that of the option "loss".
+  // Trains the model. If `loss` is empty, the option "loss" names the loss to use.
   Trained fit(Model& model, const Data& data, const LossFunction& loss = {},
               const std::optional<Data>& validation = {}, const std::vector<Metric>& metrics = {});
-  // In a Command that predicts. It returns in one worker alone, with every sample's text.
+  // Returns the string that `read` made for each sample. Call it from a Command whose work is
+  // prediction. Like fit(), it returns in only one worker.
   std::vector<std::string> predict(Model& model, const Data& data, const Reader& read);
 
-  // Any worker may add a line to the progress messages and the report.
+  // Adds a line to the progress messages and to the report. Any worker may call it.
   void tell(const std::string& message);
 
-  // Among the workers that are training.
+  // These return this worker's rank and the world size, among the workers that are training.
   int rank() const;
   int size() const;
-  // Every worker's tensor. All must call it.
+  // Returns the tensors of all workers. Every worker must call it.
   Tensors all_gather(const at::Tensor& tensor);
 };
 
-// Steps that the program drives, under any plan. Every worker makes the same calls.
+// Lets the program run its own training loop, under any plan. Every worker must make the same calls
+// in the same order.
 class ABREAST_PUBLIC Loop {
  public:
-  // It plans by the first batch.
+  // Abreast plans for batches like `example`, so pass it the first batch.
   Loop(Trainer& trainer, Model& model, LossFunction loss, const Batch& example);
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
   ~Loop();
 
-  // The numbers from 0 up to `count`, less those of the steps that a checkpoint has behind it.
+  // Returns the step numbers from 0 to `count` - 1, without those that were done before a resume.
   std::ranges::iota_view<int64_t, int64_t> steps(int64_t count);
-  // Takes the whole batch, and returns its loss.
+  // Trains on the whole batch, of which each worker computes its part, and returns the batch's
+  // loss.
   at::Tensor step(const Batch& batch);
   Tensors predict(const Tensors& inputs);
   void set_learning_rate(double rate);

@@ -9,11 +9,13 @@ namespace abreast {
 
 struct Weights {
   std::map<std::string, at::Tensor> arrays;
-  std::map<std::string, std::string> notes;  // see Model::note()
+  // These are the notes that Model::note() stored.
+  std::map<std::string, std::string> notes;
 };
 
-// The float32 arrays of a safetensors file, which take memory only once read. Or those of a Keras
-// file of any age, each as "LAYER/N", where N counts that layer's arrays in Keras' order.
+// Reads the float32 arrays of a safetensors file, which are memory-mapped. It also reads Keras 2
+// and Keras 3 files. Their arrays are named "LAYER/N", where N is the array's index within its
+// layer, in Keras' order.
 ABREAST_PUBLIC Weights read_weights(const std::string& path);
 
 }  // namespace abreast
