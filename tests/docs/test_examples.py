@@ -19,9 +19,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import emulator
-from harness import BUILD, CORES, ROOT, Abreast, assert_all_close, random
+from harness import BUILD, ROOT, Abreast, assert_all_close, random
 
 DOCS = ROOT / "docs"
+CORES = sorted(os.sched_getaffinity(0))[:2]
 SECONDS = 120
 STEPS_PER_EPOCH = 1024 // 32  # for the example files, at the default batch size
 
@@ -72,7 +73,7 @@ class Shell:
 
     def run(self, commands, status=0, hide_gpus=True):
         """Returns the commands' standard output."""
-        cores = ",".join(map(str, CORES[:2]))
+        cores = ",".join(map(str, CORES))
         words = ["env", "-C", self.folder, "taskset", "-c", cores, "bash", "-ec", commands]
         variables = self.variables | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {})
         return self.runner.spawn(words, variables).finish(status, SECONDS)
