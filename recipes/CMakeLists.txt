@@ -1,10 +1,11 @@
-# Whole programs on the public API. Each is built where its libraries are found.
+# The recipes are complete programs that use only the public API. Each is built if its libraries
+# are installed.
 
 pkg_check_modules(speech QUIET IMPORTED_TARGET sndfile soxr)
 pkg_check_modules(detect QUIET IMPORTED_TARGET libexif libturbojpeg pugixml stb)
 
 add_library(recipe_common STATIC EXCLUDE_FROM_ALL
-  common/files.cpp common/parallel.cpp common/saved_model.cpp common/screening.cpp)
+  common/files.cpp common/parallel.cpp common/sample_filter.cpp common/saved_model.cpp)
 target_include_directories(recipe_common PUBLIC .)
 target_include_directories(recipe_common SYSTEM PUBLIC ${UTF8_INCLUDE_DIR})
 target_link_libraries(recipe_common
@@ -12,7 +13,7 @@ target_link_libraries(recipe_common
 target_precompile_headers(recipe_common PRIVATE
   <filesystem> <ATen/core/Tensor.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
 
-# The tests link with all of a recipe but its main().
+# Everything but main() goes into a library, so that tests can link with it.
 function(add_recipe name)
   list(TRANSFORM ARGN PREPEND ${name}/)
   add_library(${name}_recipe STATIC ${ARGN})
@@ -24,18 +25,18 @@ function(add_recipe name)
 endfunction()
 
 if(speech_FOUND)
-  add_recipe(speech audio.cpp corpus.cpp decoding.cpp error_rates.cpp features.cpp listening.cpp
+  add_recipe(speech audio.cpp dataset.cpp decoding.cpp error_rates.cpp features.cpp inference.cpp
     manifest.cpp network.cpp training.cpp vocabulary.cpp)
 else()
   message(STATUS "No abreast-speech: it needs libsndfile and soxr")
 endif()
 
 if(detect_FOUND)
-  add_recipe(detect anchors.cpp annotation.cpp boxes.cpp darknet.cpp drawing.cpp folder.cpp
-    framing.cpp looking.cpp network.cpp picture.cpp precision.cpp slots.cpp training.cpp
-    transfer.cpp)
-  # Its loop over pixels.
-  set_source_files_properties(detect/framing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+  add_recipe(detect anchors.cpp annotation.cpp average_precision.cpp boxes.cpp darknet.cpp
+    dataset.cpp drawing.cpp image.cpp inference.cpp network.cpp preprocessing.cpp pretrained.cpp
+    training.cpp yolo_head.cpp)
+  # This file has a loop over every pixel, which needs full optimisation.
+  set_source_files_properties(detect/preprocessing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 else()
   message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml and stb")
 endif()

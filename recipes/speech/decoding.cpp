@@ -5,10 +5,10 @@
 namespace recipes::speech {
 namespace {
 
-// Prefixes form a tree, so that one is extended in constant time.
-class Prefixes {
+// Stores prefixes as a tree, so that extending one does not copy it.
+class PrefixTree {
  public:
-  // A parent's number, and the label that follows it.
+  // A prefix is the index of its parent prefix, and the label that follows the parent.
   using Prefix = std::pair<int64_t, int64_t>;
   static constexpr Prefix kEmpty{-1, -1};
 
@@ -29,24 +29,26 @@ class Prefixes {
   std::map<Prefix, int64_t> numbers_;
 };
 
-// Of all the paths that spell a prefix, by what they end in.
-struct Chances {
+// Holds the probabilities of the paths that spell a prefix and end in a blank or in a label.
+struct Probabilities {
   double blank = 0;
   double label = 0;
 
   double sum() const { return blank + label; }
 };
 
-using Beam = std::vector<std::pair<Prefixes::Prefix, Chances>>;
+using Beam = std::vector<std::pair<PrefixTree::Prefix, Probabilities>>;
 
-// The best come first. They are scaled to the best's chance, which would otherwise underflow.
-Beam best_of(const std::map<Prefixes::Prefix, Chances>& all, int64_t width) {
+// Returns the `width` most likely prefixes, best first. Their probabilities are divided by the best
+// one's, because they would otherwise underflow.
+Beam prune(const std::map<PrefixTree::Prefix, Probabilities>& all, int64_t width) {
   Beam beam(all.begin(), all.end());
   std::ranges::stable_sort(beam, std::greater(),
                            [](const auto& entry) { return entry.second.sum(); });
   beam.resize(std::min(width, std::ssize(beam)));
   const double best = beam.front().second.sum();
-  for (auto& [prefix, chances] : beam) chances = {chances.blank / best, chances.label / best};
+  for (auto& [prefix, probabilities] : beam)
+    probabilities = {probabilities.blank / best, probabilities.label / best};
   return beam;
 }
 
@@ -64,27 +66,28 @@ Labels decode_greedily(const at::Tensor& logits) {
 Labels decode_with_beam(const at::Tensor& logits, int64_t width) {
   const int64_t blank = logits.size(1) - 1;
   const at::Tensor all = logits.to(at::kCPU, at::kDouble).softmax(1).nan_to_num(1);
-  // With thousands of characters, most could never enter the beam.
+  // Only the most likely labels of a step can enter the beam, so the search skips the others. That
+  // matters for vocabularies with thousands of characters.
   const at::Tensor likeliest =
       std::get<1>(all.narrow(1, 0, blank).topk(std::min(width + 1, blank), 1));
-  Prefixes prefixes;
-  Beam beam{{Prefixes::kEmpty, {.blank = 1}}};
+  PrefixTree prefixes;
+  Beam beam{{PrefixTree::kEmpty, {.blank = 1}}};
   for (int64_t step = 0; step < all.size(0); ++step) {
-    const auto chance = all.accessor<double, 2>()[step];
+    const auto probability = all.accessor<double, 2>()[step];
     const auto candidates = likeliest.accessor<int64_t, 2>()[step];
-    std::map<Prefixes::Prefix, Chances> next;
+    std::map<PrefixTree::Prefix, Probabilities> next;
     for (const auto& [prefix, before] : beam) {
       const int64_t last = prefix.second;
-      next[prefix].blank += before.sum() * chance[blank];
-      if (prefix != Prefixes::kEmpty) next[prefix].label += before.label * chance[last];
+      next[prefix].blank += before.sum() * probability[blank];
+      if (prefix != PrefixTree::kEmpty) next[prefix].label += before.label * probability[last];
       const int64_t parent = prefixes.number_of(prefix);
       for (int64_t i = 0; i < candidates.size(0); ++i) {
         const int64_t label = candidates[i];
         next[{parent, label}].label +=
-            (label == last ? before.blank : before.sum()) * chance[label];
+            (label == last ? before.blank : before.sum()) * probability[label];
       }
     }
-    beam = best_of(next, width);
+    beam = prune(next, width);
   }
   return prefixes.labels_of(beam.front().first);
 }

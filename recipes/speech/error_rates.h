@@ -5,18 +5,23 @@
 
 namespace recipes::speech {
 
-// A rate is the edits of all utterances over their length together, never a mean of their rates.
-struct Errors {
-  int64_t edits = 0;   // the fewest substitutions, deletions and insertions
-  int64_t length = 0;  // of what was said
+// An error rate is the total edits divided by the total length of all utterances. It is not the
+// mean of the utterances' own rates.
+struct EditCounts {
+  // This is the smallest number of substitutions, deletions and insertions.
+  int64_t edits = 0;
+  // This is the length of the reference transcript.
+  int64_t length = 0;
 
-  Errors& operator+=(Errors more) { return *this = {edits + more.edits, length + more.length}; }
+  EditCounts& operator+=(EditCounts more) {
+    return *this = {edits + more.edits, length + more.length};
+  }
   double rate() const {
     return static_cast<double>(edits) / static_cast<double>(length > 0 ? length : 1);
   }
 };
 
-Errors word_errors(const std::string& said, const std::string& heard);
-Errors character_errors(const std::string& said, const std::string& heard);
+EditCounts word_errors(const std::string& reference, const std::string& hypothesis);
+EditCounts character_errors(const std::string& reference, const std::string& hypothesis);
 
 }  // namespace recipes::speech

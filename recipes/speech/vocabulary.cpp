@@ -24,7 +24,7 @@ Labels Vocabulary::encode(const std::string& text) const {
 std::string Vocabulary::decode(std::span<const int64_t> labels) const {
   std::u32string text;
   for (const int64_t label : labels) text += characters_.at(label);
-  return tidied(utf8::utf32to8(text));
+  return normalize_whitespace(utf8::utf32to8(text));
 }
 
 std::string read_characters(const Path& path) {
@@ -34,14 +34,15 @@ std::string read_characters(const Path& path) {
     if (line.empty() || line.starts_with('#')) continue;
     std::string character = trimmed(line);
     if (character.empty()) character = " ";
-    // A spreadsheet quotes its delimiters, and doubles a quote.
+    // A spreadsheet puts quotes around a delimiter, and doubles a quotation mark.
     if (character == R"("""")" ||
         (character.size() == 3 && character[0] == '"' && character[2] == '"'))
       character = character.substr(1, 1);
     if (character == "\\#") character = "#";
     if (utf8::distance(character.begin(), character.end()) != 1)
       throw bad_input("{}, line {}: expected one character, not {:?}", path.string(), number, line);
-    if (character == " " && characters.find(' ') != std::string::npos) continue;  // a blank line
+    // Once the space is in the vocabulary, further lines of only spaces count as blank lines.
+    if (character == " " && characters.find(' ') != std::string::npos) continue;
     if (characters.find(character) != std::string::npos)
       throw bad_input("{}, line {}: {:?} is there twice", path.string(), number, character);
     characters += character;
@@ -50,7 +51,7 @@ std::string read_characters(const Path& path) {
   return characters;
 }
 
-std::string tidied(const std::string& transcript) {
+std::string normalize_whitespace(const std::string& transcript) {
   std::istringstream words(transcript);
   std::string text;
   for (std::string word; words >> word;) text += (text.empty() ? "" : " ") + word;

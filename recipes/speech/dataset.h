@@ -8,36 +8,39 @@
 namespace recipes::speech {
 
 struct Augmentation {
-  double speed = 0;  // an utterance is played at 1, 1 - speed or 1 + speed
-  double noise = 0;  // the most white noise to add, as a part of the utterance's own level
+  // Each utterance is played at a speed of 1, 1 - `speed` or 1 + `speed`.
+  double speed = 0;
+  // This is the maximum level of added white noise, as a fraction of the utterance's own level.
+  double noise = 0;
 };
 
-// Utterances as the network hears them.
-class Corpus {
+// Loads utterances, augments them, and converts them to the network's input features.
+class SpeechDataset {
  public:
   using Sample = abreast::Data::Sample;
 
-  Corpus(const Design& design, std::vector<Utterance> utterances, Augmentation augmentation = {});
+  SpeechDataset(const ModelConfig& config, std::vector<Utterance> utterances,
+                Augmentation augmentation = {});
 
   int64_t size() const { return std::ssize(utterances_); }
   const Utterance& operator[](int64_t index) const { return utterances_[index]; }
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
   int64_t frames_of(const Sample& sample) const;
-  int64_t most_frames() const;
+  int64_t max_frames() const;
   at::Tensor features_of(const Sample& sample) const;
-  // Its samples are the features, and whatever else `make` gives.
+  // Returns a data set whose samples come from `make`, and which is batched by their lengths.
   abreast::Data data(MakeSample make) const;
 
  private:
   double speed_of(const Sample& sample) const;
 
-  Features features_;
+  FeatureExtractor features_;
   Vocabulary vocabulary_;
   std::vector<Utterance> utterances_;
   Augmentation augmentation_;
 };
 
-int64_t frames_of(const Utterance& utterance, const Features& features, double speed = 1);
+int64_t frames_of(const Utterance& utterance, const FeatureExtractor& features, double speed = 1);
 
 }  // namespace recipes::speech
