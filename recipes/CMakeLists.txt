@@ -4,8 +4,8 @@
 pkg_check_modules(speech QUIET IMPORTED_TARGET sndfile soxr)
 pkg_check_modules(detect QUIET IMPORTED_TARGET libexif libturbojpeg pugixml stb)
 
-add_library(recipe_common STATIC EXCLUDE_FROM_ALL
-  common/files.cpp common/parallel.cpp common/sample_filter.cpp common/saved_model.cpp)
+add_library(recipe_common STATIC EXCLUDE_FROM_ALL)
+add_folders(recipe_common common)
 target_include_directories(recipe_common PUBLIC .)
 target_include_directories(recipe_common SYSTEM PUBLIC ${UTF8_INCLUDE_DIR})
 target_link_libraries(recipe_common
@@ -15,8 +15,8 @@ target_precompile_headers(recipe_common PRIVATE
 
 # Everything but main() goes into a library, so that tests can link with it.
 function(add_recipe name)
-  list(TRANSFORM ARGN PREPEND ${name}/)
-  add_library(${name}_recipe STATIC ${ARGN})
+  add_library(${name}_recipe STATIC)
+  add_folders(${name}_recipe ${name})
   target_link_libraries(${name}_recipe PUBLIC recipe_common PkgConfig::${name})
   target_precompile_headers(${name}_recipe REUSE_FROM recipe_common)
   add_executable(abreast-${name} ${name}/main.cpp)
@@ -25,18 +25,14 @@ function(add_recipe name)
 endfunction()
 
 if(speech_FOUND)
-  add_recipe(speech audio.cpp dataset.cpp decoding.cpp error_rates.cpp features.cpp inference.cpp
-    manifest.cpp network.cpp training.cpp vocabulary.cpp)
+  add_recipe(speech)
 else()
   message(STATUS "No abreast-speech: it needs libsndfile and soxr")
 endif()
 
 if(detect_FOUND)
-  add_recipe(detect anchors.cpp annotation.cpp average_precision.cpp boxes.cpp darknet.cpp
-    dataset.cpp drawing.cpp image.cpp inference.cpp network.cpp preprocessing.cpp pretrained.cpp
-    training.cpp yolo_head.cpp)
-  # This file has a loop over every pixel, which needs full optimisation.
-  set_source_files_properties(detect/preprocessing.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+  add_recipe(detect)
+  optimize_files(detect/preprocessing.cpp)  # it has a loop over every pixel
 else()
   message(STATUS "No abreast-detect: it needs libexif, libjpeg-turbo, pugixml and stb")
 endif()
