@@ -14,11 +14,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
-CLANG_FORMAT =  os.environ.get("CLANG_FORMAT", "clang-format-22")
+CLANG_FORMAT = os.environ.get("CLANG_FORMAT", "clang-format-22")
 CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
 INCLUDED_SOURCE = re.compile(r'^#include "(.*\.cpp)"$', re.MULTILINE)
-# A kernel includes itself, so it cannot be joined to another.
-APART = {ROOT / "src" / "kernels"}
 
 
 def flags_for_clang(command: str) -> tuple[str, ...]:
@@ -31,16 +29,6 @@ def flags_for_clang(command: str) -> tuple[str, ...]:
         elif word not in ("-fopenmp", "-Winvalid-pch"):
             flags.append(word)
     return tuple(flags)
-
-
-def compile_flags() -> dict[Path, tuple[str, ...]]:
-    """The flags of each source file, including those that the build compiles as part of a unit."""
-    flags = {}
-    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        unit = Path(entry["file"])
-        files = INCLUDED_SOURCE.findall(unit.read_text()) if unit.suffix == ".cxx" else [unit]
-        flags |= {Path(file): flags_for_clang(entry["command"]) for file in files}
-    return flags
 
 
 def concatenate(files: list[Path]) -> tuple[str, list[str]]:
@@ -63,7 +51,11 @@ def tidy(files: list[Path], flags: tuple[str, ...]) -> bool:
     text, places = concatenate(files)
     # One instruction set is enough to lint a kernel, which is otherwise read once for each.
     # libstdc++ 12's own stable_sort calls a deprecated function; GCC still checks our calls.
-    extra = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-deprecated-declarations", f"-I{files[0].parent}"]
+    extra = [
+        "-DHWY_COMPILE_ONLY_STATIC",
+        "-Wno-deprecated-declarations",
+    ]
+    extra += ["-iquote", str(files[0].parent)]
     with tempfile.NamedTemporaryFile("w", suffix=".cpp", dir=BUILD) as unit:
         print(text, end="", file=unit, flush=True)
         main = unit.name if len(files) > 1 else str(files[0])
@@ -77,15 +69,21 @@ def tidy(files: list[Path], flags: tuple[str, ...]) -> bool:
 
 
 def units_of(sources: list[Path]) -> list[tuple[list[Path], tuple[str, ...]]]:
-    """Groups the files that may be linted together, with the largest group first."""
-    flags = compile_flags()
+    """Joins the files of each folder that has a unity build. The largest units come first."""
+    flags, joined = {}, set()
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        files = [Path(entry["file"])]
+        if files[0].suffix == ".cxx":
+            files = [Path(name) for name in INCLUDED_SOURCE.findall(files[0].read_text())]
+            joined |= set(files)
+        flags |= dict.fromkeys(files, flags_for_clang(entry["command"]))
     # The examples, and a file that stands in for another in some builds, compile as the library.
     usual = flags[ROOT / "src" / "apps" / "program" / "trainer.cpp"]
     units = defaultdict(list)
     for file in sources:
-        is_apart = file not in flags or file.parent in APART or "int main(" in file.read_text()
-        units[file if is_apart else file.parent, flags.get(file, usual)].append(file)
-    return sorted(((files, key[1]) for key, files in units.items()), key=lambda x: -len(x[0]))
+        units[file.parent if file in joined else file].append(file)
+    largest_first = sorted(units.values(), key=len, reverse=True)
+    return [(files, flags.get(files[0], usual)) for files in largest_first]
 
 
 def main() -> int:

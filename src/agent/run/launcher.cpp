@@ -164,7 +164,7 @@ void Launcher::take(int worker, WorkerMessage message) {
                    attempts_.commit(planned.committed);
                    recorder_.take(std::move(planned));
                  },
-                 [&](ProgressUpdate& advanced) { recorder_.take(advanced); },
+                 [&](ProgressUpdate& progress_update) { recorder_.take(progress_update); },
                  [&](EpochEnded& ended) { recorder_.take(ended); },
                  [&](DeviceUsage& usage) {
                    state_.is_running = true;
@@ -246,11 +246,11 @@ AttemptDelegate::Status Launcher::update() {
   if (can_save && attempts_.committed() && checkpoints->is_due()) {
     group_.tell(attempts_.committed()->stored.plan.devices().front(), Requests{.checkpoint = true});
   }
-  const int keeping = checkpoints != nullptr ? checkpoints->descriptor() : -1;
+  const int saving = checkpoints != nullptr ? checkpoints->descriptor() : -1;
   return {.gives_up = state_.was_cut_short,
           .is_busy = state_.awaited != State::Awaited::nothing || is_saving(),
           .progress = callback_ticks_ + (checkpoints != nullptr ? checkpoints->progress() : 0),
-          .descriptor = callback_ ? callback_->background.descriptor() : keeping};
+          .descriptor = callback_ ? callback_->background.descriptor() : saving};
 }
 
 }  // namespace abreast::engine

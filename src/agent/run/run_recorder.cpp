@@ -79,10 +79,10 @@ void RunRecorder::take(PlanReport planned) {
   for (const Event& event : planned_->events) note_once(event);
 }
 
-void RunRecorder::take(const ProgressUpdate& advanced) {
-  report_.steps = advanced.steps;
-  report_.samples_per_second = advanced.samples_per_second;
-  console_.show(advanced.progress);
+void RunRecorder::take(const ProgressUpdate& progress_update) {
+  report_.steps = progress_update.steps;
+  report_.samples_per_second = progress_update.samples_per_second;
+  console_.show(progress_update.progress);
 }
 
 void RunRecorder::take(const EpochEnded& ended) {

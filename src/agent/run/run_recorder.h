@@ -24,7 +24,7 @@ class RunRecorder {
   void begin_attempt(const Topology& topology, Transport transport);
   void take(const LinksPassed& passed, Seconds length);
   void take(PlanReport planned);
-  void take(const ProgressUpdate& advanced);
+  void take(const ProgressUpdate& progress_update);
   void take(const EpochEnded& ended);
   void take(int worker, DeviceUsage usage);
   void take(int worker, Traced traced);

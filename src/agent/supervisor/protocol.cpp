@@ -20,7 +20,7 @@ ABREAST_SERIALIZE(StatusSampled, worker, status)
 ABREAST_SERIALIZE(WorkerStatus, process, is_stopped, heartbeats, progress, step_seconds, backlog,
                   phase_info, collectives)
 
-// These three carry what worker/wire.cpp encodes.
+// These three carry what core/job/wire.cpp encodes.
 template <typename Archive, typename Plain, typename Inner>
 void with_inner(Archive& archive, Plain& plain, Inner& inner, Inner (*decode)(std::string_view)) {
   std::string bytes = Archive::is_saving::value ? encode(inner) : "";

@@ -121,7 +121,8 @@ abreast::Trainer::Trainer(int argc, char** argv, const Arguments& options) {
 }
 
 Trained abreast::Trainer::fit(Model& model, const Data& data, const LossFunction& loss,
-                     const std::optional<Data>& validation, const std::vector<abreast::Metric>& metrics) {
+                              const std::optional<Data>& validation,
+                              const std::vector<abreast::Metric>& metrics) {
   begin(Task::train, "fit()");
   const Graph& graph = model.parts().model.architecture.graph;
   const auto is_sequence = [&](ValueId value) { return graph.sequences.values.contains(value); };
@@ -143,7 +144,8 @@ Trained abreast::Trainer::fit(Model& model, const Data& data, const LossFunction
   return read_result(program().conclude(std::move(*weights)), model.parts());
 }
 
-std::vector<std::string> abreast::Trainer::predict(Model& model, const Data& data, const Reader& read) {
+std::vector<std::string> abreast::Trainer::predict(Model& model, const Data& data,
+                                                   const Reader& read) {
   begin(Task::predict, "predict()");
   std::string records;
   Data watched = data;
@@ -198,7 +200,8 @@ struct Loop::Parts {
   }
 };
 
-Loop::Loop(abreast::Trainer& /*trainer*/, Model& model, LossFunction loss, const abreast::Batch& example)
+Loop::Loop(abreast::Trainer& /*trainer*/, Model& model, LossFunction loss,
+           const abreast::Batch& example)
     : parts_(new Parts{model.parts(), measuring(std::move(loss))}) {
   UserLoop::Setup setup{[&](const Job& job, const UserMetric& measure) {
     return make_model_spec(job, model.parts().finished(), {{measure}});

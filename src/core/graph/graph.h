@@ -13,7 +13,7 @@
 
 namespace abreast::engine {
 
-// What a node computes. The graph only carries it; see model/operation.h.
+// What a node computes. The graph only carries it; see runtime/executor/operation.h.
 class Operation;
 
 // Indices into a graph's lists.

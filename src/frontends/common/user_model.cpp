@@ -78,7 +78,6 @@ class SafetensorsSerializer final : public ModelSerializer {
   }
 
   Saved save_for_callbacks(const ModelPart& part, const Optimizer& optimizer,
-
                            int descriptor) const override {
     save_model(part, other_tensors(), model_.metadata, optimizer.spec().user.get(), descriptor);
     return {};

@@ -140,7 +140,7 @@ Settings Compilation::optimizer() const {
 
 void Compilation::amend_optimizer(const std::string& options) {
   Json all = Json::parse(amendments_);
-  all.update(Json::parse(options));
+  all.update(parse_json(options, "what a callback set in the optimizer"));
   amendments_ = all.dump();
 }
 

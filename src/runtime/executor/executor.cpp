@@ -195,23 +195,26 @@ void Executor::start_reducing(int bucket) {
 
 void Executor::reduce() {
   if (!actions_.empty()) throw internal_error("reduce() must wait until forward() gives nothing");
-  reduce_gradients();
+  for (const int bucket : comm_plan_.late_buckets) start_reducing(bucket);
+  start_averaging([&](const Group& replicas) { return share_in(replicas); });
+  finish_reductions();
   for (const ParameterStore::Flat& flat : store_.buckets()) {
     if (step_.loss_scale != 1 && flat.gradients.defined()) flat.gradients.div_(step_.loss_scale);
   }
-  if (plan_.batch_norm == BatchNorm::global) return;
-  for (const ParameterStore::Flat& flat : store_.statistics())
-    average(flat, share_in(flat.devices));
 }
 
 void Executor::reduce_gradients() {
   for (const int bucket : comm_plan_.late_buckets) start_reducing(bucket);
-  for (Work& reduction : std::exchange(reductions_, {})) reduction.wait();
+  finish_reductions();
 }
 
 void Executor::average_statistics(double share) {
-  if (plan_.batch_norm == BatchNorm::global) return;
-  for (const ParameterStore::Flat& flat : store_.statistics()) average(flat, share);
+  start_averaging([&](const Group&) { return share; });
+  finish_reductions();
+}
+
+void Executor::finish_reductions() {
+  for (Work& reduction : std::exchange(reductions_, {})) reduction.wait();
 }
 
 // The fraction of this step's batch that this worker runs in the stage that has these replicas.
@@ -228,9 +231,13 @@ double Executor::share_in(const Group& replicas) {
 
 // Each replica has moved the running statistics by its own samples. Their mean, weighted by the
 // number of those, keeps the replicas the same model.
-void Executor::average(const ParameterStore::Flat& statistics, double share) {
-  if (!statistics.values.defined() || statistics.devices.size() == 1) return;
-  groups_.at(statistics.devices)->all_reduce(statistics.values.mul_(share)).wait();
+void Executor::start_averaging(const std::function<double(const Group&)>& share) {
+  if (plan_.batch_norm == BatchNorm::global) return;
+  for (const ParameterStore::Flat& flat : store_.statistics()) {
+    if (!flat.values.defined() || flat.devices.size() == 1) continue;
+    flat.values.mul_(share(flat.devices));
+    reductions_.push_back(groups_.at(flat.devices)->all_reduce(flat.values));
+  }
 }
 
 void Executor::gather_shards() {

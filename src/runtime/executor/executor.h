@@ -77,7 +77,8 @@ class Executor {
   void run_backward(const Action& action, ValueMap gradients);
   void start_reducing(int bucket);
   double share_in(const Group& replicas);
-  void average(const ParameterStore::Flat& statistics, double share);
+  void start_averaging(const std::function<double(const Group&)>& share);
+  void finish_reductions();
 
   const Graph& graph_;
   const Plan& plan_;

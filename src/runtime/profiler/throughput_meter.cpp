@@ -36,9 +36,9 @@ bool ThroughputMeter::is_progress_due() {
 }
 
 void ThroughputMeter::report(Progress progress) const {
-  ProgressUpdate advanced{worker_.step, rate()};
-  advanced.progress = std::move(progress);
-  worker_.announce(advanced);
+  ProgressUpdate progress_update{worker_.step, rate()};
+  progress_update.progress = std::move(progress);
+  worker_.announce(progress_update);
 }
 
 }  // namespace abreast::engine

@@ -68,7 +68,8 @@ std::optional<Descriptor> run_job(Job job, Worker& worker, const FrontEnd& front
   if (job.trains()) check_fit(trainer, data);
 
   add_data_to_report(trainer.plan(Trainer::Parallelism::any), trainer, data);
-  if (!trainer.start(headline_details(trainer, data))) return Descriptor();
+  if (!trainer.announce(headline_details(trainer, data))) return Descriptor();
+  trainer.start();
   if (job.task == Task::train) {
     if (!fit(trainer, data)) return std::nullopt;
     Descriptor weights = trainer.save_result();

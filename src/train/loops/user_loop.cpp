@@ -38,6 +38,7 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
       worker_(program.worker()),
       job_(program.job()),
       loss_(std::move(setup.loss)) {
+  if (!job_.trains()) throw bad_input("a loop does not go with this command's kind of work");
   program.begin_training();
   refuse_unused_options(job_, /*runs_model_itself=*/!loss_);
   job_.settle_batch_size(setup.batch_size);
@@ -50,13 +51,13 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
 
   trainer_.emplace(job_, worker_, std::move(spec), setup.example_labels);
   trainer_->plan(loss_ ? Trainer::Parallelism::any : Trainer::Parallelism::data_only);
-  if (!trainer_->start()) program.leave();
+  if (!trainer_->announce()) program.leave();
   program.follow_leader();
+  trainer_->start();
   trainer_->on_checkpoint([before_saving = std::move(setup.before_saving)] {
     if (before_saving) before_saving();
     return ByteTensors();
   });
-  has_stepped_ = trainer_->metrics().totals()[1] > 0;
   program.return_to_program();
 }
 
@@ -86,7 +87,6 @@ void UserLoop::begin_step(double fingerprint, bool may_save) {
   if (is_replica_check_due(worker_.step)) trainer_->check_replicas();
   if (may_save && !trainer_->serve_requests()) program_.leave();
   trainer_->begin_step();
-  has_stepped_ = true;
 }
 
 void UserLoop::end_step(int64_t size) {
@@ -139,7 +139,7 @@ void UserLoop::begin_epoch(int64_t epoch, int64_t steps_taken, int64_t steps) {
 }
 
 void UserLoop::end_epoch() {
-  if (!std::exchange(has_stepped_, false)) return;
+  if (!trainer_->has_metrics()) return;
   trainer_->pause();
   trainer_->meter().end_timeline();
   program_.desync_check(SyncPoint::end_epoch);

@@ -60,7 +60,6 @@ class UserLoop {
   Loss loss_;
   std::optional<Trainer> trainer_;
   int64_t epoch_ = 1;
-  bool has_stepped_ = false;  // in this epoch
 };
 
 // After a backward pass, this finds the parameters that this worker holds and that no worker has

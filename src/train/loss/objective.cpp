@@ -32,9 +32,9 @@ Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
   add_metrics();
 }
 
-Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> own,
-                     Tensors example_labels)
-    : own_(std::move(own)),
+Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
+                     std::vector<UserMetric> user_metrics, Tensors example_labels)
+    : user_metrics_(std::move(user_metrics)),
       example_labels_(std::move(example_labels)),
       is_penalized_(std::ranges::any_of(graph.parameters, is_regularized)) {
   for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
@@ -54,7 +54,7 @@ void Objective::add_metrics() {
   };
   std::vector<std::pair<double, std::function<double(Sums)>>> terms;
   metrics_.push_back({"loss"});
-  for (const UserMetric& own : own_) {
+  for (const UserMetric& own : user_metrics_) {
     if (terms.empty()) {
       terms.emplace_back(1, take(2, mean));
     } else {
@@ -163,13 +163,13 @@ Tensors Objective::score_user(const Step& step, const Tensors& outputs, const Te
     for (const at::Tensor& output : outputs) {
       leaves.push_back(output.detach().requires_grad_(step.training && output.is_floating_point()));
     }
-    const at::Tensor total = measure(own_.front(), leaves);
+    const at::Tensor total = measure(user_metrics_.front(), leaves);
     if (step.training && !total.requires_grad()) {
       throw Error(Failure::user, "the loss does not depend on the model's outputs");
     }
     if (step.training) gradients = gradients_of(total.div(step.batch_size), leaves);
   }
-  for (const UserMetric& own : std::span(own_).subspan(1)) measure(own, outputs);
+  for (const UserMetric& own : std::span(user_metrics_).subspan(1)) measure(own, outputs);
   return gradients;
 }
 

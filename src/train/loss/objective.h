@@ -39,10 +39,10 @@ class Objective {
             const std::vector<ValueId>& penalties);
 
   // The first score is the loss. The heads have only metrics, and go with the first outputs.
-  Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> own,
+  Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> user_metrics,
             Tensors example_labels);
 
-  bool has_user_loss() const { return !own_.empty(); }
+  bool has_user_loss() const { return !user_metrics_.empty(); }
   // A sample or more of each, on the host.
   const Tensors& example_labels() const { return example_labels_; }
   // What a user's loss is divided by is known only once all its parts have gone backward. This is
@@ -83,7 +83,7 @@ class Objective {
   void find_mask_makers(const Graph& graph);
 
   std::vector<Head> heads_;
-  std::vector<UserMetric> own_;
+  std::vector<UserMetric> user_metrics_;
   Tensors example_labels_;
   size_t penalties_ = 0;
   bool is_penalized_ = false;  // then the penalties and the samples are two sums, after the heads'

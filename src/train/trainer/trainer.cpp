@@ -23,6 +23,7 @@ Trainer::Trainer(const Job& job, Worker& worker, ModelSpec spec, Tensors example
   }
   if (job.model.shows_gradient_norm) objective_->show_gradient_norm();
   metrics_ = MetricAccumulator(*objective_, job.attempt.position.epoch_totals);
+  has_metrics_ = metrics_.totals()[1] > 0;  // the count of the loss
 }
 
 PlanReport& Trainer::plan(Parallelism parallelism) {
@@ -30,7 +31,7 @@ PlanReport& Trainer::plan(Parallelism parallelism) {
   return plan_.emplace(make(job_, spec_, objective(), worker_)).report;
 }
 
-bool Trainer::start(const std::string& details) {
+bool Trainer::announce(const std::string& details) {
   std::vector<std::string>& summary = plan_->report.summary;
   summary.insert(summary.begin(), spec_.notes.begin(), spec_.notes.end());
   summary.insert(summary.begin(), job_.files.notes.begin(), job_.files.notes.end());
@@ -38,8 +39,10 @@ bool Trainer::start(const std::string& details) {
   summary.insert(summary.begin(), fmt::format("{}: {}{}", spec_.name, weights, details));
   for (const std::string& warning : spec_.warnings)
     plan_->report.events.push_back({"warning", "", 0, warning});
-  if (!announce_plan(job_, *plan_, worker_)) return false;
+  return announce_plan(job_, *plan_, worker_);
+}
 
+void Trainer::start() {
   model_.emplace(plan_->graph, plan_->stored.plan, worker_, job_.trains());
   runner_.emplace(*model_);
   if (!job_.resumes()) spec_.serializer->load_weights(*model_);
@@ -54,7 +57,6 @@ bool Trainer::start(const std::string& details) {
   rebalancing_.emplace(worker_, model_->plan(), plan_->stored.devices);
   worker_.send(model_->usage());
   restart_clock();
-  return true;
 }
 
 void Trainer::resume() {
@@ -94,6 +96,7 @@ void Trainer::record_epoch(int64_t number, const Scores& scores) {
 
 void Trainer::reset_metrics() {
   metrics_ = MetricAccumulator(*objective_);
+  has_metrics_ = false;
   epoch_seconds_ = 0;
 }
 
@@ -115,6 +118,7 @@ at::Tensor Trainer::train_step(BatchShape shape, const FetchSlice& fetch) {
 
 void Trainer::add_metrics(const at::Tensor& sums) {
   metrics_.add(worker_.step, sums);
+  has_metrics_ = true;
   check_loss();
 }
 

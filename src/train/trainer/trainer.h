@@ -17,7 +17,8 @@ namespace abreast::engine {
 // the result. The loops in train/loops only decide when each of these happens:
 //
 //   trainer.plan(parallelism);
-//   if (!trainer.start()) return;
+//   if (!trainer.announce()) return;
+//   trainer.start();
 //   for (each epoch) {
 //     trainer.begin_epoch(title, steps);
 //     for (each batch) {
@@ -42,11 +43,13 @@ class Trainer {
 
   // A program that runs the model itself can only have replicas.
   enum class Parallelism { any, data_only };
-  // The caller may add to the report until it calls start().
+  // The caller may add to the report until it calls announce().
   PlanReport& plan(Parallelism parallelism);
-  // Announces the plan under a headline that ends in `details`. Then it loads the first weights, or
-  // resumes from the job's checkpoint. Returns false if this worker has no part in the plan.
-  bool start(const std::string& details = "");
+  // Announces the plan under a headline that ends in `details`. Returns false if this worker has
+  // no part in the plan.
+  bool announce(const std::string& details = "");
+  // Loads the first weights, or resumes from the job's checkpoint.
+  void start();
 
   // `steps` are the epoch's place in the run, and are empty if its length is not known.
   void begin_epoch(std::string title, Range steps);
@@ -54,6 +57,8 @@ class Trainer {
   void restart_clock();
   void record_epoch(int64_t number, const Scores& scores);
   void reset_metrics();
+  // Whether any loss has been added since then.
+  bool has_metrics() const { return has_metrics_; }
 
   void begin_step();
   // Both add the batch's sums to the epoch's metrics. The first computes and returns them.
@@ -123,6 +128,7 @@ class Trainer {
   MonitorState monitor_;
 
   MetricAccumulator metrics_;
+  bool has_metrics_ = false;
   ThroughputMeter meter_;
   std::string epoch_title_ = "epoch 1";
   Range epoch_steps_;
