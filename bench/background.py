@@ -2,13 +2,14 @@
 
 import os
 import re
-import signal
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from bench.processes import LIMIT_SECONDS, Job
 
 
 def wait_for(condition: Callable[[], object], seconds: float = 120, pause: float = 0.005) -> None:
@@ -41,19 +42,21 @@ def processor_seconds(pid: int, thread: int | None = None) -> float:
 
 
 class Background:
-    """It has a process group of its own, which stands for all that it starts."""
+    """A Job whose standard error is read line by line while it runs."""
 
     def __init__(
-        self, command: Sequence[object], variables: Mapping[str, str] | None = None
+        self,
+        command: Sequence[object],
+        variables: Mapping[str, str] | None = None,
+        seconds: float = LIMIT_SECONDS,
     ) -> None:
-        self.process = subprocess.Popen(
-            [str(word) for word in command],
+        self.process = Job(
+            command,
+            seconds,
             env={**os.environ, **(variables or {})},
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            process_group=0,
         )
         self.pid = self.process.pid
         self.lines: list[tuple[float, str]] = []  # of standard error, with the time of each
@@ -89,31 +92,23 @@ class Background:
             return [pid for pid in map(int, listed.split()) if is_alive(pid)]
         return []
 
-    def group(self) -> list[int]:
-        members = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with suppress(ProcessLookupError):
-                if os.getpgid(int(entry.name)) == self.pid and is_alive(int(entry.name)):
-                    members.append(int(entry.name))
-        return members
+    def signal_worker(self, pid: int, number: int) -> None:
+        self.process.signal_member(pid, number)
 
     def signal_all(self, number: int) -> None:
-        os.killpg(self.pid, number)
+        self.process.signal_all(number)
 
     def finish(self, status: int = 0, seconds: float = 120) -> str:
         """Returns its standard output. It must leave no process behind."""
         wait_for(lambda: self.process.poll() is not None, seconds)
-        wait_for(lambda: not self.group(), 10)
+        wait_for(lambda: not self.process.members(), 10)
         self.reader.join()
         if self.process.returncode != status:
             raise RuntimeError(f"status {self.process.returncode}, not {status}:\n{self.stderr}")
-        return self.process.stdout.read() if self.process.stdout else ""
+        return str(self.process.stdout.read()) if self.process.stdout else ""
 
     def close(self) -> None:
-        if self.group():
-            with suppress(ProcessLookupError):
-                self.signal_all(signal.SIGKILL)
-        self.process.wait()
+        self.process.close()
         self.reader.join(10)
         for pipe in (self.process.stdout, self.process.stderr):
             if pipe:

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from bench import processes
 from bench.modules import made_up
 from bench.runner import Bench
 from bench.workloads import resnet_file
@@ -85,7 +85,7 @@ def checksum_seconds(name: str, batch: int, devices: str) -> tuple[float, float]
 
 def in_new_process(call: str) -> list[float]:
     code = f"from bench.checks import *; print(*{call})"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    done = processes.run([sys.executable, "-c", code], text=True, check=True)
     return list(map(float, done.stdout.splitlines()[0].split()))
 
 

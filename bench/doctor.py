@@ -1,9 +1,9 @@
 """How fast, and in how little memory, the doctor reads a long log."""
 
-import subprocess
 import time
 from pathlib import Path
 
+from bench import processes
 from bench.runner import BUILD, Bench
 
 CHATTER = (
@@ -27,7 +27,7 @@ def long_logs(bench: Bench) -> None:
     start = time.perf_counter()
     # A child of this process would count our memory too, from before its exec.
     command = ["time", "--quiet", "-f", "%M", "-o", peak, BUILD / "bin" / "abreast", "doctor", log]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    result = processes.run(command, text=True)
     if "duplicate-gpu" not in result.stdout:
         raise RuntimeError(f"the doctor missed the log's last line: {result}")
     bench.at_most("Doctor: seconds for a log of 1 GB", time.perf_counter() - start, 20)

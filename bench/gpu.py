@@ -1,12 +1,11 @@
 """The speed table on this machine's cards: beside eager PyTorch on one, and DDP on several."""
 
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from bench import workloads
+from bench import processes, workloads
 from bench.runner import Bench, Command, Result, free_port, run_together
 from bench.speed import TARGETS
 
@@ -18,7 +17,8 @@ def card_names() -> list[str]:
     program = (
         "import torch.cuda as c\nfor i in range(c.device_count()): print(c.get_device_name(i))"
     )
-    return subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    printed: str = processes.run([sys.executable, "-c", program], text=True, check=True).stdout
+    return printed.splitlines()
 
 
 def peer_rates(arguments: Command, cards: int) -> list[float]:

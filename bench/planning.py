@@ -3,7 +3,6 @@
 import json
 import os
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from functools import partial
 
 import numpy as np
 
+from bench import processes
+from bench.processes import Job
 from bench.replicas import rice_data, rice_job
 from bench.runner import BUILD, KEEP_MEMORY, MIB, Bench, Command, Report, Result, fastest
 
@@ -70,12 +71,9 @@ class Foresight:
 @contextmanager
 def busy_process(core: int, after_seconds: float) -> Iterator[None]:
     program = f"import time\ntime.sleep({after_seconds})\nwhile time.process_time() < 600: pass"
-    with subprocess.Popen([sys.executable, "-c", program]) as process:
+    with Job([sys.executable, "-c", program]) as process:
         os.sched_setaffinity(process.pid, [core])
-        try:
-            yield
-        finally:
-            process.kill()
+        yield
 
 
 def mixed_speeds(bench: Bench) -> None:
@@ -172,6 +170,6 @@ def never_slower(bench: Bench) -> None:
 
 
 def planner(bench: Bench) -> None:
-    printed = subprocess.check_output([BUILD / "tests" / "time-planner"], text=True)
+    printed = processes.run([BUILD / "tests" / "time-planner"], text=True, check=True).stdout
     slowest = max(map(float, printed.split()))
     bench.at_most("Seconds to plan 1,000 nodes on 1,024 devices", slowest, 2)

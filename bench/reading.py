@@ -1,7 +1,6 @@
 """How fast a table is read."""
 
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import processes
 from bench.runner import BUILD, Bench
 
 
@@ -24,7 +24,7 @@ def in_abreast(bench: Bench, file: Path) -> None:
     """It reads the file, and is refused for another before any worker starts."""
     command = ["taskset", "-c", bench.cores[0], BUILD / "bin" / "abreast", "plan", bench.rice_model]
     command += ["--data", file, "--label", 1, "--val-data", bench.scratch / "absent.csv"]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    result = processes.run(command, text=True)
     if "absent.csv" not in result.stderr:
         raise RuntimeError(result.stderr)
 

@@ -1,7 +1,6 @@
 """How soon a fault is named and mended, what watching costs, and whether it cries wolf."""
 
 import json
-import os
 import signal
 import statistics
 import time
@@ -23,7 +22,7 @@ def time_signal(bench: Bench, job: list[object], number: int) -> tuple[float, fl
         running.await_line("^epoch 40/")
         victim = running.workers()[1]
         sent = time.monotonic()
-        os.kill(victim, number)
+        running.signal_worker(victim, number)
         named = running.await_line(rf"^warning: .*\(process {victim}\)")
         running.await_line("from the checkpoint")
         return named - sent, running.await_line("^epoch") - named
@@ -84,14 +83,14 @@ def watching(bench: Bench) -> None:
             bench.abreast(small).samples_per_second for _ in range(bench.runs)
         )
 
-    # A step of two samples writes as much to the journal as any, and cannot take less than that.
-    journal = step_seconds() * report["samples_per_second"] / 10_000
+    # A step of two samples writes as much to the heartbeat as any, and cannot take less than that.
+    heartbeat = step_seconds() * report["samples_per_second"] / 10_000
     pause = step_seconds("--checkpoint-every", "1step")
     print(
-        f"\nWatching: {threads:.3%} in other threads, at most {journal:.3%} in the journal, "
+        f"\nWatching: {threads:.3%} in other threads, at most {heartbeat:.3%} in the heartbeat, "
         f"and at most {pause * 1000:.1f} ms a minute in checkpoints"
     )
-    cost = threads + journal + pause / 60
+    cost = threads + heartbeat + pause / 60
     bench.at_most("Watchdog and default checkpoints: per cent of throughput", 100 * cost, 1)
     bench.at_most("Seconds in the link test", report["link_test_seconds"], 0.5)
 

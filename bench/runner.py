@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from bench.processes import Job
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("ABREAST_BUILD", ROOT / "build"))
 MIB = 2**20
@@ -78,8 +80,9 @@ def run_together(
     with ExitStack() as stack:
         processes = []
         for command in commands:
-            process = subprocess.Popen(
-                [str(word) for word in command],
+            process = Job(
+                command,
+                timeout * len(commands),
                 env={**os.environ, **environment},
                 cwd=ROOT,
                 stdout=subprocess.PIPE,
@@ -87,7 +90,6 @@ def run_together(
                 text=True,
             )
             stack.enter_context(process)
-            stack.callback(process.kill)
             processes.append(process)
         outputs = [process.communicate(timeout=timeout) for process in processes]
     for process, (_, errors) in zip(processes, outputs, strict=True):

@@ -1,7 +1,6 @@
 """Two long runs, killed and frozen at random, must end as two undisturbed ones do."""
 
 import json
-import os
 import random
 import signal
 import time
@@ -16,11 +15,11 @@ FAULTS = 200
 STEPS_AN_EPOCH = 64
 
 
-def disturb(running: Background, dice: random.Random, start_seconds: float) -> int:
+def disturb(running: Background, rng: random.Random, start_seconds: float) -> int:
     """Returns the number of faults. Each comes at any time from a start to some steps after it."""
 
     def dawdle() -> None:
-        time.sleep(dice.uniform(0.5 * dice.randrange(3), 1.4) * start_seconds)
+        time.sleep(rng.uniform(0.5 * rng.randrange(3), 1.4) * start_seconds)
 
     workers: list[int] = []
 
@@ -29,12 +28,12 @@ def disturb(running: Background, dice: random.Random, start_seconds: float) -> i
         return len(found) == 2 and not set(found) & set(workers)
 
     # At a third fault the device would be dropped, and the plan would no longer be the same.
-    victims = dice.sample([0, 0, 1, 1], 4)
+    victims = rng.sample([0, 0, 1, 1], 4)
     for victim in victims:
         wait_for(has_new_workers, 60)
         workers = running.workers()
         dawdle()
-        os.kill(workers[victim], dice.choice([signal.SIGKILL, signal.SIGSTOP]))
+        running.signal_worker(workers[victim], rng.choice([signal.SIGKILL, signal.SIGSTOP]))
     wait_for(has_new_workers, 60)
     dawdle()
     running.process.kill()
@@ -48,7 +47,7 @@ def outcome(bench: Bench, job: list[object], out: Path) -> tuple[bytes, bytes]:
     return state.read_bytes(), (out / "history.csv").read_bytes()
 
 
-def soak_plan(bench: Bench, job: list[object], faults: int, dice: random.Random) -> bool:
+def soak_plan(bench: Bench, job: list[object], faults: int, rng: random.Random) -> bool:
     began = time.monotonic()
     bench.train([*job, "--steps", 1])
     start_seconds = time.monotonic() - began
@@ -60,7 +59,7 @@ def soak_plan(bench: Bench, job: list[object], faults: int, dice: random.Random)
         with closing(
             Background(bench.command([*job, *options, "--epochs", 10**6], out))
         ) as running:
-            faults -= disturb(running, dice, start_seconds)
+            faults -= disturb(running, rng, start_seconds)
     steps = json.loads((out / "report.json").read_text())["steps"]
     print(f"  {steps:,} steps were taken between the faults", flush=True)
     whole = [*job, "--epochs", steps // STEPS_AN_EPOCH + 1]
@@ -76,6 +75,6 @@ def soak(bench: Bench) -> None:
     stages = ["--place", f"*={second}", "--place", f"gru,gru_1={first}", "--micro-batches", 2]
     plans: list[list[object]] = [["--shares", "3,2"], stages]
     print("\nSoak")
-    dice = random.Random(0)
-    wrong = sum(not soak_plan(bench, job + plan, FAULTS // len(plans), dice) for plan in plans)
+    rng = random.Random(0)
+    wrong = sum(not soak_plan(bench, job + plan, FAULTS // len(plans), rng) for plan in plans)
     bench.at_most(f"Soak of {FAULTS} kills and freezes: runs that differ in any bit", wrong, 0)

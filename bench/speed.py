@@ -2,13 +2,12 @@
 
 import json
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
-from bench import workloads
+from bench import processes, workloads
 from bench.replicas import rice_data, rice_job
 from bench.runner import (
     BUILD,
@@ -109,7 +108,7 @@ def start_up(bench: Bench) -> None:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         script = ["-m", "bench.peers.first_step"]
-        printed = subprocess.check_output([*launcher, *place, *script], stderr=subprocess.DEVNULL)
+        printed = processes.run([*launcher, *place, *script], check=True).stdout
         return float(printed) - start
 
     rounds = [(60 / ours(), 60 / theirs()) for _ in range(bench.runs)]

@@ -132,7 +132,8 @@ def run(machine: Machine, command: Sequence[str]) -> dict[str, int]:
         emulator = Emulator(Path(folder), machine)
         # Nothing that it learns of these cards' links may be taken for the real ones'.
         variables = os.environ | emulator.variables | {"XDG_STATE_HOME": folder}
-        status = subprocess.run(command, env=variables, check=False).returncode
+        dying_with_us = ["setpriv", "--pdeathsig", "KILL", "--", *command]
+        status = subprocess.run(dying_with_us, env=variables, check=False).returncode
         if violations := emulator.violations():
             sys.exit("\n".join(f"error: {violation}" for violation in violations))
         if status != 0:

@@ -2,19 +2,17 @@
 
 import json
 import os
-import subprocess
 
+from bench import processes
 from harness import BUILD
 
 
 def consult(*arguments, text=None, variables=None, program=BUILD / "bin" / "abreast"):
     given = text.encode() if isinstance(text, str) else text
-    return subprocess.run(
+    return processes.run(
         [program, "doctor", *map(str, arguments), *([] if text is None else ["-"])],
         input=given,
-        capture_output=True,
         timeout=120,
-        check=False,
         env=os.environ | (variables or {}),
     )
 

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import os
-import subprocess
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 
 import emulator
+from bench import processes
 from bench.background import Background
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -194,14 +194,11 @@ class Abreast:
         words = self.command(name, model, **options)
         inputs = [Path(word) for word in words[2:] if Path(word).is_file()]
         before = [hashlib.sha256(file.read_bytes()).digest() for file in inputs]
-        result = subprocess.run(
+        result = processes.run(
             words,
-            capture_output=True,
             text=True,
             timeout=300,
-            check=False,
             env=os.environ | self.variables,
-            start_new_session=True,
         )
         assert result.returncode == status, result.stderr
         assert [hashlib.sha256(file.read_bytes()).digest() for file in inputs] == before

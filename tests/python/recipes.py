@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from bench import processes
 from harness import BUILD, ROOT, assert_all_close, random
 
 
@@ -32,12 +32,10 @@ class Recipe:
 
     def run(self, *given, status=0, **options):
         words = self.command(*given, **options)
-        result = subprocess.run(
+        result = processes.run(
             words,
-            capture_output=True,
             text=True,
             timeout=900,
-            check=False,
             env=os.environ | self.abreast.variables,
         )
         assert result.returncode == status, result.stderr

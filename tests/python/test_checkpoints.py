@@ -3,12 +3,12 @@
 import json
 import shutil
 import signal
-import subprocess
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from bench import processes
 from harness import CORES, ROOT, Abreast, Run, architecture, assert_all_close, random
 from jobs import BASE, MODEL, PIPELINE, REPLICAS, X, Y, assert_identical, kinds
 
@@ -143,11 +143,9 @@ def test_a_full_disk_is_reported_and_harms_no_checkpoint(abreast, finished, own_
         head -c 2M /dev/zero > {disk}/filler 2> /dev/null
         "$@"; status=$?
         cp -r {disk}/run {first.out}-after && exit $status"""
-    full = subprocess.run(
+    full = processes.run(
         [*own_mounts, "sh", "-c", script, "sh", *command],
-        capture_output=True,
         text=True,
-        check=False,
     )
     assert full.returncode == 2, full.stderr
     assert full.stderr.count("No space left on device; that of step 14 stands") == 3

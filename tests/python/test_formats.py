@@ -1,13 +1,13 @@
 """Files from Keras 2 and legacy files from Keras 3; and saving for tf-keras."""
 
 import os
-import subprocess
 
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
+from bench import processes
 from harness import BUILD, ROOT, assert_close, classes, random
 from judge import assert_same_training, assert_same_weights, randomize, sequential
 
@@ -94,5 +94,5 @@ def test_tf_keras_loads_it_and_predicts_the_same(abreast, source):
         x, y = ([saved[f"{key}{i}"] for i in range(2)] for key in "xy")
     file = abreast.train(model, x, y, save_format="h5").out / "model.h5"
     python, out = BUILD / "tensorflow" / "bin" / "python", abreast.path(".npz")
-    subprocess.run([python, "-c", IN_TF_KERAS, file, out, *map(abreast.as_argument, x)], check=True)
+    processes.run([python, "-c", IN_TF_KERAS, file, out, *map(abreast.as_argument, x)], check=True)
     assert_each_close(predict(abreast, file, x), np.load(out).values())

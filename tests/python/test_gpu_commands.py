@@ -84,7 +84,7 @@ def test_a_worker_that_is_killed_costs_a_restart(gpus, on_cpu):
     options = BASE | {"epochs": 12, "checkpoint_every": "5steps"}
     job = gpus.start(MODEL, X, Y, workers=2, **options)
     job.await_line("epoch 2/")
-    os.kill(job.workers()[1], signal.SIGKILL)
+    job.signal_worker(job.workers()[1], signal.SIGKILL)
     job.finish()
     run = Run(job.out, "", "")
     assert kinds(run, "restarted")[0]["step"] > 0

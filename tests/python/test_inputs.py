@@ -5,13 +5,13 @@ import io
 import json
 import shutil
 import struct
-import subprocess
 import zipfile
 
 import h5py
 import numpy as np
 import pytest
 
+from bench import processes
 from harness import Abreast, architecture, classes, random
 
 CLASSIFIER = architecture(
@@ -275,6 +275,9 @@ def test_unpacking_gzip_stops_at_a_bound(abreast, start, filler, message):
     given = {"data" if is_text else "x": file, "out": abreast.path(".npy")}
     limit = ["prlimit", f"--fsize={3 << 29 if is_text else 1 << 20}"]
     command = abreast.command("predict", architecture((2,), ("Identity", {})), **given)
-    result = subprocess.run([*limit, *command], capture_output=True, text=True, check=False)
+    result = processes.run(
+        [*limit, *command],
+        text=True,
+    )
     assert result.returncode == 2
     assert message in result.stderr

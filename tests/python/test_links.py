@@ -2,10 +2,10 @@
 
 import re
 import signal
-import subprocess
 
 import pytest
 
+from bench import processes
 from bench.background import wait_for
 from harness import Abreast, assert_all_close
 from jobs import MODEL, X, Y, kinds
@@ -80,5 +80,5 @@ def test_nowhere_to_remember_is_a_warning(abreast):
 def test_a_tiny_dev_shm_does_not_stop_a_job(abreast, own_mounts):
     script = 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"'
     command = abreast.command("train", MODEL, x=X, y=Y, workers=2, out=(out := abreast.path()))
-    subprocess.run([*own_mounts, "sh", "-c", script, "sh", *command], check=True, timeout=120)
+    processes.run([*own_mounts, "sh", "-c", script, "sh", *command], check=True, timeout=120)
     assert '"transport": "shm"' in (out / "report.json").read_text()

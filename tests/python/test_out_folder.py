@@ -3,11 +3,11 @@
 import json
 import shutil
 import signal
-import subprocess
 
 import numpy as np
 import pytest
 
+from bench import processes
 from harness import CORES, ROOT, architecture
 
 MODEL = architecture(
@@ -78,9 +78,7 @@ def test_plan_and_report_spare_a_users_files(abreast, options):
     abreast.train(MODEL, None, None, **options)
     put(out / "report.html"), put(out / "progress.json")
     before = contents(out)
-    shown = subprocess.run(
-        [abreast.program, "report", out], capture_output=True, text=True, check=True
-    )
+    shown = processes.run([abreast.program, "report", out], text=True, check=True)
     assert "status: finished" in shown.stdout
     assert "report.html is not from" in shown.stderr
     assert contents(out) == before
@@ -139,7 +137,7 @@ def test_a_history_longer_than_any_users_json_goes_on_and_is_reported(abreast):
     assert len(abreast.train(model, x, y, epochs=201, out=out).report["history"]) == 201
     for name in ("report.json", "progress.json"):
         (out / "report.json").rename(out / name)
-        shown = subprocess.run([abreast.program, "report", out], capture_output=True, check=True)
+        shown = processes.run([abreast.program, "report", out], check=True)
         assert b"epoch 201" in shown.stdout
 
 

@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import sysconfig
 
 import numpy as np
 import pytest
 
+from bench import processes
 from harness import BUILD, CORES, ROOT, architecture, random
 from modules import on
 
@@ -18,8 +18,11 @@ DEVICES = ",".join(on(2)["devices"])
 
 def run(*words, cwd=None, status=0):
     variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(
-        list(map(str, words)), cwd=cwd, env=variables, capture_output=True, text=True, check=False
+    result = processes.run(
+        words,
+        cwd=cwd,
+        env=variables,
+        text=True,
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr

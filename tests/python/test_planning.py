@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
+from bench.processes import Job
 from harness import CORES, ROOT, architecture, assert_all_close, assert_close, classes, random
 from judge import assert_same_weights, randomize, sequential
 
@@ -209,22 +211,17 @@ def test_shares_follow_a_device_that_slows_down(abreast):
     command = abreast.command("train", RICE, workers=2, out=abreast.path(), place=place, **options)
     hog = [sys.executable, "-c", "import time\nwhile time.process_time() < 20: pass"]
     hogs = []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
-        try:
-            assert any(line.startswith("epoch 2/") for line in job.stderr)
-            for _ in range(6):
-                hogs.append(subprocess.Popen(hog))
-                os.sched_setaffinity(hogs[-1].pid, [CORES[0]])
-            for line in job.stderr:
-                assert all(process.poll() is None for process in hogs)
-                words = line.replace(",", "").split()
-                if "the shares are now" in line and int(words[5]) < 700:
-                    break
-            assert int(words[5]) + int(words[9]) == 2048
-        finally:
-            for process in [job, *hogs]:
-                process.kill()
-                process.wait()
+    with Job(command, stderr=subprocess.PIPE, text=True) as job, ExitStack() as stack:
+        assert any(line.startswith("epoch 2/") for line in job.stderr)
+        for _ in range(6):
+            hogs.append(stack.enter_context(Job(hog)))
+            os.sched_setaffinity(hogs[-1].pid, [CORES[0]])
+        for line in job.stderr:
+            assert all(process.poll() is None for process in hogs)
+            words = line.replace(",", "").split()
+            if "the shares are now" in line and int(words[5]) < 700:
+                break
+        assert int(words[5]) + int(words[9]) == 2048
 
 
 def test_measuring_leaves_the_run_untouched_and_its_plan_replays_bit_for_bit(anywhere):

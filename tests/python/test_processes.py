@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from bench.background import is_alive, wait_for
+from bench.processes import Job
 from harness import CORES, Run, architecture, assert_all_close, random
 
 MODEL = architecture(
@@ -20,7 +21,7 @@ MODEL = architecture(
 X, Y = random(400, 4, 3), random(400)
 
 
-class Job:
+class Training:
     def __init__(self, process, out):
         self.process = process
         self.out = out
@@ -41,13 +42,11 @@ def training(abreast, **options):
     shared_files = set(Path("/dev/shm").iterdir())
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = abreast.command("train", MODEL, **options)
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
-        try:
-            job = Job(process, options["out"])
-            yield job
-        finally:
-            process.kill()
-    wait_for(lambda: not any(map(is_alive, job.workers)))
+    with Job(command, **pipes) as process:
+        job = Training(process, options["out"])
+        yield job
+        process.kill()
+        wait_for(lambda: not any(map(is_alive, job.workers)))
     assert set(Path("/dev/shm").iterdir()) <= shared_files
     assert not list(options["out"].glob(".*"))
 
@@ -65,7 +64,7 @@ def test_each_worker_is_pinned_and_maps_the_one_copy_of_the_data(abreast):
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
 def test_a_workers_death_ends_the_job_with_one_message(abreast, transport):
     with training(abreast, transport=transport, workers=3, max_restarts=0) as job:
-        os.kill(job.workers[1], signal.SIGKILL)
+        job.process.signal_member(job.workers[1], signal.SIGKILL)
         run = job.finish(4)
         assert not any(map(is_alive, job.workers))
     (error,) = re.findall("^error: .*", run.stderr, re.M)
@@ -77,7 +76,7 @@ def test_a_workers_death_ends_the_job_with_one_message(abreast, transport):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_leaves_nothing_behind(abreast, number):
     with training(abreast) as job:
-        os.killpg(job.process.pid, number)  # as a terminal sends it
+        job.process.signal_all(number)  # as a terminal sends it
         run = job.finish(128 + number)
         assert not any(map(is_alive, job.workers))
     assert "error" not in run.stderr
@@ -87,7 +86,9 @@ def test_ctrl_c_leaves_nothing_behind(abreast, number):
 
 def test_workers_die_with_their_supervisor(abreast):
     with training(abreast) as job:
-        os.kill(job.workers[0], signal.SIGSTOP)  # so that the other is left waiting
+        job.process.signal_member(
+            job.workers[0], signal.SIGSTOP
+        )  # so that the other is left waiting
         job.process.kill()
         wait_for(lambda: not any(map(is_alive, job.workers)))
 
@@ -154,11 +155,11 @@ def test_draws_a_bar_on_a_terminal(abreast):
     ours, theirs = pty.openpty()
     command = abreast.command("train", MODEL, x=X, y=Y, out=abreast.path())
     screen = b""
-    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    with Job(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(theirs)
         with suppress(OSError):  # how a terminal says that its other end has closed
             while True:
                 screen += os.read(ours, 4096)
+        assert process.wait(60) == 0
     os.close(ours)
-    assert process.returncode == 0
     assert re.search(rb"epoch 1/1 \[={20}\] 13/13 [^\n]*\r\x1b\[K", screen)

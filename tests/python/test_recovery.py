@@ -1,6 +1,5 @@
 """Workers that die, freeze or get stuck, and the runs that go on regardless."""
 
-import os
 import re
 import signal
 import time
@@ -151,7 +150,7 @@ def test_a_worker_that_will_not_die_is_left_behind(abreast):
     job.await_line("^epoch")
     victim = job.workers()[1]
     (abreast.folder / str(victim)).touch()
-    os.kill(victim, signal.SIGSTOP)
+    job.signal_worker(victim, signal.SIGSTOP)
     job.await_line(f"^warning: {SECOND}: the device is lost: its worker will not die")
     job.await_line("^epoch")
     left_behind, _ = job.workers()
@@ -192,7 +191,7 @@ def test_a_second_ctrl_c_exits_at_once(abreast):
     job = abreast.start(MODEL, X, Y, timeout=1000, **ENDLESS)
     job.await_line("^epoch")
     workers = job.workers()
-    os.kill(workers[0], signal.SIGSTOP)  # so that the step cannot finish
+    job.signal_worker(workers[0], signal.SIGSTOP)  # so that the step cannot finish
     job.signal_all(signal.SIGINT)
     job.await_line("finishing the step")
     job.signal_all(signal.SIGINT)

@@ -5,13 +5,13 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 from contextlib import closing
 from itertools import pairwise
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from bench import processes
 from bench.background import wait_for
 from harness import ROOT, Abreast, architecture, random
 from jobs import BASE, FIRST, MODEL, SECOND, X, Y, kinds
@@ -175,7 +175,7 @@ def test_the_page_in_a_browser(abreast, finished, count):
         "--dump-dom",
         probed.as_uri(),
     ]
-    shown = subprocess.run(browser, capture_output=True, text=True, timeout=120, check=True).stdout
+    shown = processes.run(browser, text=True, timeout=120, check=True).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", shown, re.DOTALL)[1]))
     assert (seen["foreign"], seen["small"], seen["overflow"]) == (0, 0, False)
     assert (seen["rows"], seen["drawn"]) == (count, [True] * 3)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import subprocess
 from collections import Counter
 
 import jiwer
@@ -13,6 +12,7 @@ import torch
 from scipy import signal, special
 from torch.nn import functional
 
+from bench import processes
 from corpora import PLAIN, SMALL, TEXTS, spoken, write_corpus
 from harness import BUILD, ROOT, Abreast, assert_all_close, assert_close, random
 from recipes import Recipe, stored_model
@@ -33,7 +33,7 @@ def taught(tmp_path_factory):
 
 def probe(*words, given=None):
     program = [BUILD / "tests" / "speech-probe", *map(str, words)]
-    return json.loads(subprocess.check_output(program, input=json.dumps(given), text=True))
+    return json.loads(processes.run(program, input=json.dumps(given), text=True, check=True).stdout)
 
 
 def scipy_features(sound, rate, bands):

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from bench.processes import Job
 from gpu_check import KIT, ROOT, report, results, workspace
 from gpu_check.results import Result
 
@@ -40,12 +41,14 @@ class Step:
             raise OutOfTimeError
         with ExitStack() as stack:
             logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in commands]
-            processes: list[subprocess.Popen[bytes]] = []
+            processes: list[Job] = []
             stack.callback(interrupt, processes)
             for command, log in zip(commands, logs, strict=True):
-                pipes = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                seconds = self.deadline - time.monotonic() + SECONDS_TO_END
                 variables = os.environ | self.variables
-                processes.append(subprocess.Popen(command, cwd=ROOT, env=variables, **pipes))  # type: ignore[call-overload]
+                processes.append(
+                    Job(command, seconds, cwd=ROOT, env=variables, stdout=log, stderr=log)
+                )
             try:
                 statuses = [each.wait(self.deadline - time.monotonic()) for each in processes]
             except subprocess.TimeoutExpired:
@@ -86,7 +89,7 @@ class Step:
                     results.add(self.file, Result(name, "failed", 0, printed))
 
 
-def interrupt(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+def interrupt(processes: Sequence[Job]) -> None:
     """Gently at first, so that each ends the jobs that it has started."""
     for process in processes:
         process.send_signal(signal.SIGINT)
@@ -94,7 +97,7 @@ def interrupt(processes: Sequence[subprocess.Popen[bytes]]) -> None:
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
             process.wait(end - time.monotonic())
-        process.kill()
+        process.close()
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -130,7 +133,6 @@ def take_step(
 
 
 def workload_titles() -> list[str]:
-    sys.path.insert(0, str(ROOT))
     from bench.speed import TARGETS  # which needs NumPy
 
     return [work.title for work in TARGETS]
