@@ -36,7 +36,7 @@ def seconds_in(owner: Any, method: str, work: Callable[[], object]) -> float:  #
 def check_seconds(name: str, is_keras: bool, resnet: str) -> float:
     """In a new process, as a user's first fit() is. A module is checked in a worker too."""
     import abreast
-    from abreast._self_check import ModuleCheck
+    from abreast._torch.check import ModuleCheck
     from bench.peers.modules import MODULES, optimizer_for
 
     x, y = made_up(name, 8)
@@ -44,11 +44,11 @@ def check_seconds(name: str, is_keras: bool, resnet: str) -> float:
         make, loss = MODULES[name]
         optimizer = optimizer_for(model := make())
         fit = partial(abreast.fit, model, x, y, loss=loss, optimizer=optimizer, devices="cpu:0")
-        return 2 * seconds_in(ModuleCheck, "observe", fit)
+        return 2 * seconds_in(ModuleCheck, "compute", fit)
     os.environ["KERAS_BACKEND"] = "torch"
     import keras
 
-    from abreast._keras_trainee import KerasTrainee
+    from abreast._keras.adapter import KerasAdapter
 
     if name == "Rice":
         cells = [keras.layers.GRU(units, return_sequences=units < 128) for units in (32, 64, 128)]
@@ -58,7 +58,7 @@ def check_seconds(name: str, is_keras: bool, resnet: str) -> float:
         model = keras.saving.load_model(resnet, compile=False)
         keras_loss = "sparse_categorical_crossentropy"
     model.compile("adam", keras_loss)
-    return seconds_in(KerasTrainee, "check", partial(abreast.fit, model, x, y, devices="cpu:0"))
+    return seconds_in(KerasAdapter, "check", partial(abreast.fit, model, x, y, devices="cpu:0"))
 
 
 def checksum_seconds(name: str, batch: int, devices: str) -> tuple[float, float]:

@@ -14,10 +14,16 @@ set_target_properties(_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 set_target_properties(_engine PROPERTIES INSTALL_RPATH_USE_LINK_PATH OFF)
 add_dependencies(_engine abreast abreast-worker)
 
-file(GLOB sources CONFIGURE_DEPENDS abreast/*.py abreast/*.pyi abreast/py.typed)
-foreach(file IN LISTS sources)
-  cmake_path(GET file FILENAME name)
-  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+set(source_root ${CMAKE_CURRENT_SOURCE_DIR}/abreast)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${source_root}
+  abreast/*.py abreast/*.pyi abreast/py.typed)
+# The links are made afresh, so that none is left of a module that has moved.
+file(GLOB_RECURSE old_links ${package}/*.py)
+file(REMOVE ${old_links} ${package}/py.typed)
+foreach(name IN LISTS sources)
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
+  file(CREATE_LINK ${source_root}/${name} ${package}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
 

@@ -14,11 +14,18 @@ from abreast.errors import (
 )
 
 if TYPE_CHECKING:
-    from abreast._collectives import all_gather, all_reduce, barrier, broadcast, rank, size
-    from abreast._jobs import evaluate, fit, plan, predict
-    from abreast._loop import Loop
-    from abreast._placement import device, device_of
-    from abreast._program import start
+    from abreast._distributed.collectives import (
+        all_gather,
+        all_reduce,
+        barrier,
+        broadcast,
+        rank,
+        size,
+    )
+    from abreast._distributed.launch import start
+    from abreast._fit.api import evaluate, fit, plan, predict
+    from abreast._loop.loop import Loop
+    from abreast._model.placement import device, device_of
 
 __all__ = [
     "DeviceError",
@@ -43,22 +50,32 @@ __all__ = [
     "start",
 ]
 
+_MODULES = (
+    "_model.placement",
+    "_distributed.launch",
+    "_distributed.collectives",
+    "_fit.api",
+    "_loop.loop",
+)
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """These load PyTorch, which the `abreast` command has no need of."""
-        for home in ("_placement", "_program", "_collectives", "_jobs", "_loop"):
-            found = name in __all__ and getattr(importlib.import_module(f"abreast.{home}"), name, 0)
+        """Imports a public name on first use, since the `abreast` command must not load PyTorch."""
+        for module in _MODULES:
+            found = name in __all__ and getattr(
+                importlib.import_module(f"abreast.{module}"), name, 0
+            )
             if found:
                 return found
         raise AttributeError(f"module 'abreast' has no attribute '{name}'")
 
 
-# Or TensorFlow and JAX take nearly all of every card when they first compute, if only to make a
-# Keras model's weights, and leave nothing for the workers.
+# Without these, TensorFlow and JAX reserve nearly all GPU memory when they first compute, even if
+# only to create a Keras model's weights, and leave none for the workers.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 importlib.import_module("abreast._installation").check_torch()
 if "ABREAST_WORKER" in os.environ:
-    importlib.import_module("abreast._program").join()
+    importlib.import_module("abreast._distributed.launch").join()

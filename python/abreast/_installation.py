@@ -1,4 +1,4 @@
-"""The compiled parts of the package, and the PyTorch that they need."""
+"""Locates the compiled parts of the package, and the PyTorch that they need."""
 
 import importlib.util
 import os
@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-HOME = Path(__file__).parent
+PACKAGE_FOLDER = Path(__file__).parent
 
 
 def torch_folder() -> Path | None:
@@ -15,8 +15,11 @@ def torch_folder() -> Path | None:
 
 
 def check_torch() -> None:
-    """Without loading it. LibTorch's C++ interface changes with every build."""
-    wanted = (HOME / "built-for.txt").read_text().strip()
+    """Checks PyTorch's version without importing it.
+
+    LibTorch's C++ ABI changes with every build.
+    """
+    wanted = (PACKAGE_FOLDER / "built-for.txt").read_text().strip()
     folder = torch_folder()
     text = (folder / "version.py").read_text() if folder else ""
     found = re.search(r"^__version__ = ['\"](.*)['\"]", text, re.MULTILINE)
@@ -31,18 +34,22 @@ def check_torch() -> None:
 
 
 def library_path() -> str:
-    """A wheel may be far from the PyTorch that it was built beside."""
+    """Returns LD_LIBRARY_PATH with PyTorch's libraries, which an installed wheel cannot locate."""
     return os.pathsep.join(
         filter(None, [f"{torch_folder()}/lib", os.environ.get("LD_LIBRARY_PATH")])
     )
 
 
 def native_worker() -> list[str]:
-    return ["/usr/bin/env", f"LD_LIBRARY_PATH={library_path()}", str(HOME / "bin/abreast-worker")]
+    return [
+        "/usr/bin/env",
+        f"LD_LIBRARY_PATH={library_path()}",
+        str(PACKAGE_FOLDER / "bin/abreast-worker"),
+    ]
 
 
 def command(name: str = "abreast") -> None:
-    program = HOME / "bin" / name
+    program = PACKAGE_FOLDER / "bin" / name
     if not program.exists():
         print(
             f"error: this Abreast was built without {name}, whose libraries were missing\n"

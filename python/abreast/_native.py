@@ -1,4 +1,4 @@
-"""The engine, which needs PyTorch's libraries to be loaded first."""
+"""Imports the C++ extension, after the PyTorch libraries that it needs."""
 
 import torch  # noqa: F401
 

@@ -1,11 +1,11 @@
-"""What can go wrong. Each kind has the exit status that the `abreast` command would."""
+"""Abreast's exceptions. Each has the exit status that the `abreast` command would return."""
 
 import signal
 import sys
 
 
 class Error(Exception):
-    """A fault of Abreast's own, and the base of the others."""
+    """An internal error of Abreast, and the base class of the others."""
 
     status = 1
 
@@ -25,7 +25,7 @@ class InputError(Error, ValueError):
 
 
 class OutOfMemoryError(Error):
-    """The model cannot fit."""
+    """The model does not fit in the devices' memory."""
 
     status = 3
 
@@ -54,7 +54,7 @@ def from_engine(status: int, message: bytes, hint: bytes) -> Error:
 
 
 def for_engine(error: BaseException) -> tuple[int, str, str] | None:
-    """Its status, message and hint, unless it is the user's own."""
+    """Returns an error's status, message and hint, or None if it comes from the user's code."""
     torch = sys.modules["torch"]
     if isinstance(error, Error):
         return error.status, error.message, error.hint

@@ -7,8 +7,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import Dataset
 
-from abreast import _identity
-from abreast._schedulers import settings_of
+from abreast._state import identity
+from abreast._torch.identity import describe_module
+from abreast._torch.schedulers import settings_of
 
 
 class Columns(Dataset):
@@ -28,28 +29,28 @@ def differences(first, second):
 
 def test_a_data_sets_columns_count_and_its_cache_does_not():
     labels = torch.zeros(64)
-    first = _identity.describe({"data": (data := Columns(labels))})
+    first = identity.describe({"data": (data := Columns(labels))})
     assert len(data[3]) == 2
-    assert _identity.describe({"data": data}) == first
+    assert identity.describe({"data": data}) == first
     labels[5] = 1
-    assert differences(first, _identity.describe({"data": data})) == {"data.columns"}
+    assert differences(first, identity.describe({"data": data})) == {"data.columns"}
 
 
 def test_a_folder_may_move():
-    first, moved, other = (_identity.describe({"x": Path(x)}) for x in ("/a/x", "/b/x", "/a/y"))
+    first, moved, other = (identity.describe({"x": Path(x)}) for x in ("/a/x", "/b/x", "/a/y"))
     assert first == moved != other
 
 
 def test_the_order_and_signs_of_a_losss_weights_count():
     losses = [nn.CrossEntropyLoss(torch.tensor(x)) for x in ([1.0, 9], [9.0, 1], [-1.0, 9])]
-    assert len({_identity.describe({"loss": x})["loss.weight"] for x in losses}) == 3
+    assert len({identity.describe({"loss": x})["loss.weight"] for x in losses}) == 3
 
 
 def test_a_layer_in_evaluation_mode_counts():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-    first = _identity.describe_module(model, {}, is_seeded=False).code
+    first = describe_module(model, {}, is_seeded=False).code
     model[1].eval()
-    second = _identity.describe_module(model, {}, is_seeded=False).code
+    second = describe_module(model, {}, is_seeded=False).code
     assert differences(first, second) == {"model.1.training"}
 
 

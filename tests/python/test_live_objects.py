@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional
 
 import abreast
-from abreast import _keras_archive
-from abreast._keras_rebuilding import Rebuilt
+from abreast._keras import archive
+from abreast._keras.rebuild import LayerConfig
 from harness import assert_close, random
 from judge import assert_same, to_numpy, twins
 from modules import assert_same_state, on, seeded
@@ -119,7 +119,7 @@ def test_the_check_takes_the_general_path_past_a_planted_fault(monkeypatch, capf
     assert_trains_as_keras(make)
     assert "the loss of a few samples is" in capfd.readouterr().err
 
-    monkeypatch.setattr(_keras_archive, "has_what_no_config_holds", lambda _: False)
+    monkeypatch.setattr(archive, "has_state_outside_config", lambda _: False)
     hooked = small()
     hooked.layers[0].kernel.value.register_hook(lambda gradient: 2 * gradient)
     with pytest.raises(abreast.InputError, match=r"the gradient of .*kernel.* is off"):
@@ -150,7 +150,9 @@ def test_on_another_back_end_a_config_must_hold_all():
             return self.gain * self.inner(x)
 
     def rebuilt(layer):
-        return Rebuilt.of(layer, keras.saving.serialize_keras_object(layer), {"Gain": Gain}).make()
+        return LayerConfig.of(
+            layer, keras.saving.serialize_keras_object(layer), {"Gain": Gain}
+        ).make()
 
     (layer := Gain(3, name="gain"))(X)
     layer.inner.trainable = False

@@ -1,0 +1,1 @@
+"""Implements fit(), evaluate(), predict() and plan(), and the worker that they start."""

@@ -1,0 +1,1 @@
+"""Implements abreast.Loop, for custom training loops."""

@@ -1,0 +1,168 @@
+"""Gives a worker its share of each batch from a user's loader."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from abreast._data.datasets import SeededDataset
+from abreast._native import engine
+from abreast._utils import nested, rng
+from abreast.errors import InputError
+
+Divide = Callable[[int], tuple[int, int]]
+PART_SAMPLES = 2**18
+END = object()
+
+
+@dataclass
+class Share:
+    size: int  # This is the size of the whole batch.
+    begin: int
+    end: int
+    checksum: float  # It is the same in every worker.
+    batch: Any = None
+
+    @property
+    def rows(self) -> slice:
+        """Returns the rows to run.
+
+        A worker with an empty share runs the first as a dummy sample.
+        """
+        return slice(self.begin, self.end) if self.end > self.begin else slice(0, 1)
+
+
+def first_array(batch: Any) -> Any:
+    for leaf in nested.batch_leaves(batch):
+        if getattr(leaf, "ndim", 0) > 0:
+            return leaf
+    raise InputError(f"a batch must hold tensors, and this is {batch!r:.60}")
+
+
+def rows_of(batch: Any, rows: slice, size: int) -> Any:
+    def parts_of(part: Any) -> Iterable[Any] | None:
+        if not isinstance(part, list | tuple):
+            return nested.batch_parts(part)
+        is_column = all(isinstance(item, str | int | float) for item in part)
+        return None if is_column else part
+
+    def cut(leaf: Any) -> Any:
+        if getattr(leaf, "ndim", 0) == 0 and not isinstance(leaf, list | tuple):
+            return leaf
+        if len(leaf) != size:
+            raise InputError(
+                f"a batch of {size} has a part of length {len(leaf)}",
+                "each tensor must have the samples as its first axis",
+            )
+        return leaf[rows]
+
+    return nested.map_batch(cut, batch, parts_of)
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    """Moves a batch to the device, using the to() method of any part that has one."""
+
+    def has_to(part: Any) -> bool:
+        return callable(getattr(part, "to", None))
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        if not has_to(leaf):
+            return leaf
+        moved = (copied := copy.copy(leaf)).to(device)
+        return copied if moved is None else moved
+
+    if device.type == "cpu":
+        return batch
+    return nested.map_batch(move, batch, lambda x: None if has_to(x) else nested.batch_parts(x))
+
+
+def slice_batches(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    for batch in islice(batches, skipped, None):
+        first = first_array(batch)
+        share = Share(len(first), *divide(len(first)), engine.fingerprint(nested.as_tensor(first)))
+        share.batch = rows_of(batch, share.rows, share.size)
+        yield share
+
+
+def index_batches(sampler: Any, seed: int) -> Iterator[Any]:
+    """Reads a batch sampler in chunks, because it may be endless.
+
+    The first chunk is read at once, and draws from the script's own generators.
+    """
+    batches = iter(sampler)
+
+    def next_part() -> list[Any]:
+        part, samples = [], 0
+        while samples < PART_SAMPLES and (indices := next(batches, None)) is not None:
+            part.append(indices)
+            samples += len(indices)
+        return part
+
+    def rest(part: list[Any]) -> Iterator[Any]:
+        for number in count():
+            yield from part
+            if sum(map(len, part)) < PART_SAMPLES:
+                return
+            with rng.fork():
+                rng.seed_all(rng.derive_seed(seed, number))
+                part = next_part()
+
+    return rest(next_part())
+
+
+def load_shares(loader: DataLoader[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    """Loads only this worker's samples, and draws the same random numbers as the loader would."""
+    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    batches = index_batches(loader.batch_sampler, seed)
+    waiting: deque[Share] = deque()
+
+    def keys() -> Iterator[list[tuple[Any, int]]]:
+        # Generators use only 32 bits of a seed, so consecutive seeds are needed to avoid
+        # collisions.
+        seeds = count(seed)
+        for number, indices in enumerate(batches):
+            seeded = list(zip(indices, seeds, strict=False))
+            if number >= skipped:
+                checksum = rng.derive_seed(indices) % 2**50
+                waiting.append(Share(len(indices), *divide(len(indices)), checksum))
+                yield seeded[waiting[-1].rows]
+
+    loaded = iter(
+        DataLoader(
+            SeededDataset(loader.dataset),
+            batch_sampler=keys(),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            generator=torch.Generator(torch.get_default_device()),
+        )
+    )
+    while True:
+        with rng.fork():
+            batch = next(loaded, END)
+        if batch is END:
+            return
+        share = waiting.popleft()
+        share.batch = batch
+        yield share
+
+
+def shares_of(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+    if (
+        isinstance(batches, DataLoader)
+        and batches.batch_sampler is not None
+        and not isinstance(batches.dataset, IterableDataset)
+    ):
+        return load_shares(batches, skipped, divide)
+    return slice_batches(batches, skipped, divide)

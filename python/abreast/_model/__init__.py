@@ -1,0 +1,1 @@
+"""Code that the Keras and PyTorch front ends share."""

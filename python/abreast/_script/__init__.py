@@ -1,0 +1,1 @@
+"""Keeps a script's own variables in the checkpoints of its loop."""

@@ -1,0 +1,1 @@
+"""Finds, saves and fingerprints the state of a user's Python objects."""

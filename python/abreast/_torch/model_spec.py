@@ -1,0 +1,77 @@
+"""Describes a PyTorch module to the engine."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from abreast._model import placement
+from abreast._model.weights import Weight
+from abreast._native import engine
+from abreast._torch.runner import ModuleRunner, normalizes
+
+
+def model_spec(
+    model: ModuleRunner, example: Sequence[Tensor] | None, optimized: Collection[int] | None
+) -> engine.Model:
+    """Builds the engine's description of the module.
+
+    `example` is None if the script runs the module itself. `optimized` has the ids of the
+    optimizer's tensors.
+    """
+    model.example = [x[:2].detach().cpu().clone() for x in example or [torch.zeros(2)]]
+    found = model.dry_run(engine.trains()) if example else model.example
+
+    def role(weight: Weight) -> engine.Role:
+        is_optimized = optimized is None or id(weight.tensor) in optimized
+        requires_grad = weight.tensor.requires_grad
+        if not weight.is_buffer and (
+            requires_grad and is_optimized if example else requires_grad or is_optimized
+        ):
+            return engine.Role.trainable
+        return engine.Role.statistic if weight.is_statistic else engine.Role.frozen
+
+    model.roles = [role(weight) for weight in model.weights.stored]
+    model.move_to_host()
+    model.undo_planning = model.state.snapshot()
+    shaped = found
+    names = ["output"]
+    if example:
+        shaped, names = model.outputs.flatten(found, 2), model.outputs.names
+    graph, inputs = model.bare_graph()
+    every = list(range(len(model.roles)))
+    run = model.as_node(model.run)
+    graph.outputs = graph.add_node(
+        list(model.layers),
+        "",
+        model.bind,
+        run,
+        inputs,
+        every,
+        model.example,
+        shaped,
+        any(map(normalizes, model.layers.values())),
+        model.is_stateful,
+    )
+    logits = [not engine.are_probabilities(output) for output in found]
+    return engine.Model(
+        type(model.model).__name__,
+        graph,
+        list(model.layers),
+        list(zip(names, logits, strict=True)),
+        placement.rules_for(model.layers),
+        functools.partial(trace, model) if example else None,
+        model.initialize,
+        model.bind_storage,
+        model.weights.others,
+        model.run_gradient_hooks if optimized is not None or any(model.hooks()) else None,
+        lambda: model.settings(),
+    )
+
+
+def trace(model: ModuleRunner) -> engine.Graph:
+    from abreast._torch.tracing import traced_graph  # Importing this loads PyTorch's compiler.
+
+    model.check_splittable()
+    return traced_graph(model)
