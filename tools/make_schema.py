@@ -1,4 +1,4 @@
-"""Writes src/doctor/schema.txt: the fields of Kubernetes' and Kubeflow's jobs.
+"""Writes src/apps/doctor/schema.txt: the fields of Kubernetes' and Kubeflow's jobs.
 
 They are read from the projects' Python clients, which are generated from the published OpenAPI
 schemas. Nothing of those is imported.
@@ -108,7 +108,7 @@ def main() -> None:
                 waiting.append(inner)
         lines[name] = f"{name} {' '.join(words)}\n"
     head = f"# By tools/make_schema.py, from {', '.join(CLIENTS)}.\n"
-    target = Path(__file__).resolve().parent.parent / "src" / "doctor" / "schema.txt"
+    target = Path(__file__).resolve().parent.parent / "src/apps/doctor" / "schema.txt"
     target.write_text(head + "".join(sorted(lines.values())))
 
 

@@ -23,4 +23,5 @@ for folder in bin tests/faulty; do
 done
 cp build/tests/libunkillable.so "$mixed/tests"
 ABREAST_BUILD=$PWD/$mixed .venv/bin/python -m pytest -q -m 'not gpu and not emulated' \
-  tests/python/test_{recovery,links,checkpoints,launchers}.py
+  tests/agent/supervisor/test_recovery.py tests/agent/cluster/test_launchers.py \
+  tests/runtime/comm/test_links.py tests/train/checkpoint/test_checkpoints.py

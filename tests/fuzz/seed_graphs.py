@@ -7,10 +7,9 @@ from pathlib import Path
 
 os.environ["KERAS_BACKEND"] = "torch"
 ROOT = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests" / "python")]
+sys.path[:0] = [str(ROOT / name) for name in ("", "tools", "tests/support", "tests/train/layers")]
 
 import keras  # noqa: E402
-
 from test_layers import CASES  # noqa: E402
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -75,7 +74,7 @@ except abreast.InputError as error:
 def test_its_back_end_its_pipelines_and_a_layer_that_calls_it(scripts):
     (script := scripts.folder / "train.py").write_text(SCRIPT)
     (theirs,) = BUILD.glob("tensorflow/lib/python*/site-packages")
-    paths = [theirs, BUILD / "python", Path(__file__).parent, ROOT, ROOT / "tools"]
+    paths = [theirs, BUILD / "python", ROOT / "tests" / "support", ROOT, ROOT / "tools"]
     variables = {"PYTHONPATH": ":".join(map(str, paths)), "KERAS_BACKEND": "tensorflow"}
     said = scripts.runner.spawn([sys.executable, script], variables).finish(seconds=300)
     assert "Gate" in said

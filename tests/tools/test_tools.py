@@ -53,16 +53,16 @@ def test_an_installed_pytorch_must_have_code_for_each_card():
 
 def test_the_folder_check_finds_each_kind_of_fault(tmp_path):
     files = {
-        "base/low.h": '#include "plan/high.h"',
-        "comm/link.h": '#include <ATen/core/Tensor.h>\n#include "base/low.h"',
-        "cli/main.cpp": '#include "comm/link.h"',
+        "base/low.h": '#include "core/plan/high.h"',
+        "runtime/comm/link.h": '#include <ATen/core/Tensor.h>\n#include "base/low.h"',
+        "apps/cli/main.cpp": '#include "runtime/comm/link.h"',
         "misc/stray.h": "",
     }
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert [fault.split(": ")[1] for fault in check_folders.faults(tmp_path)] == [
-        "base may not include plan/high.h",
-        "cli may not use LibTorch, which comm/link.h brings in",
+        "apps/cli may not use LibTorch, which runtime/comm/link.h brings in",
+        "base may not include core/plan/high.h",
         "misc is not in the list of folders",
     ]

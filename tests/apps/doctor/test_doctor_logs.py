@@ -196,7 +196,8 @@ def test_what_is_no_fault(code, log):
 
 def test_each_rule_has_a_test():
     rules = re.findall(
-        r'\{"([a-z0-9-]+)",\s+(?:error|warning|note),', (ROOT / "src/doctor/rules.cpp").read_text()
+        r'\{"([a-z0-9-]+)",\s+(?:error|warning|note),',
+        (ROOT / "src/apps/doctor/rules.cpp").read_text(),
     )
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*doctor*.py"))
     assert len(rules) > 70
