@@ -6,12 +6,28 @@ a script, and imports only the standard library.
 
 import errno
 import os
+import resource
 import select
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+
+# Linux ignores this limit, and children inherit it. So it can mark a job's processes with their
+# guard's number, even those that leave the group and then lose their parent.
+RLIMIT_LOCKS = 10
+
+
+def mark(pid: int, guard: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        resource.prlimit(pid, RLIMIT_LOCKS, (guard, resource.getrlimit(RLIMIT_LOCKS)[1]))
+
+
+def is_marked(pid: int, guard: int) -> bool:
+    with suppress(ProcessLookupError, PermissionError):
+        return resource.prlimit(pid, RLIMIT_LOCKS)[0] == guard
+    return False
 
 
 def parents_and_groups(*pids: int) -> Iterator[tuple[int, int, int]]:
@@ -25,11 +41,11 @@ def parents_and_groups(*pids: int) -> Iterator[tuple[int, int, int]]:
 
 
 def members(guard: int) -> list[int]:
-    """Returns the guard's group, less the guard, with descendants that have left the group."""
+    """Returns the processes that are in the guard's group or bear its mark, with descendants."""
     table = list(parents_and_groups())
-    found = [pid for pid, _, group in table if group == guard and pid != guard]
+    found = [p for p, _, group in table if p != guard and (group == guard or is_marked(p, guard))]
     for member in found:
-        found += [pid for pid, parent, group in table if parent == member and group != guard]
+        found += [pid for pid, parent, _ in table if parent == member and pid not in found]
     return found
 
 
@@ -59,12 +75,13 @@ def send_signal(pid: int, number: int, is_ours: Callable[[], bool]) -> None:
 
 
 def signal_members(guard: int, number: int) -> int:
-    """Signals each member, children before their parents, and returns how many there were."""
+    """Signals each member, latest first, and returns how many there were."""
     found = members(guard)
     for pid in reversed(found):
 
         def is_ours(pid: int = pid) -> bool:
-            return any(group == guard or by in found for _, by, group in parents_and_groups(pid))
+            rows = parents_and_groups(pid)
+            return is_marked(pid, guard) or any(g == guard or by in found for _, by, g in rows)
 
         with suppress(ProcessLookupError):
             send_signal(pid, number, is_ours)

@@ -37,6 +37,7 @@ class Job(subprocess.Popen[Any]):
         except BaseException:
             self.guard.communicate()
             raise
+        guard.mark(self.pid, self.guard.pid)
 
     def members(self) -> list[int]:
         """Returns the live processes of the job."""

@@ -48,8 +48,17 @@ def test_an_endless_training_job_dies_with_its_starter(abreast):
     assert_dies_with_its_starter("^epoch", abreast.command("train", MODEL, **options))
 
 
-def test_so_does_all_that_a_launcher_has_started():
+def test_all_that_a_launcher_has_started_dies_with_its_starter():
     assert_dies_with_its_starter("launched", [sys.executable, "-c", LAUNCHER])
+
+
+def test_a_child_that_has_left_the_group_dies_even_after_its_launcher():
+    with closing(Background([sys.executable, "-c", LAUNCHER])) as job:
+        job.await_line("launched")
+        job.process.kill()
+        job.process.wait()
+        assert len(orphans := job.process.members()) == 2
+    assert not any(map(is_alive, orphans))
 
 
 def test_a_job_is_killed_when_its_time_is_up():
