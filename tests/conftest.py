@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from contextlib import closing
@@ -6,7 +7,7 @@ import pytest
 
 # Keras is the judge, and must not depend on the cards that it judges.
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
-pytest.register_assert_rewrite("doctor", "harness", "jobs", "judge", "modules", "recipes")
+pytest.register_assert_rewrite("basics", "doctor", "harness", "jobs", "judge", "modules", "recipes")
 
 from harness import BUILD, Abreast, real_card_count  # noqa: E402
 from scripts import Scripts  # noqa: E402
@@ -15,6 +16,17 @@ GPUS = [
     pytest.param("emulated", marks=pytest.mark.emulated),
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the libraries' objects, which speeds up import and exit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m has made its choice

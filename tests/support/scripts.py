@@ -7,12 +7,15 @@ from pathlib import Path
 
 from harness import BUILD, ROOT
 
+# The collector is kept off the libraries' objects, which saves a quarter of a script's time.
 HEAD = """
+import gc; gc.disable()
 import os, sys, torch, abreast
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from modules import *
+gc.freeze(); gc.enable()
 """
 
 

@@ -34,7 +34,13 @@ from abreast._utils.options import to_cli_options
 from abreast.errors import InputError, NotFiniteError
 
 Report = dict[str, Any]
-RUN_WORKER = "from abreast._fit.worker import main; main()"
+# Garbage collection would take a quarter of the time of importing PyTorch, and would free nothing.
+RUN_WORKER = """import gc
+gc.disable()
+from abreast._fit.worker import main
+gc.freeze()
+gc.enable()
+main()"""
 IS_STALE = "_abreast_is_stale"
 
 
