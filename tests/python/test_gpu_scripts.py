@@ -224,7 +224,13 @@ def test_a_grad_scaler_through_an_overflow_and_a_restart(gpus):
     assert history[0]["loss"] == pytest.approx(first_loss, 2e-3)
     expected, ours = train_plainly(model, x, y, 6, 2).state_dict(), trained(gpus)
     for name, first in model.named_parameters():
-        assert_close(ours[name] - first.detach(), expected[name] - first.detach(), name, 0.02)
+        assert_close(
+            ours[name] - first.detach(),
+            expected[name] - first.detach(),
+            name,
+            tolerance=0.02,
+            floor=0.02,
+        )
 
 
 def test_a_grad_scaler_skips_a_loss_that_overflows(gpus):

@@ -104,7 +104,9 @@ def test_custom_layers_losses_and_metrics(tmp_path):
     assert_same_history(report, theirs.fit(x, y, verbose=0, **options))
     assert_same(ours, theirs)
     for mine, other in zip(ours.optimizer.variables, theirs.optimizer.variables, strict=True):
-        assert_close(to_numpy(mine.value), to_numpy(other.value), other.path, 1e-3)
+        assert_close(
+            to_numpy(mine.value), to_numpy(other.value), other.path, tolerance=1e-3, floor=1e-3
+        )
 
 
 def test_a_subclassed_model_on_a_py_dataset():

@@ -104,9 +104,9 @@ def test_step_call_goes_on_from_replicas_to_a_split_under_abreast_run(scripts):
     assert "through 2 stages" in job.stderr
     expected = plain_loop(3)
     outputs = expected.eval()(images(35)[0]).detach()
-    assert_same_state(
-        torch.load(scripts.folder / "state.pt"), expected.state_dict() | {"outputs": outputs}
-    )
+    # Normalising the last batch of 3 magnifies float32's rounding, as plain_loop() says.
+    state = torch.load(scripts.folder / "state.pt")
+    assert_same_state(state, expected.state_dict() | {"outputs": outputs}, floor=1e-4)
 
 
 def test_unused_parameters_and_accumulation(scripts):

@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import abreast
+from abreast._model.weights import Weights
+from abreast._torch.meta_init import initial_value
 from harness import CORES, assert_close
 from modules import (
     Cnn,
@@ -189,15 +191,27 @@ def test_gpt2_from_the_meta_device_under_a_limit_that_no_device_meets():
     import transformers
 
     sizes = {"n_layer": 6, "n_embd": 256, "n_head": 4, "vocab_size": 500, "n_positions": 16}
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
+    config = transformers.GPT2Config(**sizes, **no_dropout, use_cache=False)
     with torch.device("meta"):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False))
+        model = transformers.GPT2LMHeadModel(config)
+    # A tensor's initial value depends only on the seed and its name.
+    plain = transformers.GPT2LMHeadModel(config)
+    for weight in Weights(model).stored:
+        plain.get_parameter(weight.name).data = initial_value(model, weight, seed=0, init=None)
     tokens = torch.arange(16).repeat(24, 1) + seeded(torch.randint, 10, (24, 1))
     weight_bytes = 4 * sum(weight.numel() for weight in model.parameters())
     limit = 3 * weight_bytes  # of the 4 that weights, gradients and Adam's state take
+
+    def adamw(module):
+        """The default epsilon would turn the rounding in a gradient of 0 into a full update."""
+        return torch.optim.AdamW(module.parameters(), eps=1e-4)
+
     report = abreast.fit(
         model,
         {"input_ids": tokens, "labels": tokens},
-        optimizer=torch.optim.AdamW(model.parameters()),
+        optimizer=adamw(model),
+        shuffle=False,
         batch_size=4,
         epochs=3,
         memory_limit=limit,
@@ -209,6 +223,15 @@ def test_gpt2_from_the_meta_device_under_a_limit_that_no_device_meets():
     losses = [epoch["loss"] for epoch in report["history"]]
     assert losses[-1] < losses[0] / 2
     assert model.eval()(input_ids=tokens, labels=tokens).loss < losses[-2]
+
+    optimizer, expected_losses = adamw(plain), []
+    for batch in tokens.split(4) * 3:
+        optimizer.zero_grad()
+        (loss := plain(input_ids=batch, labels=batch).loss).backward()
+        optimizer.step()
+        expected_losses.append(loss.item())
+    assert_close(losses, np.reshape(expected_losses, (3, -1)).mean(1))
+    assert_same_state(model, plain, floor=1e-4)  # Adam magnifies the rounding in small gradients.
 
 
 @TWO_CORES

@@ -1,5 +1,6 @@
 """Runs the real programs, as a user would."""
 
+import ctypes
 import hashlib
 import io
 import itertools
@@ -14,12 +15,12 @@ import numpy as np
 import pytest
 
 import emulator
+from basics import CORES, assert_close
 from bench import processes
 from bench.background import Background
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("ABREAST_BUILD", ROOT / "build"))
-CORES = sorted(os.sched_getaffinity(0))
 DATA = Path(os.environ.get("ABREAST_DATA", ROOT.parent / "shared" / "data"))
 
 # Under CI its absence is a failure.
@@ -34,13 +35,6 @@ def random(*shape, seed=0):
 
 def classes(count, *shape, seed=0):
     return np.random.default_rng(seed).integers(0, count, shape)
-
-
-def assert_close(actual, expected, name="", tolerance=1e-4):
-    """Within `tolerance` of the largest expected value."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape, name
-    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max(), name
 
 
 def assert_all_close(actual, expected):
@@ -104,6 +98,10 @@ class Run:
 
 def real_card_count():
     """By NVML, which opens no context. Under a rehearsal these are the emulator's."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # There is no driver, so there is no need to load PyTorch.
+        return 0
     import torch
 
     return torch.cuda.device_count()

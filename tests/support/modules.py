@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness import CORES, assert_close
+from basics import CORES, assert_close
 
 
 def on(count, shares="even"):
@@ -121,9 +121,9 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
 
 
-def assert_same_state(actual, expected):
+def assert_same_state(actual, expected, **bounds):
     actual, expected = (x if isinstance(x, dict) else x.state_dict() for x in (actual, expected))
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         assert actual[name].dtype == value.dtype, name
-        assert_close(actual[name].cpu(), value, name)
+        assert_close(actual[name].cpu(), value, name, **bounds)

@@ -2,13 +2,13 @@
 
 import json
 import os
-from contextlib import suppress
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from basics import is_close
 from bench import processes
 from harness import BUILD, ROOT, assert_all_close, random
 
@@ -50,20 +50,36 @@ class Recipe:
         return Trained(out, result.stderr)
 
     def on_one_and_three(self, other, data, **options):
-        """A run here, and one with the same weights on three of the `other` devices. Rounding may
-        tip a ReLU over, which moves them by far more than the tolerance. That depends on the seed,
-        as a fault would not."""
-        for seed in range(4):
-            one = self.train(data, seed=seed, **options)
-            three = Recipe(self.program.name, other).train(data, workers=3, seed=seed, **options)
-            with suppress(AssertionError):
-                assert_all_close(three.weights, one.weights)
+        """Checks that one worker here and three on `other` train alike, and returns the first run.
+
+        The gradient jumps where a ReLU's input is 0 or a pooling window has a tie. In about one run
+        in ten some value lies within rounding of such a point, and the plans round it to different
+        sides. A fault differs from that in two ways: it may not repeat, or else it stays when the
+        initial weights move slightly. So a pair that disagrees must repeat bit for bit, and must
+        agree from nearby weights, with the same seed and so the same batches, noise and dropout.
+        """
+        there = Recipe(self.program.name, other)
+        first = one = self.train(data, **options)
+        three = there.train(data, workers=3, **options)
+        for nudge in range(3):
+            if all(is_close(three.weights[name], x) for name, x in one.weights.items()):
                 break
+            again = there.train(data, workers=3, **options)
+            assert all(np.array_equal(again.weights[name], x) for name, x in three.weights.items())
+            options |= {"weights": self.nudged_start(data, options, nudge)}
+            one, three = self.train(data, **options), there.train(data, workers=3, **options)
         assert min(three.samples) > 0
         assert_all_close(three.weights, one.weights)
         for ours, theirs in zip(three.history, one.history, strict=True):
             assert_all_close(ours, theirs)
-        return one
+        return first
+
+    def nudged_start(self, data, options, seed):
+        """Returns a file of the run's initial weights, each moved by about 100 times rounding."""
+        start = self.train(data, **options | {"learning_rate": 0, "steps": 1, "freeze": "*norm*"})
+        moved = {n: x * (1 + 1e-5 * random(*x.shape, seed=seed)) for n, x in start.weights.items()}
+        save_file(moved, path := self.abreast.path(".safetensors"), start.metadata)
+        return path
 
     def refusal(self, *given, **options):
         result = self.run(*given, status=2, **options)
@@ -81,7 +97,8 @@ class Trained:
         self.samples = [device["samples"] for device in self.report["devices"]]
         with safe_open(out / "model.safetensors", "numpy") as file:
             self.weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            (self.design,) = map(json.loads, file.metadata().values())
+            self.metadata = file.metadata()
+        (self.design,) = map(json.loads, self.metadata.values())
 
     def left_out(self):
         return [line for line in self.stderr.splitlines() if line.startswith("left out: ")]

@@ -100,7 +100,7 @@ def test_weights_for_json_come_from_its_initializers(abreast):
     quantiles = np.linspace(0.01, 0.99, 99)
     for name, ours, theirs in zip(chosen, kernels, model.trainable_weights[::2], strict=True):
         expected = np.quantile(to_numpy(theirs.value), quantiles)
-        assert_close(np.quantile(ours, quantiles), expected, name, tolerance=0.03)
+        assert_close(np.quantile(ours, quantiles), expected, name, tolerance=0.03, floor=0.03)
     assert_close(kernels[10] @ kernels[10].T, 4 * np.eye(300))
     assert all(map(np.array_equal, kernels, start(seed=1, workers=2)))
     assert not np.array_equal(kernels[0], start(seed=2, workers=1)[0])

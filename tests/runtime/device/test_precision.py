@@ -70,7 +70,12 @@ def test_masks_fit_float16(anywhere):
         keras.Model(tokens, layers.Softmax()(scores, mask=keras.ops.not_equal(tokens, 0)))
     )
     given = classes(4, 16, 5)
-    assert_close(anywhere.predict(model, given, precision="fp16"), to_numpy(model(given)), "", 0.01)
+    assert_close(
+        anywhere.predict(model, given, precision="fp16"),
+        to_numpy(model(given)),
+        tolerance=0.01,
+        floor=0.01,
+    )
 
 
 def test_all_workers_skip_a_step_that_overflows_in_one_and_the_scale_is_kept(abreast):
@@ -112,7 +117,9 @@ def test_keras_policies_and_their_optimizer_state(abreast, policy):
     loaded = keras.models.load_model(run.model)
     assert type(loaded.optimizer) is type(model.optimizer)
     for ours, theirs in zip(loaded.optimizer.variables, model.optimizer.variables, strict=True):
-        assert_close(to_numpy(ours.value), to_numpy(theirs.value), theirs.path, 0.02)
+        assert_close(
+            to_numpy(ours.value), to_numpy(theirs.value), theirs.path, tolerance=0.02, floor=0.02
+        )
 
 
 def test_a_module_runs_as_under_autocast():
