@@ -14,8 +14,8 @@ from bench.runner import BUILD, Bench
 
 def write_table(file: Path, rows: int) -> None:
     """As the Crop table has them: a class, and 46 short decimals."""
-    dice = np.random.default_rng(0)
-    block = np.column_stack([dice.integers(1, 25, 10_000), dice.random((10_000, 46))])
+    rng = np.random.default_rng(0)
+    block = np.column_stack([rng.integers(1, 25, 10_000), rng.random((10_000, 46))])
     np.savetxt(file, block, "%.5g", ",")
     file.write_bytes(file.read_bytes() * (rows // len(block)))
 

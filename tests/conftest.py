@@ -5,9 +5,11 @@ from contextlib import closing
 
 import pytest
 
-# Keras is the judge, and must not depend on the cards that it judges.
+# Keras gives the reference results, which must not depend on the GPUs under test.
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
-pytest.register_assert_rewrite("basics", "doctor", "harness", "jobs", "judge", "modules", "recipes")
+pytest.register_assert_rewrite(
+    "basics", "doctor", "harness", "jobs", "keras_reference", "modules", "recipes"
+)
 
 from harness import BUILD, Abreast, real_card_count  # noqa: E402
 from scripts import Scripts  # noqa: E402

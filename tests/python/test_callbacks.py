@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 import abreast
 from harness import random
-from judge import assert_same, twins
+from keras_reference import assert_same, twins
 from modules import assert_same_state, on, seeded
 
 X, Y = random(48, 6), 3 * random(48, 2, seed=1)
@@ -199,7 +199,7 @@ def test_a_late_nan_leaves_the_best_weights(tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
-class Lessons(Dataset):
+class Curriculum(Dataset):
     level = 1.0
 
     def __init__(self):
@@ -217,12 +217,12 @@ class Lessons(Dataset):
 
 
 def test_a_data_set_follows_a_callback_and_a_rerun_goes_on_with_it(tmp_path):
-    theirs, data = twins(small)[0], Lessons()
+    theirs, data = twins(small)[0], Curriculum()
     for _ in range(3):
         theirs.fit(X * data.level, data.y, verbose=0, **IN_ORDER)
         data.advance()
     for epochs in (2, 3):
-        ours, data = twins(small)[0], Lessons()
+        ours, data = twins(small)[0], Curriculum()
         callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=data.advance)]
         abreast.fit(
             ours, data, epochs=epochs, callbacks=callbacks, out=tmp_path, **IN_ORDER, **on(2)
@@ -232,7 +232,7 @@ def test_a_data_set_follows_a_callback_and_a_rerun_goes_on_with_it(tmp_path):
 
 
 def test_new_code_from_a_callback_is_refused_by_name():
-    model, data = nn.Linear(6, 2), Lessons()
+    model, data = nn.Linear(6, 2), Curriculum()
     for change, name in [
         (lambda *_: setattr(data, "transform", abs), r"data\.transform"),
         (lambda *_: model.bias.register_hook(torch.zeros_like), "the hooks of bias"),

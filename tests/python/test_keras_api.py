@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import abreast
 from harness import assert_close, classes, random
-from judge import assert_same, sequential, to_numpy, twins
+from keras_reference import assert_same, sequential, to_numpy, twins
 from modules import on
 
 

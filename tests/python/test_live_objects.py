@@ -18,7 +18,7 @@ import abreast
 from abreast._keras import archive
 from abreast._keras.rebuild import LayerConfig
 from harness import assert_close, random
-from judge import assert_same, to_numpy, twins
+from keras_reference import assert_same, to_numpy, twins
 from modules import assert_same_state, on, seeded
 
 X, Y = random(48, 6), 3 * random(48, 2, seed=1)

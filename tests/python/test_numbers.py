@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import abreast
 from harness import assert_close, random
-from judge import assert_same, sequential, twins
+from keras_reference import assert_same, sequential, twins
 from modules import Cnn, assert_same_state, images, on, seeded, sgd, train_plainly
 
 BIG = 2**53 + 1

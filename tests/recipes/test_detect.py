@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from corpora import COLOURS, TINY, annotation, scene, write_folder
 from harness import DATA, Abreast, assert_close, needs_data
-from judge import randomize, to_numpy
+from keras_reference import randomize, to_numpy
 from recipes import Recipe, stored_model
 
 
@@ -56,7 +56,7 @@ def test_it_overfits_a_few_pictures_and_draws_their_boxes(detect, taught, tmp_pa
 def test_map_agrees_with_the_published_package(detect, taught, tmp_path, at_eleven_points):
     data, run = write_folder(tmp_path / "data", 23), taught[1]
     found = detect.ask("predict", run.out, data / "JPEGImages", min_score=0.001)["pictures"]
-    judge = MetricBuilder.build_evaluation_metric("map_2d", async_mode=False, num_classes=2)
+    reference = MetricBuilder.build_evaluation_metric("map_2d", async_mode=False, num_classes=2)
     number = list(COLOURS).index
     for row in found:
         objects = scene(int(re.findall(r"(\d+)\.png", row["file"])[0]))[1]
@@ -65,12 +65,12 @@ def test_map_agrees_with_the_published_package(detect, taught, tmp_path, at_elev
             [*np.add(corners(d), (1, 1, 0, 0)), number(d["name"]), d["score"]]
             for d in row["detections"]
         ]
-        judge.add(
+        reference.add(
             np.reshape(detections, (-1, 6)),
             np.array([[*box, number(kind), 0, 0] for kind, box in objects]),
         )
     points = np.linspace(0, 1, 11) if at_eleven_points else None
-    expected = judge.value(iou_thresholds=0.4, recall_thresholds=points)["mAP"]
+    expected = reference.value(iou_thresholds=0.4, recall_thresholds=points)["mAP"]
     options = {"eleven_points": True} if at_eleven_points else {}
     ours = detect.ask("evaluate", run.out, data, iou=0.4, workers=3, **options)
     assert 0.1 < expected < 0.95
@@ -125,16 +125,16 @@ def test_an_exported_model_gives_the_same_in_opencv_and_comes_back(detect, tmp_p
 
 def test_transfer_to_other_classes_with_the_backbone_frozen(detect, taught, tmp_path):
     data, run = taught
-    detect.run("export", run.out, tmp_path / "donor", workers=0)
+    detect.run("export", run.out, tmp_path / "pretrained", workers=0)
     backbone = sum(
         a.size for name, a in run.weights.items() if int(re.findall(r"\d+", name)[0]) < 15
     )
     (tmp_path / "tiny.conv.15").write_bytes(
-        (tmp_path / "donor.weights").read_bytes()[: 20 + 4 * backbone]
+        (tmp_path / "pretrained.weights").read_bytes()[: 20 + 4 * backbone]
     )
-    for donor in (tmp_path / "donor.weights", tmp_path / "tiny.conv.15", run.out):
+    for pretrained in (tmp_path / "pretrained.weights", tmp_path / "tiny.conv.15", run.out):
         moved = detect.train(
-            data, weights=donor, classes="red", freeze_backbone=True, steps=2, **TINY
+            data, weights=pretrained, classes="red", freeze_backbone=True, steps=2, **TINY
         )
         assert moved.design["classes"] == ["red"]
         assert moved.weights["conv15/bias"].shape == (18,)
@@ -144,7 +144,7 @@ def test_transfer_to_other_classes_with_the_backbone_frozen(detect, taught, tmp_
             0 < np.abs(moved.weights["conv13/kernel"] - run.weights["conv13/kernel"]).max() < 1e-3
         )
     assert "not those of the full network" in detect.refusal(
-        "train", data, weights=tmp_path / "donor.weights"
+        "train", data, weights=tmp_path / "pretrained.weights"
     )
 
 
@@ -171,9 +171,9 @@ def test_transfer_from_keras(detect, tmp_path):
     for layer in model.layers:
         if isinstance(layer, layers.BatchNormalization):
             randomize(layer)
-    model.save(tmp_path / "donor.h5")
+    model.save(tmp_path / "pretrained.h5")
     options = {
-        "weights": tmp_path / "donor.h5",
+        "weights": tmp_path / "pretrained.h5",
         "learning_rate": 0,
         "freeze": "norm*",
         "preset": "tiny",

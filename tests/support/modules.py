@@ -1,4 +1,4 @@
-"""PyTorch models, and plain one-process training of them as the judge."""
+"""PyTorch models, and plain one-process training of them as the reference."""
 
 import copy
 

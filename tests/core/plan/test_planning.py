@@ -13,7 +13,7 @@ from keras import layers
 
 from bench.processes import Job
 from harness import CORES, ROOT, architecture, assert_all_close, assert_close, classes, random
-from judge import assert_same_weights, randomize, sequential
+from keras_reference import assert_same_weights, randomize, sequential
 
 MIB = 2**20
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -8,7 +8,7 @@ import pytest
 from keras import applications, layers
 
 from harness import CORES, assert_close, classes, random
-from judge import to_numpy
+from keras_reference import to_numpy
 
 SLOW = pytest.mark.skipif(not os.environ.get("ABREAST_SLOW"), reason="slow: make test-slow")
 APPLICATIONS = ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"]

@@ -9,7 +9,7 @@ from keras import layers
 
 from bench import processes
 from harness import BUILD, ROOT, assert_close, classes, random
-from judge import assert_same_training, assert_same_weights, randomize, sequential
+from keras_reference import assert_same_training, assert_same_weights, randomize, sequential
 
 pytestmark = pytest.mark.filterwarnings("error:Skipping variable loading")
 

@@ -8,7 +8,7 @@ import pytest
 from keras import constraints, layers, regularizers
 
 from harness import CORES, assert_all_close, assert_close, classes, random
-from judge import assert_same_history, assert_same_training, randomize, sequential
+from keras_reference import assert_same_history, assert_same_training, randomize, sequential
 
 pytestmark = pytest.mark.filterwarnings("error:Skipping variable loading")
 

@@ -8,7 +8,7 @@ import pytest
 from keras import initializers, layers
 
 from harness import ROOT, assert_all_close, assert_close, classes, random
-from judge import BATCH, assert_same_weights, randomize, sequential, to_numpy
+from keras_reference import BATCH, assert_same_weights, randomize, sequential, to_numpy
 
 # A warning is how Keras says that it skipped part of a file.
 pytestmark = pytest.mark.filterwarnings("error:Skipping variable loading")

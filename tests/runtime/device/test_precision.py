@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import abreast as package
 from harness import architecture, assert_close, classes, random
-from judge import randomize, sequential, to_numpy
+from keras_reference import randomize, sequential, to_numpy
 from modules import Cnn, images, on, seeded, sgd
 
 MODEL = architecture(

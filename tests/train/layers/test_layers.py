@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from harness import assert_all_close, assert_close, classes, random
-from judge import BATCH, assert_same_gradients, randomize, sequential, to_numpy
+from keras_reference import BATCH, assert_same_gradients, randomize, sequential, to_numpy
 
 ACTIVATIONS = (
     "elu exponential gelu hard_sigmoid hard_silu leaky_relu linear log_softmax mish relu relu6 "

@@ -11,7 +11,12 @@ from numpy.linalg import norm
 
 from harness import assert_all_close, assert_close, classes, random
 from jobs import assert_identical, kinds
-from judge import assert_same_history, assert_same_training, assert_same_weights, sequential
+from keras_reference import (
+    assert_same_history,
+    assert_same_training,
+    assert_same_weights,
+    sequential,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:Skipping variable loading")
 
@@ -154,18 +159,20 @@ def test_what_they_have_seen_is_in_the_checkpoint(abreast):
     assert_identical(run, whole)
 
 
-@pytest.mark.parametrize("name", ["donor.keras", "donor.weights.h5", "donor.h5"])
+@pytest.mark.parametrize("name", ["pretrained.keras", "pretrained.weights.h5", "pretrained.h5"])
 def test_transfer_takes_what_matches_and_freezes(abreast, name):
-    donor = classifier(head="old_head", units=7)
-    donor.set_weights([weights + 1 for weights in donor.get_weights()])
-    (donor.save_weights if "weights" in name else donor.save)(file := abreast.folder / name)
+    pretrained = classifier(head="old_head", units=7)
+    pretrained.set_weights([weights + 1 for weights in pretrained.get_weights()])
+    (pretrained.save_weights if "weights" in name else pretrained.save)(
+        file := abreast.folder / name
+    )
     model = classifier()
     run = abreast.train(model, X, Y, weights=file, freeze="a", no_shuffle=True, workers=2)
     assert "weights for 2 of 3 layers, matched by name" in run.stderr
     assert "which keep their weights: head\n" in run.stderr
     assert "are not used: old_head\n" in run.stderr
 
-    model.set_weights(donor.get_weights()[:4] + model.get_weights()[4:])
+    model.set_weights(pretrained.get_weights()[:4] + model.get_weights()[4:])
     model.get_layer("a").trainable = False
     model.compile(optimizers.SGD(0.5), "sparse_categorical_crossentropy")
     model.fit(X, Y, shuffle=False, verbose=0)
@@ -173,11 +180,11 @@ def test_transfer_takes_what_matches_and_freezes(abreast, name):
 
 
 def test_weights_with_other_names_go_by_position(abreast):
-    donor = sequential(
+    pretrained = sequential(
         (5,), layers.Dense(13, "tanh"), layers.Dense(13, "tanh"), layers.Dense(3, "softmax")
     )
-    donor.save_weights(file := abreast.path(".weights.h5"))
+    pretrained.save_weights(file := abreast.path(".weights.h5"))
     predicted = abreast.predict(json.loads(classifier().to_json()), X, weights=file)
-    assert_all_close({"y": predicted}, {"y": donor.predict(X, verbose=0)})
+    assert_all_close({"y": predicted}, {"y": pretrained.predict(X, verbose=0)})
     sequential((4,), layers.Dense(2)).save_weights(file)
     assert "no layer in" in abreast.refusal(classifier(), X, Y, weights=file)

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, losses, metrics
 
 from harness import architecture, assert_all_close, classes, random
-from judge import BATCH, assert_same_gradients, sequential
+from keras_reference import BATCH, assert_same_gradients, sequential
 
 LABELS = classes(13, BATCH, 4)
 ONE_HOT = np.eye(13, dtype="float32")[LABELS]

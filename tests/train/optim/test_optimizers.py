@@ -8,7 +8,7 @@ import pytest
 from keras import layers, optimizers
 
 from harness import BUILD, assert_all_close, assert_close, random, stored_arrays
-from judge import BATCH, sequential, to_numpy
+from keras_reference import BATCH, sequential, to_numpy
 
 CASES = {
     "sgd": lambda: optimizers.SGD(),
