@@ -51,12 +51,13 @@ test:
 test-slurm: build
 	$(call set_up,test)
 	@tools/install-packages.sh slurm
-	$(PYTHON) -m pytest tests/python/test_slurm.py
+	$(PYTHON) -m pytest tests/agent/cluster/test_slurm.py
 
 test-slow: build
 	$(call set_up,bench)
-	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/python/test_applications.py tests/python/test_formats.py \
-	  tests/python/test_packages.py tests/python/test_tensorflow.py
+	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/frontends/keras/test_applications.py \
+	  tests/frontends/keras/test_formats.py tests/python/test_tensorflow.py \
+	  tests/recipes/test_recipes.py tests/tools/test_packages.py
 
 sanitize:
 	$(call set_up,test)
@@ -74,6 +75,7 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 	$(PYTHON) tools/check_folders.py src
 	$(PYTHON) tools/lint_cpp.py --jobs $(JOBS)
 

@@ -1,7 +1,6 @@
 """How fast a table is read."""
 
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import processes
 from bench.runner import BUILD, Bench
 
 
 def write_table(file: Path, rows: int) -> None:
     """As the Crop table has them: a class, and 46 short decimals."""
-    dice = np.random.default_rng(0)
-    block = np.column_stack([dice.integers(1, 25, 10_000), dice.random((10_000, 46))])
+    rng = np.random.default_rng(0)
+    block = np.column_stack([rng.integers(1, 25, 10_000), rng.random((10_000, 46))])
     np.savetxt(file, block, "%.5g", ",")
     file.write_bytes(file.read_bytes() * (rows // len(block)))
 
@@ -24,7 +24,7 @@ def in_abreast(bench: Bench, file: Path) -> None:
     """It reads the file, and is refused for another before any worker starts."""
     command = ["taskset", "-c", bench.cores[0], BUILD / "bin" / "abreast", "plan", bench.rice_model]
     command += ["--data", file, "--label", 1, "--val-data", bench.scratch / "absent.csv"]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    result = processes.run(command, text=True)
     if "absent.csv" not in result.stderr:
         raise RuntimeError(result.stderr)
 

@@ -76,7 +76,7 @@ def units_of(sources: list[Path]) -> list[tuple[list[Path], tuple[str, ...]]]:
         if files[0].suffix == ".cxx":
             files = [Path(name) for name in INCLUDED_SOURCE.findall(files[0].read_text())]
             joined |= set(files)
-        flags |= dict.fromkeys(files, flags_for_clang(entry["command"]))
+        flags = dict.fromkeys(files, flags_for_clang(entry["command"])) | flags
     # The examples, and a file that stands in for another in some builds, compile as the library.
     usual = flags[ROOT / "src" / "apps" / "program" / "trainer.cpp"]
     units = defaultdict(list)

@@ -73,11 +73,11 @@ std::optional<std::string> run(
 }
 
 void bind_callbacks(py::module_& module) {
-  py::enum_<CallbackLevel>(module, "Reviews")
+  py::enum_<CallbackLevel>(module, "CallbackLevel")
       .value("when_stopped", CallbackLevel::when_stopped)
       .value("each_epoch", CallbackLevel::each_epoch)
       .value("each_step", CallbackLevel::each_step);
-  py::class_<CallbackRequest>(module, "Review")
+  py::class_<CallbackRequest>(module, "CallbackRequest")
       .def_property_readonly(
           "kind",
           [](const CallbackRequest& review) {
@@ -92,7 +92,7 @@ void bind_callbacks(py::module_& module) {
       .def_readonly("has_weights", &CallbackRequest::has_weights)
       .def_property_readonly(
           "objects", [](const CallbackRequest& review) { return py::bytes(review.objects); });
-  py::class_<CallbackReply>(module, "Reply")
+  py::class_<CallbackReply>(module, "CallbackReply")
       .def(py::init())
       .def_readwrite("stops", &CallbackReply::stops)
       .def_readwrite("learning_rate", &CallbackReply::learning_rate)
@@ -124,7 +124,7 @@ void bind_supervisor(py::module_& module) {
       .value("evaluate", Task::evaluate)
       .value("predict", Task::predict)
       .value("plan", Task::plan);
-  py::class_<UserParts>(module, "OwnParts")
+  py::class_<UserParts>(module, "UserParts")
       .def_readwrite("has_model", &UserParts::has_model)
       .def_readwrite("has_data", &UserParts::has_data)
       .def_readwrite("is_out_temporary", &UserParts::is_out_temporary)
@@ -135,7 +135,7 @@ void bind_supervisor(py::module_& module) {
       .def_readwrite("stream", &UserParts::stream);
   py::class_<Request>(module, "Request")
       .def(py::init<Task, const Given&>())
-      .def_property_readonly("own",
+      .def_property_readonly("user",
                              [](Request& request) -> UserParts& { return request.options.user; })
       .def_property(
           "model", [](const Request& r) { return r.options.model; },

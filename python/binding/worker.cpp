@@ -71,7 +71,7 @@ void bind_loops(py::module_& module) {
             return std::pair(report, weights);
           },
           Released());
-  py::class_<ManualStep>(module, "FreeForm")
+  py::class_<ManualStep>(module, "ManualStep")
       .def(py::init<UserLoop&, Tensors>(), py::keep_alive<1, 2>())
       .def("share_of",
            [](const ManualStep& form, int64_t size) {
@@ -114,7 +114,7 @@ void bind_worker(py::module_& module) {
   module.def("size", [] { return program().worker().active.size(); });
   module.def("writes_files", [] { return program().writes_files(); });
   module.def("shared_file", [] { return program().shared_file(); });
-  module.def("roll_calls", [] { return program().desync_checks(); });
+  module.def("desync_checks", [] { return program().desync_checks(); });
   module.def("is_between_steps",
              [] { return program().worker().heartbeat.phase_info().phase == Phase::user_code; });
   module.def("note", [](const std::string& message) {

@@ -134,6 +134,6 @@ void run(std::string_view bytes) try {
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {
-  abreast::run({bytes, size});
+  abreast::engine::run({bytes, size});
   return 0;
 }

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import abreast
 from harness import assert_close, classes, random
-from judge import assert_same, sequential, to_numpy, twins
+from keras_reference import assert_same, sequential, to_numpy, twins
 from modules import on
 
 
@@ -104,7 +104,9 @@ def test_custom_layers_losses_and_metrics(tmp_path):
     assert_same_history(report, theirs.fit(x, y, verbose=0, **options))
     assert_same(ours, theirs)
     for mine, other in zip(ours.optimizer.variables, theirs.optimizer.variables, strict=True):
-        assert_close(to_numpy(mine.value), to_numpy(other.value), other.path, 1e-3)
+        assert_close(
+            to_numpy(mine.value), to_numpy(other.value), other.path, tolerance=1e-3, floor=1e-3
+        )
 
 
 def test_a_subclassed_model_on_a_py_dataset():
