@@ -79,6 +79,25 @@ def test_free_form_loop_through_a_workers_death(scripts):
     assert [device["samples"] for device in report["devices"]] == [99, 6]
 
 
+NO_BACKWARD = (
+    SET_UP
+    + """
+    loop = abreast.Loop(model, optimizer, out="run", **on(1))
+    for inputs, labels in loop.shares(loader):
+        loop.backward(functional.cross_entropy(model(inputs), labels))
+    for inputs, _ in loop.shares(loader):
+        model(inputs)
+    loop.finish()
+"""
+)
+
+
+def test_a_pass_without_backward_adds_no_epoch_to_the_history(scripts):
+    scripts.start(NO_BACKWARD).finish()
+    (epoch,) = json.loads((scripts.folder / "run" / "report.json").read_text())["history"]
+    assert epoch["loss"] > 0
+
+
 STEP_CALL = (
     SET_UP
     + """
