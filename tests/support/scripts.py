@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from modules import *
-gc.freeze(); gc.enable()
+gc.freeze(); gc.set_threshold(100_000); gc.enable()
 """
 
 
