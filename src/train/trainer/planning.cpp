@@ -7,7 +7,6 @@
 #include "base/text.h"
 #include "core/plan/describe.h"
 #include "core/plan/explanation.h"
-#include "core/plan/network.h"
 #include "core/plan/profile_file.h"
 #include "runtime/device/cuda.h"
 #include "runtime/device/stopwatch.h"
@@ -15,6 +14,7 @@
 #include "runtime/profiler/profiler.h"
 #include "train/layers/rewrite.h"
 #include "train/layers/rnn_stack.h"
+#include "train/trainer/plan_report.h"
 
 namespace abreast::engine {
 namespace {
@@ -22,18 +22,6 @@ namespace {
 // The worker that tells the supervisor: the plan's leader, unless its devices are not here.
 int announcer_of(const Job& job, const Plan& plan) {
   return job.devices.profile ? 0 : plan.devices().front();
-}
-
-std::vector<LinkRecord> link_records(const Profile& profile, int devices) {
-  constexpr int kMostDevices = 128;
-  const Network network(profile);
-  std::vector<LinkRecord> links;
-  for (int to = 1; to < std::min(devices, kMostDevices); ++to) {
-    for (int from = 0; from < to; ++from)
-      links.push_back({from, to, network.link(from, to).latency_seconds,
-                       network.link(from, to).bytes_per_second});
-  }
-  return links;
 }
 
 PlanRequest plan_request(const Job& job, const ModelSpec& model, const Objective* objective) {
@@ -398,30 +386,11 @@ class PlanBuilder {
       if (record.predicted_memory_bytes > 0 && worker_.device.is_cpu())
         record.predicted_memory_bytes += worker_.buffer_bytes();
     }
-    if (worker_.id != announcer_of(job_, result.stored.plan)) return result;
-    const Explanation explanation = explain(model, search);
-    report.profile_json = profile_text(profile, model.graph());
-    report.explanation_text = explanation_text(model, explanation);
-    report.explanation_json = explanation_json(model, explanation);
-    report.links = link_records(profile, static_cast<int>(report.devices.size()));
-    report.layout.fits_one_device =
-        explanation.speed_up > 0 || !search.best.contains(Family::one_device);
-    if (explanation.speed_up > 0)
-      report.layout.single_samples_per_second =
-          report.predicted_samples_per_second / explanation.speed_up;
-    for (const Explanation::Idle& idle : explanation.idle) {
-      report.layout.paying_batch_size =
-          std::max(report.layout.paying_batch_size, idle.paying_batch_size);
-      report.events.push_back(
-          {"idle", device_names(profile)[idle.device], 0, "it is idle: " + idle.text()});
-    }
-    for (const std::string& advice : explanation.advice)
-      report.events.push_back({"advice", "", 0, advice});
+    if (worker_.id == announcer_of(job_, result.stored.plan))
+      add_explanation(report, model, search);
     return result;
   }
 
-  // `why_idle` is the reason for any device that the plan leaves out; empty if another will be
-  // given.
   PlanResult conclude(const Graph& graph, const Rewrites& rewrites, const Plan& plan,
                       const Profile& profile, const std::vector<int64_t>& planned_bytes,
                       const std::string& why_idle) {
@@ -438,25 +407,7 @@ class PlanBuilder {
                      config_.plan || !config_.shares.empty() || !request_.placement.empty()};
     report.committed = {result.stored, uses_all_cores, planned_bytes};
     adopt(report.committed);
-    const Group used = runnable.devices();
-    for (int id = 0; id < std::ssize(names); ++id) {
-      const ProfiledDevice& device = uses_all_cores ? profile.devices.back() : profile.devices[id];
-      report.devices.push_back({.id = id,
-                                .name = device.name,
-                                .host = device.host,
-                                .memory_limit_bytes = device.memory_bytes});
-      if (!why_idle.empty() && !std::ranges::binary_search(used, id)) {
-        report.events.push_back({"idle", names[id], 0, "it is idle: " + why_idle});
-      }
-    }
-    for (const Stage& stage : runnable.stages) {
-      for (const Replica& replica : stage.replicas) {
-        if (replica.share > 0) continue;
-        report.events.push_back(
-            {"idle", names[replica.device], 0,
-             fmt::format("its share of {} is 0", format_count(plan.micro_batch_size, "sample"))});
-      }
-    }
+    add_devices(report, profile, why_idle);
     if (request_.training && is_layerwise(graph, plan))
       report.events.push_back({"advice", "", 0, describe_layerwise(plan)});
     return result;
