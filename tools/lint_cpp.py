@@ -70,7 +70,8 @@ def tidy(files: list[Path], flags: tuple[str, ...]) -> bool:
 
 def units_of(sources: list[Path]) -> list[tuple[list[Path], tuple[str, ...]]]:
     """Joins the files of each folder that has a unity build. The largest units come first."""
-    flags, joined = {}, set()
+    flags: dict[Path, tuple[str, ...]] = {}
+    joined: set[Path] = set()
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         files = [Path(entry["file"])]
         if files[0].suffix == ".cxx":

@@ -69,7 +69,9 @@ class SingleWriter:
     def announce(self, path: str, once: bool = False) -> None:
         with self.lock:
             self.read_list()
-            if self.listed.get(path) != engine.desync_checks() and not (once and path in self.listed):
+            if self.listed.get(path) != engine.desync_checks() and not (
+                once and path in self.listed
+            ):
                 line = json.dumps([path, engine.desync_checks()]) + "\n"
                 os.pwrite(engine.shared_file(), line.encode(), self.offset)
 

@@ -91,7 +91,9 @@ class CallbackRunner:
     def level(self) -> engine.CallbackLevel:
         if any(map(needs_steps, self.callbacks)):
             return engine.CallbackLevel.each_step
-        return engine.CallbackLevel.each_epoch if self.callbacks else engine.CallbackLevel.when_stopped
+        return (
+            engine.CallbackLevel.each_epoch if self.callbacks else engine.CallbackLevel.when_stopped
+        )
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
