@@ -30,7 +30,8 @@ build:
 	cmake --build build --parallel $(JOBS)
 
 wheel: build
-	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel -Ccmake.define.ABREAST_PREBUILT=$(CURDIR)/build .
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel \
+	  --config-settings=cmake.define.ABREAST_PREBUILT=$(CURDIR)/build .
 
 demo:
 	$(call set_up,programs)

@@ -81,7 +81,7 @@ def test_the_wheel(tmp_path):
     prebuilt = (
         []
         if os.environ.get("ABREAST_SLOW")
-        else ["--no-build-isolation", f"-Ccmake.define.ABREAST_PREBUILT={BUILD}"]
+        else ["--no-build-isolation", f"--config-settings=cmake.define.ABREAST_PREBUILT={BUILD}"]
     )
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, *prebuilt, ROOT)
     venv = tmp_path / "venv"
