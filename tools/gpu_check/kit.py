@@ -38,6 +38,14 @@ def with_targets(path: Path) -> Iterator[Path]:
         yield from with_targets(path.parent / path.readlink())
 
 
+def boost_headers() -> list[str]:
+    """Only those that the engine includes, since all of Boost would not fit."""
+    needed = output_of("c++", "-M", "-x", "c++", "/usr/include/boost/crc.hpp").split()
+    # Another compiler reads other files of this folder.
+    needed += map(str, Path("/usr/include/boost/config").rglob("*.hpp"))
+    return [name for name in needed if name.startswith("/usr/include/boost/")]
+
+
 def system_files() -> set[Path]:
     """Those of the -dev packages and pkgconf, and all the libraries that these load."""
     listed = output_of("tools/install-packages.sh", "test", "--list").split()
@@ -48,6 +56,7 @@ def system_files() -> set[Path]:
         for name in output_of("dpkg", "--listfiles", *packages).splitlines()
         if wanted.match(name) and not UNUSED.search(name) and Path(name).is_file()
     ]
+    names += boost_headers()
     programs = [name for name in names if name.endswith(".so")] + ["/usr/bin/pkgconf"]
     loaded = re.findall(r"=> (/\S+)", output_of("ldd", *programs))
     names += programs + [name for name in loaded if not BASIC_LIBRARIES.search(name)]
