@@ -51,10 +51,7 @@ def tidy(files: list[Path], flags: tuple[str, ...]) -> bool:
     text, places = concatenate(files)
     # One instruction set is enough to lint a kernel, which is otherwise read once for each.
     # libstdc++ 12's own stable_sort calls a deprecated function; GCC still checks our calls.
-    extra = [
-        "-DHWY_COMPILE_ONLY_STATIC",
-        "-Wno-deprecated-declarations",
-    ]
+    extra = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-deprecated-declarations"]
     extra += ["-iquote", str(files[0].parent)]
     with tempfile.NamedTemporaryFile("w", suffix=".cpp", dir=BUILD) as unit:
         print(text, end="", file=unit, flush=True)

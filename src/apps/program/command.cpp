@@ -89,7 +89,7 @@ class CommandLine {
     const Invocation invocation = parse_program_arguments(syntax_, arguments_, {});
     for (const Option& option : syntax_.options) {
       if (invocation.answer.empty() && option.is_positional() &&
-          std::ranges::count(invocation.options.job.given, option.name) == 0)
+          !invocation.options.job.was_given(option.name))
         throw bad_input("{} is required", option.name)
             .with_hint(fmt::format("see `{} --help`", syntax_.name));
     }

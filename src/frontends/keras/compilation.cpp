@@ -133,8 +133,7 @@ Settings Compilation::optimizer() const {
   Settings settings =
       apply_optimizer_options({arguments_->at("optimizer"), "optimizer"}, config_, total_steps_);
   const Json amended = Json::parse(amendments_);
-  for (const auto& [key, value] : amended.items())
-    settings = {settings.with(key, value), "optimizer"};
+  for (const auto& [key, value] : amended.items()) settings = with_option(settings, key, value);
   return settings;
 }
 

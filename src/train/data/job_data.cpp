@@ -13,20 +13,19 @@ JobData::JobData(Job& job, UserData user, Heartbeat& heartbeat)
       validation_(std::move(user.validation)) {
   if (!training_) return;
   if (job.data.validation_split) validation_ = split_off(*training_, *job.data.validation_split);
-  user_example_ = training_->example();
-  job.settle_batch_size(training_->batch ? user_example_->inputs.front().size(0)
-                                         : job.batch_size());
+  example_ = training_->example();
+  job.settle_batch_size(training_->batch ? example_->inputs.front().size(0) : job.batch_size());
 }
 
-Batch JobData::example() const {
-  if (user_example_) return *user_example_;
+const Batch& JobData::example() const {
+  if (example_) return *example_;
   if (!job_.files.data) throw bad_input("a model that is code needs data, to show its shapes");
-  return example_of(*job_.files.data);
+  return example_.emplace(example_of(*job_.files.data));
 }
 
 std::vector<InputData> JobData::inputs() const {
   return job_.files.data ? describe_inputs(*job_.files.data)
-                         : describe_inputs(user_example_.value_or(Batch()));
+                         : describe_inputs(example_.value_or(Batch()));
 }
 
 int64_t JobData::total_steps() const {

@@ -23,7 +23,7 @@ class JobData {
   JobData(Job& job, UserData user, Heartbeat& heartbeat);
 
   // The first samples, for a model that must be run to learn its shapes.
-  Batch example() const;
+  const Batch& example() const;
   std::vector<InputData> inputs() const;
   int64_t total_steps() const;
 
@@ -45,7 +45,7 @@ class JobData {
   Heartbeat& heartbeat_;
   std::optional<Source> training_;
   std::optional<Source> validation_;
-  std::optional<Batch> user_example_;
+  mutable std::optional<Batch> example_;  // files are read for it only if it is wanted
   int64_t samples_ = 0;
   ClassList classes_;
 };

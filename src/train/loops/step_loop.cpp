@@ -35,8 +35,7 @@ bool run_steps(Trainer& trainer, Batches& batches, int64_t end,
     if (is_last) trainer.sync_metrics();
     if (trainer.end_step(shape.samples)) loader.reset();  // it has gathered for the old shares
     goes_on = !after_step || after_step();
-    trainer.report_step(shape.samples);
-    if (is_last || !goes_on) trainer.report_progress();
+    trainer.report_step(shape.samples, /*is_last=*/is_last || !goes_on);
   }
   worker.clock.switch_to(Activity::uncounted);
   trainer.meter().end_timeline();

@@ -39,10 +39,6 @@ Json parse_schedule(const std::string& text, double learning_rate, int64_t total
           {"registered_name", nullptr}};
 }
 
-Settings with_option(const Settings& optimizer, const std::string& key, const Json& value) {
-  return {optimizer.with(key, value), "optimizer"};
-}
-
 Settings with_rate_and_clipping(Settings optimizer, const ModelConfig& config) {
   if (config.learning_rate)
     optimizer = with_option(optimizer, "learning_rate", *config.learning_rate);
@@ -68,6 +64,10 @@ OptimizerSpec spec_of(std::shared_ptr<const UserOptimizer> user, const ModelConf
 }
 
 }  // namespace
+
+Settings with_option(const Settings& optimizer, const std::string& key, const Json& value) {
+  return {optimizer.with(key, value), "optimizer"};
+}
 
 Settings apply_optimizer_options(Settings optimizer, const ModelConfig& config,
                                  int64_t total_steps) {

@@ -11,6 +11,9 @@ namespace abreast::engine {
 // What a model trains with if nothing names an optimizer.
 inline constexpr const char* kDefaultOptimizer = "rmsprop";
 
+// The same optimizer with one of its options replaced.
+Settings with_option(const Settings& optimizer, const std::string& key, const Json& value);
+
 Settings apply_optimizer_options(Settings optimizer, const ModelConfig& config,
                                  int64_t total_steps);
 

@@ -132,10 +132,10 @@ bool Trainer::end_step(int64_t size) {
   return has_rebalanced;
 }
 
-void Trainer::report_step(int64_t size) {
+void Trainer::report_step(int64_t size, bool is_last) {
   meter_.count_step(size, ThroughputMeter::lap(timed_until_));
   if (meter_.is_usage_due()) worker_.send(model_->usage());
-  if (meter_.is_progress_due()) report_progress();
+  if (meter_.is_progress_due() || is_last) report_progress();
 }
 
 void Trainer::report_progress(bool ends_epoch) {

@@ -66,8 +66,8 @@ class Trainer {
   void add_metrics(const at::Tensor& sums);
   // Returns whether the devices' shares have changed.
   bool end_step(int64_t size);
-  // Times the step, and sends the progress if that is due.
-  void report_step(int64_t size);
+  // Times the step, and sends the progress if that is due or the loop ends here.
+  void report_step(int64_t size, bool is_last = false);
   // If the epoch ends here, its length is the steps taken, whatever was expected.
   void report_progress(bool ends_epoch = false);
   // Waits for the metrics that are still on the device. Throws if a loss was not finite.
