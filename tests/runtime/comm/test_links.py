@@ -51,7 +51,7 @@ def test_a_broken_transport_is_found_and_remembered(faulty, alone, action, words
 def test_an_attempt_that_was_cut_short_is_not_made_again(faulty):
     faulty.arm(f"worker=1 route=shm at=connect do=hang log={(log := faulty.path())}")
     job = faulty.start(MODEL, X, Y, workers=2)
-    wait_for(log.exists)
+    wait_for(lambda: log.exists() and tries(log))
     job.signal_all(signal.SIGKILL)
     job.finish(-signal.SIGKILL)
     run = faulty.train(MODEL, X, Y, workers=2)
