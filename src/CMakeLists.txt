@@ -33,7 +33,8 @@ target_precompile_headers(abreast_agent REUSE_FROM abreast_core)
 
 add_library(abreast_runtime STATIC)
 add_folders(abreast_runtime
-  runtime/memory runtime/device runtime/comm runtime/worker runtime/executor runtime/profiler)
+  runtime/memory runtime/device runtime/comm runtime/sharding runtime/sharding/rules runtime/worker
+  runtime/executor runtime/profiler)
 target_include_directories(abreast_runtime SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
 target_link_libraries(abreast_runtime PUBLIC abreast_core abreast_kernels abreast::torch)
 target_precompile_headers(abreast_runtime PRIVATE

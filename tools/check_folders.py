@@ -19,6 +19,7 @@ FOLDERS = {
     "runtime/memory": True,
     "runtime/device": True,
     "runtime/comm": True,
+    "runtime/sharding": True,
     "runtime/worker": True,
     "runtime/executor": True,
     "runtime/profiler": True,

@@ -36,11 +36,13 @@ struct ABREAST_PUBLIC Data {
   std::function<void(const std::vector<Sample>&, const Tensors& outputs)> watch;
 };
 
-// Holds the loss of one worker's part of a batch.
+// What a loss function returns. It must return the same kind in every call.
 struct LossValue {
-  // Takes the mean loss of the samples, or one row of losses for each sample.
+  // Takes the loss of the whole batch, or one row of losses for each sample. A function that
+  // returns this is given the outputs and the labels of the whole batch, in every worker.
   LossValue(at::Tensor mean) : value(std::move(mean)) {}
-  // The loss of the whole batch is the sum of all totals divided by the sum of all counts.
+  // The loss of the whole batch is the sum of all totals divided by the sum of all counts. A
+  // function that returns this is given only the worker's own samples, which is faster.
   LossValue(at::Tensor total, at::Tensor count)
       : value(std::move(total)), count(std::move(count)) {}
 

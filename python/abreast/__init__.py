@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from abreast._fit.api import evaluate, fit, plan, predict
     from abreast._loop.loop import Loop
     from abreast._model.placement import device, device_of
+    from abreast._sharding.per_sample import per_sample
+    from abreast._sharding.tensors import whole
 
 __all__ = [
     "DeviceError",
@@ -43,14 +45,18 @@ __all__ = [
     "device_of",
     "evaluate",
     "fit",
+    "per_sample",
     "plan",
     "predict",
     "rank",
     "size",
     "start",
+    "whole",
 ]
 
 _MODULES = (
+    "_sharding.per_sample",
+    "_sharding.tensors",
     "_model.placement",
     "_distributed.launch",
     "_distributed.collectives",

@@ -37,6 +37,7 @@ using Released = py::call_guard<py::gil_scoped_release>;
 void bind_errors(py::module_& module);
 void bind_supervisor(py::module_& module);
 void bind_models(py::module_& module);
+void bind_sharding(py::module_& module);
 void bind_worker(py::module_& module);
 
 }  // namespace abreast::engine::python

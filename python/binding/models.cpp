@@ -5,7 +5,6 @@
 #include "frontends/keras/trial.h"
 #include "runtime/executor/elements.h"
 #include "train/loops/user_loop.h"
-#include "train/modules/replica_context.h"
 
 namespace abreast::engine::python {
 namespace {
@@ -35,10 +34,10 @@ void bind_graph(py::module_& module) {
       .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe,
                           const decltype(UserNode::bind)& bind, const decltype(UserNode::run)& run,
                           const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
-                          const Tensors& example_outputs, bool normalizes, bool is_stateful) {
+                          const Tensors& example_outputs) {
         return add_user_node(
-            graph, {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
-                    example_inputs, example_outputs, used_parameters(), normalizes, is_stateful});
+            graph, {layers, recipe, guarded(bind), guarded(run), inputs, parameters, example_inputs,
+                    example_outputs, used_parameters()});
       });
   module.def("are_probabilities", are_probabilities);
 }
@@ -124,20 +123,20 @@ keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>
     return layer;
   };
   code.criterion = [make = guarded(criterion)](const std::string& record) {
-    return Criterion{Labels::own, [values = guarded(make(record))](const Estimate& estimate,
-                                                                   const at::Tensor& labels) {
-                       return values(labels, estimate.output());
-                     }};
+    return user_criterion(guarded(make(record)));
   };
   return code;
 }
 
 ObjectState make_object_state(const std::function<std::string()>& save,
-                              const std::function<void(const py::bytes&)>& load) {
-  return {guarded(save), [load = guarded(load)](const std::string& bytes) {
+                              const std::function<void(const py::bytes&)>& load,
+                              const std::function<void()>& gather) {
+  return {guarded(save),
+          [load = guarded(load)](const std::string& bytes) {
             const py::gil_scoped_acquire held;
             load(py::bytes(bytes));
-          }};
+          },
+          guarded(gather)};
 }
 
 // `loss` and `optimizer` are names, in place of what the model was compiled with.
@@ -165,10 +164,9 @@ const std::shared_ptr<UsedParameters>& used_parameters() {
 
 decltype(UserMetric::measure) measuring(const PythonLoss& loss) {
   return [loss = guarded(loss)](const Tensors& outputs, const Tensors& labels) {
-    const ReplicaScope scope({});
-    const auto [value, count, is_sum] = loss(outputs, labels);
-    return count.defined() ? SumAndCount{value, count}
-                           : measure_loss(value, outputs.front().size(0), is_sum);
+    const auto [value, count, parameters] = loss(outputs, labels);
+    for (const auto& [id, tensor] : parameters) used_parameters()->ids.insert(id);
+    return UserScore{value, count, parameters};
   };
 }
 
@@ -190,14 +188,6 @@ void bind_models(py::module_& module) {
   py::class_<keras::CustomCode>(module, "CustomCode").def(py::init(&make_custom_code));
   py::class_<ObjectState>(module, "ObjectState").def(py::init(&make_object_state));
   module.def("keras_trial", keras_trial, Released());
-  module.def(
-      "normalize_as_keras",
-      [](const at::Tensor& x, const at::Tensor& gamma, const at::Tensor& beta,
-         const at::Tensor& mean, const at::Tensor& variance, double momentum, double epsilon) {
-        return normalize_batch(
-            x, {gamma, beta, mean, variance, momentum, epsilon, /*averages_unbiased=*/false});
-      },
-      Released());
 }
 
 }  // namespace abreast::engine::python

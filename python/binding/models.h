@@ -8,9 +8,9 @@ namespace abreast::engine::python {
 // A worker has one model, whose nodes all note their parameters here.
 const std::shared_ptr<UsedParameters>& used_parameters();
 
-// A loss gives its value, a count if that is a total, and whether it is a plain sum.
-using PythonLoss =
-    std::function<std::tuple<at::Tensor, at::Tensor, bool>(const Tensors&, const Tensors&)>;
+// A loss gives its value, a count if that is a total, and the parameters that it has read.
+using PythonLoss = std::function<std::tuple<at::Tensor, at::Tensor, ParameterTensors>(
+    const Tensors&, const Tensors&)>;
 decltype(UserMetric::measure) measuring(const PythonLoss& loss);
 
 // Inputs, labels and weights.

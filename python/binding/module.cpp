@@ -72,4 +72,5 @@ PYBIND11_MODULE(_engine, module) {
   abreast::engine::python::bind_supervisor(module);
   abreast::engine::python::bind_models(module);
   abreast::engine::python::bind_worker(module);
+  abreast::engine::python::bind_sharding(module);
 }

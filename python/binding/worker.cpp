@@ -45,7 +45,7 @@ std::unique_ptr<UserLoop> make_loop(const UserModel& model,
   const auto make_model = [&](const Job& job, const UserMetric& measure) {
     return make_model_spec(job, model, {{measure}, optimizer});
   };
-  UserLoop::Setup setup{make_model, batch_size, {}, labels, guarded(before_saving)};
+  UserLoop::Setup setup{make_model, batch_size, {}, false, labels, guarded(before_saving)};
   if (loss) setup.loss = measuring(loss);
   return std::make_unique<UserLoop>(program(), std::move(setup));
 }
@@ -73,29 +73,30 @@ void bind_loops(py::module_& module) {
           Released());
   py::class_<ManualStep>(module, "ManualStep")
       .def(py::init<UserLoop&, Tensors>(), py::keep_alive<1, 2>())
-      .def("share_of",
-           [](const ManualStep& form, int64_t size) {
-             return std::pair(form.share_of(size).begin, form.share_of(size).end);
-           })
+      .def("shares_of", &ManualStep::shares_of)
       .def(
           "begin",
-          [](ManualStep& form, int64_t size, int64_t begin, int64_t end, double mark) {
-            return form.begin(size, {begin, end}, mark);
+          [](ManualStep& step, const std::vector<int64_t>& shares, double fingerprint) {
+            return step.begin(program().partition(shares), fingerprint);
           },
           Released())
       .def(
-          "backward",
-          [](ManualStep& form, const at::Tensor& loss, const at::Tensor& count, bool is_sum,
-             int64_t samples, const at::Tensor& scale, bool retains_graph) {
-            return form.backward(
-                count.defined() ? SumAndCount{loss, count} : measure_loss(loss, samples, is_sum),
-                scale, retains_graph);
+          "add_loss",
+          [](ManualStep& step, const at::Tensor& value, const at::Tensor& count) {
+            step.add_loss({value, count});
           },
           Released())
+      .def("release", &ManualStep::release)
       .def("pause", &ManualStep::pause)
       .def("end", &ManualStep::end, Released());
   module.def("stored_rest", [] { return py::bytes(UserLoop::stored_rest(program().job())); });
   module.def("fingerprint", fingerprint);
+  module.def(
+      "reduce_score",
+      [](const at::Tensor& value, const at::Tensor& count, int64_t batch_size) {
+        return reduce_score({value, count}, batch_size);
+      },
+      Released());
 }
 
 }  // namespace
@@ -124,6 +125,9 @@ void bind_worker(py::module_& module) {
   module.def("set_memory_hint", [](const std::string& hint) { program().set_memory_hint(hint); });
   module.def(
       "gather", [](const at::Tensor& tensor) { return program().gather(tensor); }, Released());
+  module.def(
+      "scatter", [](const Tensors& parts, int root) { return program().scatter(parts, root); },
+      Released());
   module.def("run_job", run_python_job, Released());
   bind_loops(module);
 }

@@ -128,7 +128,8 @@ struct Training : DatasetCommand {
       validation_data = labelled(briefing["validation"], /*augments=*/false);
     abreast::Model model = build_network(resolved, freezes_backbone);
     const auto loss = [&](const Tensors& outputs, const Tensors& labels) {
-      return yolo_head.loss(outputs, labels);
+      const at::Tensor losses = yolo_head.loss(outputs, labels);
+      return abreast::LossValue(losses.sum(), losses.new_full({}, losses.size(0)));
     };
     trainer.fit(model, labelled(briefing["train"], !no_augment), loss, validation_data);
   }

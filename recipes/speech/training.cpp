@@ -33,9 +33,10 @@ abreast::Data labelled(const SpeechDataset& dataset, bool caches) {
 
 LossValue ctc_loss(const Tensors& outputs, const Tensors& labels) {
   const at::Tensor& logits = outputs.front();
-  return at::ctc_loss(logits.log_softmax(2).transpose(0, 1), labels[kCharacters],
-                      labels[kStepCount], labels[kCharacterCount], /*blank=*/logits.size(2) - 1,
-                      at::Reduction::None);
+  const at::Tensor losses =
+      at::ctc_loss(logits.log_softmax(2).transpose(0, 1), labels[kCharacters], labels[kStepCount],
+                   labels[kCharacterCount], /*blank=*/logits.size(2) - 1, at::Reduction::None);
+  return {losses.sum(), losses.new_full({}, losses.size(0))};
 }
 
 abreast::LossFunction error_rate(const Vocabulary& vocabulary, decltype(word_errors)* errors_of) {

@@ -28,18 +28,16 @@ class Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # The dummy sample of a worker with an empty share is not part of the batch.
-        context.is_idle, context.shape = launch.runs_on_dummy_batch, tensor.shape
-        is_dummy = context.is_idle and tensor.shape[:1] == (1,)
-        return tuple(part.clone() for part in engine.gather(tensor[:0] if is_dummy else tensor))
+        context.shape = tensor.shape
+        return tuple(part.clone() for part in engine.gather(tensor))
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> torch.Tensor:
         sizes = [gradient.numel() for gradient in gradients]
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-        gathered = engine.gather(torch.zeros_like(flat) if context.is_idle else flat)
+        gathered = engine.gather(flat)
         local = torch.stack([torch.split(each, sizes)[rank()] for each in gathered]).sum(0)
-        return local.view(context.shape) if local.numel() else local.new_zeros(context.shape)
+        return local.view(context.shape)
 
 
 def all_gather(value: Number) -> list[Number]:
@@ -50,6 +48,12 @@ def all_gather(value: Number) -> list[Number]:
     if not launch.is_worker:
         return [value]
     if isinstance(value, torch.Tensor):
+        if engine.sharded_axis(value) is not None:
+            raise InputError(
+                "a collective was given a tensor that is the whole batch's already",
+                "use the tensor as it is",
+            )
+        value = engine.gather_differentiably(value)
         is_traced = value.requires_grad and torch.is_grad_enabled()
         return list(Gather.apply(value)) if is_traced else engine.gather(value)
     parts = engine.gather(torch.tensor(value, dtype=torch.float64))

@@ -14,6 +14,8 @@ import torch
 from abreast._distributed import single_writer
 from abreast._installation import PACKAGE_FOLDER
 from abreast._native import engine
+from abreast._sharding import tensors
+from abreast._sharding.compilation import compilation
 from abreast._utils import amp, rng
 from abreast._utils.options import to_cli_options
 from abreast.errors import InputError
@@ -27,7 +29,6 @@ is_worker = False
 has_started = False
 forces_resume = False
 is_seeded = False  # This is True if all random numbers drawn so far follow from the job's seed.
-runs_on_dummy_batch = False
 
 
 def start(**options: Any) -> None:
@@ -71,16 +72,12 @@ def fail(error: BaseException) -> NoReturn:
     engine.fail(error, "".join(summary.format()).rstrip())
 
 
-# These two replace functions of PyTorch, so torch.jit.script must be able to compile them.
+# It replaces a function of PyTorch, so torch.jit.script must be able to compile it.
 def pack_by_lengths_on_host(
     x: torch.Tensor, lengths: torch.Tensor, batch_first: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Moves the lengths to the CPU, where PyTorch needs them, since whole batches go to the GPU."""
     return torch._pack_padded_sequence(x, lengths.cpu(), batch_first)
-
-
-def accept_any_batch_size(size: list[int]) -> None:
-    """Skips batch norm's size check, because a share may be one sample of a larger batch."""
 
 
 def join() -> None:
@@ -99,7 +96,8 @@ def join() -> None:
     single_writer.writer.install()
     rng.seed_all(engine.seed())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    torch.nn.functional._verify_batch_size = accept_any_batch_size  # type: ignore[attr-defined]
+    tensors.install()
+    compilation.watch()
 
     def report(_: object, error: BaseException, __: TracebackType | None) -> None:
         fail(error)

@@ -1,6 +1,5 @@
 """Runs custom Keras layers and losses in a worker, on Keras' torch back end."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,36 +14,14 @@ from abreast._keras.variables import paths_in
 from abreast._model.weights import Weight, Weights
 from abreast._native import engine
 from abreast._state.tracker import StateTracker
+from abreast._utils import rng
 from abreast.errors import InputError
 
 MaskedValue = tuple[int, int | None]  # These are the ids of a value and of its mask.
-plain_normalization = keras.layers.BatchNormalization.call
-
-
-@functools.wraps(plain_normalization)
-def shared_normalization(self: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Any:
-    """Replaces BatchNormalization.call, so that the statistics are synchronized across replicas."""
-    if not (training and self.trainable):
-        return plain_normalization(self, inputs, training, mask)
-    if mask is not None:
-        raise InputError(
-            f"'{self.name}' has a mask, and is inside a custom layer",
-            "make it a layer of the model itself",
-        )
-    variables = (self.gamma, self.beta, self.moving_mean, self.moving_variance)
-    gamma, beta, mean, variance = (None if v is None else v.value for v in variables)
-    x = inputs.movedim(self.axis, 1)
-    return engine.normalize_as_keras(
-        x, gamma, beta, mean, variance, self.momentum, self.epsilon
-    ).movedim(1, self.axis)
-
-
-def share_normalization() -> None:
-    keras.layers.BatchNormalization.call = shared_normalization
 
 
 def reseed(layer: Any) -> None:
-    """Seeds the layer from PyTorch's generator, so that replicas draw different dropout masks."""
+    """Seeds the layer from PyTorch's generator, whose seed follows the step."""
     for inner in layer._flatten_layers():
         for generator in inner._seed_generators:
             generator.state.assign(torch.randint(2**30, (2,)))
@@ -130,8 +107,7 @@ class LayerCall:
         masks = [
             m for m in map(mask_of, outputs) if m is not None and all(m is not k for k in known)
         ]
-        # Every sample carries the mean penalty, so the batch's penalty is the mean of the shares'
-        # penalties, weighted by their sizes.
+        # Every sample carries the batch's penalty, of which the engine takes the mean.
         sums = [torch.as_tensor(loss).sum() for loss in getattr(self.layer, "losses", [])]
         penalty = [sum(sums[1:], sums[0]).expand(len(given[0]))] if sums else []
         return [*map(in_engine_type, outputs), *(tensor.float() for tensor in masks + penalty)]
@@ -202,9 +178,10 @@ class KerasCode:
 
         def run(given: list[Tensor], training: bool) -> list[Tensor]:
             self.before_running()
-            return use.run(given, training)
+            with rng.following_torch():
+                return use.run(given, training)
 
-        made = graph.add_node([name], "", weights.bind, run, values, ids, [], shaped, False, False)
+        made = graph.add_node([name], "", weights.bind, run, values, ids, [], shaped)
 
         rest = iter(made[len(outputs) :])
         passed = {id(mask): flow[1] for mask, flow in zip(known, inputs, strict=True)} | {

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from abreast._keras.custom_layers import KerasCode, share_normalization
+from abreast._keras.custom_layers import KerasCode
 from abreast._keras.rebuild import LayerConfig
 from abreast._model.payload import Payload, object_state
 from abreast._native import engine
@@ -14,7 +14,6 @@ from abreast._state.tracker import StateTracker
 def run_keras(
     payload: Payload, data: engine.Source | None, validation: engine.Source | None
 ) -> None:
-    share_normalization()
     payload.keras_objects = [
         x.make() if isinstance(x, LayerConfig) else x for x in payload.keras_objects
     ]

@@ -1,40 +1,27 @@
-"""Gives a worker its share of each batch from a user's loader."""
+"""Gives a worker its share of each batch as plain tensors, for loop.shares(..., training=False)."""
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import count, islice
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from abreast._data.datasets import SeededDataset
 from abreast._native import engine
 from abreast._utils import nested, rng
 from abreast.errors import InputError
 
-Divide = Callable[[int], tuple[int, int]]
+Share = tuple[int, int, Any]  # This is a batch's number, and the size and content of the share.
 PART_SAMPLES = 2**18
 END = object()
 
 
-@dataclass
-class Share:
-    size: int  # This is the size of the whole batch.
-    begin: int
-    end: int
-    checksum: float  # It is the same in every worker.
-    batch: Any = None
-
-    @property
-    def rows(self) -> slice:
-        """Returns the rows to run.
-
-        A worker with an empty share runs the first as a dummy sample.
-        """
-        return slice(self.begin, self.end) if self.end > self.begin else slice(0, 1)
+def own_rows(size: int) -> slice:
+    rank, workers = engine.rank(), engine.size()
+    return slice(size * rank // workers, size * (rank + 1) // workers)
 
 
 def first_array(batch: Any) -> Any:
@@ -64,11 +51,12 @@ def rows_of(batch: Any, rows: slice, size: int) -> Any:
     return nested.map_batch(cut, batch, parts_of)
 
 
+def has_to(part: Any) -> bool:
+    return callable(getattr(part, "to", None))
+
+
 def on_device(batch: Any, device: torch.device) -> Any:
     """Moves a batch to the device, using the to() method of any part that has one."""
-
-    def has_to(part: Any) -> bool:
-        return callable(getattr(part, "to", None))
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -83,12 +71,11 @@ def on_device(batch: Any, device: torch.device) -> Any:
     return nested.map_batch(move, batch, lambda x: None if has_to(x) else nested.batch_parts(x))
 
 
-def slice_batches(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
-    for batch in islice(batches, skipped, None):
-        first = first_array(batch)
-        share = Share(len(first), *divide(len(first)), engine.fingerprint(nested.as_tensor(first)))
-        share.batch = rows_of(batch, share.rows, share.size)
-        yield share
+def slice_batches(batches: Iterable[Any]) -> Iterator[Share]:
+    for number, batch in enumerate(batches):
+        rows = own_rows(size := len(first_array(batch)))
+        if rows.stop > rows.start:
+            yield number, rows.stop - rows.start, rows_of(batch, rows, size)
 
 
 def index_batches(sampler: Any, seed: int) -> Iterator[Any]:
@@ -117,52 +104,52 @@ def index_batches(sampler: Any, seed: int) -> Iterator[Any]:
     return rest(next_part())
 
 
-def load_shares(loader: DataLoader[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+def like_loader(loader: DataLoader[Any], dataset: Dataset[Any], **batching: Any) -> DataLoader[Any]:
+    """Returns a loader of another data set, with the same processes and options."""
+    return DataLoader(
+        dataset,
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+        generator=torch.Generator(torch.get_default_device()),
+        **batching,
+    )
+
+
+def load_shares(loader: DataLoader[Any]) -> Iterator[Share]:
     """Loads only this worker's samples, and draws the same random numbers as the loader would."""
     seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
     batches = index_batches(loader.batch_sampler, seed)
-    waiting: deque[Share] = deque()
+    waiting: deque[tuple[int, int]] = deque()
 
     def keys() -> Iterator[list[tuple[Any, int]]]:
         # Generators use only 32 bits of a seed, so consecutive seeds are needed to avoid
         # collisions.
         seeds = count(seed)
         for number, indices in enumerate(batches):
-            seeded = list(zip(indices, seeds, strict=False))
-            if number >= skipped:
-                checksum = rng.derive_seed(indices) % 2**50
-                waiting.append(Share(len(indices), *divide(len(indices)), checksum))
-                yield seeded[waiting[-1].rows]
+            if own := list(zip(indices, seeds, strict=False))[own_rows(len(indices))]:
+                waiting.append((number, len(own)))
+                yield own
 
-    loaded = iter(
-        DataLoader(
-            SeededDataset(loader.dataset),
-            batch_sampler=keys(),
-            num_workers=loader.num_workers,
-            collate_fn=loader.collate_fn,
-            pin_memory=loader.pin_memory,
-            timeout=loader.timeout,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            prefetch_factor=loader.prefetch_factor,
-            generator=torch.Generator(torch.get_default_device()),
-        )
-    )
+    seeded = SeededDataset(loader.dataset)
+    loaded = iter(like_loader(loader, seeded, batch_sampler=keys(), collate_fn=loader.collate_fn))
     while True:
         with rng.fork():
             batch = next(loaded, END)
         if batch is END:
             return
-        share = waiting.popleft()
-        share.batch = batch
-        yield share
+        yield *waiting.popleft(), batch
 
 
-def shares_of(batches: Iterable[Any], skipped: int, divide: Divide) -> Iterator[Share]:
+def shares_of(batches: Iterable[Any]) -> Iterator[Share]:
+    """Skips the batches in which this worker has no samples."""
     if (
         isinstance(batches, DataLoader)
         and batches.batch_sampler is not None
         and not isinstance(batches.dataset, IterableDataset)
     ):
-        return load_shares(batches, skipped, divide)
-    return slice_batches(batches, skipped, divide)
+        return load_shares(batches)
+    return slice_batches(batches)

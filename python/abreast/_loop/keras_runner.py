@@ -4,22 +4,20 @@ from typing import Any
 
 from abreast._keras import custom_layers
 from abreast._torch.runner import ModuleRunner
+from abreast._utils import rng
 from abreast.errors import InputError
 
 
 class KerasRunner(ModuleRunner):
     may_replace_buffers = False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        custom_layers.share_normalization()
-
     def forward(self, x: Any, training: bool) -> Any:
         return custom_layers.call(self.model, [x], {}, training)
 
     def seed(self, seed: int) -> None:
-        super().seed(seed)
-        custom_layers.reseed(self.model)
+        with rng.fork_torch():
+            rng.seed_torch(seed)
+            custom_layers.reseed(self.model)
 
     def check_splittable(self) -> None:
         raise InputError("a custom loop cannot split a Keras model", "abreast.fit() can")

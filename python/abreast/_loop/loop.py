@@ -5,7 +5,6 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -15,13 +14,17 @@ from abreast._data import input_types
 from abreast._data.datasets import BatchSpec
 from abreast._distributed import launch, single_writer
 from abreast._keras.records import PORTING
-from abreast._loop import batch_shares, example_batch
+from abreast._loop import batch_shares, example_batch, own_backward
 from abreast._loop.data_pass import DataPass
+from abreast._loop.loading import BatchLoader
+from abreast._loop.sharded_batch import ShardedBatch
 from abreast._loop.state import LoopState
 from abreast._model import placement
 from abreast._model.weights import is_keras
 from abreast._native import engine
 from abreast._script import introspection
+from abreast._sharding import tensors as sharded_tensors
+from abreast._sharding.compilation import compilation
 from abreast._state import identity
 from abreast._torch import losses, state_dict
 from abreast._torch.identity import describe_module
@@ -37,17 +40,20 @@ Batch = TypeVar("Batch")
 
 USE_THE_STEP_CALL = """a loop that runs the model itself needs all of it on each device. \
 The step call can split it:
-  - for x, y in loop.shares(loader):
+    for x, y in loop.batches(loader):
   -     optimizer.zero_grad()
-  -     loop.backward(loss_function(model(x), y))
+  -     loss_function(model(x), y).backward()
   -     optimizer.step()
-  + for x, y in loop.batches(loader):
   +     loss = loop.step(loss_function, x, y)"""
 
 
 def any_loss(output: Any, *_: Any) -> Tensor:
     """A placeholder loss for planning a resumed run, before the script supplies the real one."""
     return torch.stack([x.float().mean() for x in tensors_in(output)]).mean()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return engine.whole(tensor, "loop.step")
 
 
 def runner_for(model: torch.nn.Module, init: Init | None) -> ModuleRunner:
@@ -64,7 +70,9 @@ class Loop:
         loop = abreast.Loop(model, optimizer, out="run")
         for epoch in loop.epochs(10):
             for x, y in loop.batches(loader):
-                loss = loop.step(loss_function, x, y)
+                optimizer.zero_grad()
+                loss_function(model(x), y).backward()
+                optimizer.step()
         loop.finish()
 
     Unless abreast.start() has been called, making one does that, with these options. `keep` are
@@ -102,10 +110,15 @@ class Loop:
         self._progress = self._state.progress
         self._engine: engine.Loop | None = None
         self._manual_step: engine.ManualStep | None = None
-        # This is the share of the manual step that is in progress.
-        self._share: batch_shares.Share | None = None
+        # The script either makes the step call or runs the model itself. This is None until its
+        # first step has shown which.
+        self._makes_step_call: bool | None = None
+        self._until_known = ExitStack()
+        self._batch: ShardedBatch | None = None  # This is the batch of the step in progress.
+        self._is_in_manual_step = False
+        self._during_step = ExitStack()
         self._length = 0  # This is the length of the current pass, or 0 if it is unknown.
-        self._is_in_pass = self._is_in_backward = False
+        self._is_in_pass = self._is_loss_counted = False
         self._requires_grad: list[bool] = []
         self._report: dict[str, Any] | None = None
         self._until_finish = ExitStack()
@@ -149,12 +162,14 @@ class Loop:
             self._progress.epoch += 1
         self._progress.first_pass = self._progress.passes
 
-    def batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Yields the whole batches of one pass, for step().
+    def batches(self, batches: Iterable[Batch], *, training: bool = True) -> Iterator[Batch]:
+        """Yields the batches of one pass. Each is whole to the script, wherever its rows lie.
 
-        A resumed pass skips the completed ones.
+        A resumed pass skips the completed ones. A pass with training=False takes no steps.
         """
-        return DataPass(self._whole_batches(batches), lambda: self._progress.batches, batches)
+        if not training:
+            return DataPass(self._evaluation_batches(batches), lambda: 0, batches)
+        return DataPass(self._training_batches(batches), lambda: self._progress.batches, batches)
 
     def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
         """Steps the optimizer on loss(model(x), y), under any plan, and returns that loss."""
@@ -165,11 +180,17 @@ class Loop:
                 "float16 needs its loss scaled, and torch.autocast around loop.step() scales none",
                 'give Loop precision="fp16" in its place, or use bfloat16',
             )
+        if self._makes_step_call is None:
+            self._makes_step_call = True
+            self._until_known.close()
+            sharded_tensors.gather_all()
         inputs, labels = self._flatten(x, y)
         self._model.weights.restore_storage()
         with self._in_engine():
             if (loop := self._engine) is None:
-                example = nested.map_batch(lambda t: nested.as_tensor(t)[:2].cpu().clone(), [x, y])
+                example = nested.map_batch(
+                    lambda t: plain(nested.as_tensor(t))[:2].cpu().clone(), [x, y]
+                )
                 self._progress.example = example_batch.to_plain(example)
                 self._progress.batch_size = len(inputs[0])
                 loop = self._plan(loss, example)
@@ -177,7 +198,7 @@ class Loop:
                 raise InputError(
                     "a parameter was frozen or unfrozen after the first step, which the "
                     "plan cannot follow",
-                    "set its group's learning rate to 0 instead, or use loop.shares()",
+                    "set its group's learning rate to 0 instead, or call loss.backward() yourself",
                 )
             inputs = self._model.cast_inputs(inputs)
             return loop.step(losses.wrap_loss(self._model, loss), inputs, labels)
@@ -199,37 +220,42 @@ class Loop:
                 return input_types.run_with_casts(call, inputs)[1]
         with self._in_engine(), self._model.weights.copied_to_engine():
             return self._model.outputs.nest(
-                self._engine.predict(self._model.cast_inputs(nested.tensors(x)))
+                self._engine.predict(self._model.cast_inputs(list(map(plain, nested.tensors(x)))))
             )
 
     def shares(self, batches: Iterable[Batch], *, training: bool = True) -> Iterator[Batch]:
-        """Yields this worker's share of each batch of one pass, for a loop that runs the model
-        itself.
+        """With training=False, yields only this worker's samples of each batch, as plain tensors.
 
-        With training=False it only divides the batches, and skips any in which this worker has no
-        samples.
+        It then skips any batch in which the worker has none. In training it is batches().
         """
         if not training:
             return DataPass(self._evaluation_shares(batches), lambda: 0, batches)
-        return DataPass(self._training_shares(batches), lambda: self._progress.batches, batches)
+        if self._makes_step_call:
+            raise UserCodeError("a loop uses either loop.step() or loop.shares() to train")
+        self._makes_step_call = False
+        return self.batches(batches)
 
     def backward(self, loss: Any, *, retain_graph: bool = False) -> float:
-        """Replaces loss.backward(), so that .grad gets the whole batch's gradient.
+        """Does loss.backward(), and returns the loss as it was before any GradScaler scaled it.
 
-        Returns the whole batch's loss.
+        The loss may also have a row for each sample, or be a pair of a total and a count.
         """
-        if not (self._manual_step and self._share and self._is_in_pass):
-            raise UserCodeError("loop.backward() belongs inside `for ... in loop.shares(...)`")
-        samples = max(1, self._share.end - self._share.begin)
+        if self._batch is None or self._makes_step_call:
+            raise UserCodeError("loop.backward() belongs inside `for ... in loop.batches(...)`")
+        step, size = self._begin_manual_step(), sum(self._batch.shares)
         loss, scaler = amp.unscaled(loss)
-        scale = scaler.scale(torch.ones((), device=self.device)) if scaler else None
-        self._is_in_backward = True
+        value, count = losses.parse_loss(loss)
+        total = engine.reduce_score(value, count, size)
+        step.add_loss(total if count is None else value, count)
+        self._is_loss_counted = True
         try:
-            return self._manual_step.backward(
-                *losses.parse_loss(loss), samples, scale, retain_graph
-            )
+            if total.requires_grad:
+                torch.autograd.backward(
+                    scaler.scale(total) if scaler else total, retain_graph=retain_graph
+                )
         finally:
-            self._is_in_backward = False
+            self._is_loss_counted = False
+        return total.item()
 
     def finish(self) -> dict[str, Any]:
         """Saves the model and returns the report.
@@ -238,7 +264,9 @@ class Loop:
         trained weights. A script that simply ends is finished automatically.
         """
         if self._report is None:
-            text, weights = self._prepare_finish().finish()
+            loop = self._prepare_finish()
+            sharded_tensors.gather_all()
+            text, weights = loop.finish()
             self._until_finish.close()
             self._model.weights.load(weights)
             if any(weight.tensor.device != self.device for weight in self._model.weights.stored):
@@ -282,7 +310,7 @@ class Loop:
     def _flatten(self, x: Any, y: Any) -> tuple[list[Tensor], list[Tensor]]:
         batch_spec = self._model.batch_spec
         batch_spec.inputs, batch_spec.labels = nested.structure_of(x), nested.structure_of(y)
-        return nested.tensors(x), nested.tensors(y)
+        return list(map(plain, nested.tensors(x))), list(map(plain, nested.tensors(y)))
 
     def _plan(self, loss: Callable[..., Any] | None, example: Any = None) -> engine.Loop:
         model, optimizers = self._model, self._optimizers
@@ -293,6 +321,7 @@ class Loop:
             if placed := placement.rules_for(model.layers):
                 raise InputError(f"'{placed[0][0]}' is placed on {placed[0][1]}", USE_THE_STEP_CALL)
         model.related["loss"] = loss
+        self._makes_step_call = loss is not None
         with rng.fork():
             self._engine = loop = engine.Loop(
                 model_spec(model, inputs, optimizers.ids),
@@ -309,9 +338,7 @@ class Loop:
         if loss is None:
             self._manual_step = engine.ManualStep(loop, tensors)
             optimizers.saves_gradients = True
-            for tensor in (x for x in tensors if x.requires_grad):
-                hook = tensor.register_post_accumulate_grad_hook(self._check_backward)  # type: ignore[no-untyped-call]
-                self._until_finish.enter_context(hook)
+            self._until_finish.callback(self._manual_step.release)
         else:
             self._until_finish.enter_context(state_dict.gathered_state_dict(model.weights))
         loop.begin_epoch(self._progress.passes + 1, self._progress.batches, self._length)
@@ -333,18 +360,33 @@ class Loop:
             # completed passes.
             self._state.restore(with_script=False)
 
-    def _check_backward(self, _: Tensor) -> None:
-        if not self._is_in_backward:
-            raise UserCodeError(
-                "loss.backward() would leave each device with gradients of its own",
-                "call loop.backward(loss)",
-            )
+    def _begin_manual_step(self) -> engine.ManualStep:
+        """Begins the current batch's step, unless it has begun. The first one makes the plan."""
+        assert self._batch is not None
+        if self._manual_step is None:
+            self._until_known.close()
+            self._progress.batch_size = sum(self._batch.shares)
+            with torch.autocast(self.device.type, enabled=False):
+                self._plan(None)
+        assert self._manual_step is not None
+        if not self._is_in_manual_step:
+            self._model.seed(self._manual_step.begin(self._batch.shares, self._batch.fingerprint))
+            self._is_in_manual_step = True
+        return self._manual_step
+
+    def _before_backward(self, loss: Tensor | None) -> None:
+        if self._makes_step_call:
+            return
+        step = self._begin_manual_step()
+        if loss is not None and not self._is_loss_counted:
+            step.add_loss(loss, None)
 
     def _end_step(self) -> None:
         single_writer.writer.stop_recording()
-        if self._manual_step and self._share:
-            self._share = None
-            self._manual_step.end()
+        self._during_step.close()
+        if self._batch is not None and not self._makes_step_call:
+            self._begin_manual_step().end()
+        self._batch, self._is_in_manual_step = None, False
 
     def _end_pass(self) -> None:
         """Ends the current pass.
@@ -381,47 +423,63 @@ class Loop:
         state.reach_batch()
         self._end_pass()
 
-    def _whole_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in self._iterate(batches, lambda skipped: islice(batches, skipped, None)):
-            if self._engine:
-                self._engine.save_if_due()
-            yield batch
+    def _loader(self) -> BatchLoader:
+        def shares_of(size: int) -> list[int]:
+            step = self._manual_step
+            return step.shares_of(size) if step else engine.first_shares(size)
 
-    def _training_shares(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        def divide(size: int) -> tuple[int, int]:
-            if self._engine is None:
-                self._progress.batch_size = size
-                self._plan(None)
-            if self._manual_step is None:
-                raise UserCodeError("a loop uses either loop.step() or loop.shares() to train")
-            return self._manual_step.share_of(size)
+        if engine.size() > 1 and not self._makes_step_call:
+            engine.install_new_kernels()
+        return BatchLoader(self._state, self.device, shares_of, lambda: bool(self._makes_step_call))
 
-        for share in self._iterate(
-            batches, lambda skipped: batch_shares.shares_of(batches, skipped, divide)
-        ):
-            step: engine.ManualStep = self._manual_step  # type: ignore[assignment]
-            seed = step.begin(share.size, share.begin, share.end, share.checksum)
-            self._share, launch.runs_on_dummy_batch = share, share.end == share.begin
-            try:
-                with rng.fork_torch():
-                    self._model.seed(seed)
-                    yield batch_shares.on_device(share.batch, self.device)
-            finally:
-                launch.runs_on_dummy_batch = False
-                step.pause()
+    def _training_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        def load(skipped: int) -> Iterator[ShardedBatch]:
+            # This only spares the first batch its way to the devices and back.
+            statement = introspection.TrainingLoop.current()
+            if self._makes_step_call is None and statement and statement.makes_step_call():
+                self._makes_step_call = True
+            loader = self._loader()
+            loader.before_batch = self._state.before_batch
+            return loader.load(batches, skipped)
+
+        for loaded in self._iterate(batches, load):
+            if self._makes_step_call:
+                if self._engine:
+                    self._engine.save_if_due()
+                yield loaded.batch
+                continue
+            self._batch = loaded
+            # A script may drop this iterator at any time, even after it has begun another pass.
+            with ExitStack() as self._during_step:
+                self._enter_own_step(self._during_step)
+                yield loaded.batch
+
+    def _enter_own_step(self, step: ExitStack) -> None:
+        step.callback(lambda: self._manual_step and self._manual_step.pause())
+        if self._makes_step_call is None:
+            self._until_known = own_backward.on_first_use(
+                self._model.model, self._optimizers.optimizers, self._begin_manual_step
+            )
+        else:
+            self._begin_manual_step()
+        step.enter_context(own_backward.watching_backward(self._before_backward))
+        step.enter_context(compilation.suspended(engine.size() > 1))
+
+    def _evaluation_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        if self._engine is None:
+            self._model.move_to(self.device)
+        for loaded in self._loader().load(batches, 0):
+            with compilation.suspended(engine.size() > 1):
+                yield loaded.batch
 
     def _evaluation_shares(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         if self._engine is None:
             self._model.move_to(self.device)
-        rank, count = engine.rank(), engine.size()
-        shares = batch_shares.shares_of(
-            batches, 0, lambda n: (n * rank // count, n * (rank + 1) // count)
-        )
         with single_writer.writer.validating() as begin_batch:
-            for number, share in enumerate(shares):
-                if share.end > share.begin:
-                    begin_batch(number, share.end - share.begin)
-                    yield batch_shares.on_device(share.batch, self.device)
+            for number, size, share in batch_shares.shares_of(batches):
+                begin_batch(number, size)
+                with engine.UndividedScope():
+                    yield batch_shares.on_device(share, self.device)
 
 
 def length_of(batches: Any) -> int:

@@ -36,6 +36,8 @@ class Progress:
     loader: dict[Any, Any] = field(default_factory=dict)
     # This holds both kinds of RNG at the start of the epoch.
     epoch_generators: list[Any] = field(default_factory=list)
+    # This holds both kinds as they were before the current batch was loaded.
+    batch_generators: list[Any] = field(default_factory=list)
     is_final: bool = False
     # The loop was planned with these two.
     batch_size: int = 0
@@ -100,7 +102,7 @@ class LoopState:
         refuse_changes(*map(RunDetails, self.script.facts(self.stored["script"])))
 
     def generators(self) -> list[Any]:
-        return [rng.get_state(), self.script.generator_states()]
+        return [rng.get_state(), self.script.generator_states() if self.tracked_script else {}]
 
     def record_generators(self) -> None:
         global_states, self.progress.script_generators = self.generators()
@@ -108,7 +110,8 @@ class LoopState:
 
     def set_generators(self, states: list[Any]) -> None:
         rng.set_state(states[0])
-        self.script.set_generator_states(states[1])
+        if states[1]:
+            self.script.set_generator_states(states[1])
 
     def loader_state(self, batches: Any) -> StateTracker:
         loader = getattr(batches, "iterable", batches)  # This unwraps a progress bar.
@@ -139,6 +142,12 @@ class LoopState:
         progress.loader = loader.values(lambda *_: True)
         self.script.iterators.begin_pass([batches, *(x for _, _, x, _ in loader.entries())])
         self.script.check_iterators()
+
+    def before_batch(self) -> None:
+        """Notes the generators, so that a batch that is drawn at random is the same after a resume."""
+        if self.stored is not None and self.progress.batches > 0 and self.target.batch_generators:
+            self.set_generators(self.target.batch_generators)
+        self.progress.batch_generators = self.generators()
 
     def reach_batch(self) -> None:
         """Completes the resume at the first batch that this run yields."""

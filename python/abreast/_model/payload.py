@@ -132,4 +132,4 @@ def object_state(
         state.restore(changes, "the model")
 
     state.begin()
-    return engine.ObjectState(save, load)
+    return engine.ObjectState(save, load, state.gather)

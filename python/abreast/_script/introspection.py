@@ -195,6 +195,14 @@ class TrainingLoop:
             passed = ((reference(given[name]), keys) for name, *keys in wanted if name in given)
             wanted = {(*start, *keys) for start, keys in passed if start}
 
+    def makes_step_call(self) -> bool:
+        """Returns whether it takes batches from an object, and calls that object's step()."""
+
+        def owners(node: ast.AST, method: str) -> set[Reference]:
+            return {found[:-1] for x in calls(node, method) if (found := reference(x.func))}
+
+        return bool(owners(self.statement.iter, "batches") & owners(self.statement, "step"))
+
     def decisive_counter(self) -> str | None:
         """Returns the counter variable of an enumerate(), if the steps or the loss depend on it."""
         target = self.statement.target

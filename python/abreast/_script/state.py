@@ -145,7 +145,7 @@ class ScriptState:
     def save(self, is_final: bool) -> dict[str, Any]:
         """Returns the state, as a collective.
 
-        Values that differ between workers, such as sums over shares, are saved for each worker.
+        Values that differ between workers, such as sums over validation shares, are saved for each worker.
         """
         scopes = introspection.scopes()
         if is_final:
@@ -156,6 +156,7 @@ class ScriptState:
             is_new = location[0] in scopes and location not in self.state.first
             return not (is_new and isinstance(value, Tensor) and not is_small(value))
 
+        self.state.gather(is_kept)
         entries = [entry for entry in self.state.changed() if is_kept(entry[0], entry[2])]
         signatures = gather_objects(
             {location: plain_values.signature(value) for location, _, value in entries}

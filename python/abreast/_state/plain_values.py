@@ -1,10 +1,12 @@
 """Fingerprints, encodes and restores plain values: numbers, tensors, RNGs and their containers."""
 
+import io
 import math
+import pickle
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PosixPath, PurePosixPath
@@ -68,12 +70,21 @@ def is_plain(value: Any, hidden: Collection[int] = (), depth: int = 0) -> bool:
     if id(value) in hidden:
         return False
     if isinstance(value, Tensor):
-        return value.layout == torch.strided and not value.is_meta
+        return value.layout == torch.strided and not value.is_meta and engine.is_whole(value)
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and not isinstance(value, np.memmap)
     if is_container(value):
         return depth < 8 and all(is_plain(x, hidden, depth + 1) for x in some_items(value))
     return is_variable(value) or (depth == 0 and is_generator(value))
+
+
+def sharded_tensors(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """Yields the tensors in a value of which this worker has only a part."""
+    if isinstance(value, Tensor) and not engine.is_whole(value):
+        yield value
+    elif is_container(value) and depth <= 8:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from () if type(item) in SCALARS else sharded_tensors(item, depth + 1)
 
 
 def is_generator(value: Any) -> bool:
@@ -164,6 +175,16 @@ def decode(data: Any) -> Any:
     if kind == "defaultdict":
         return defaultdict(FACTORIES.get(rest[0], LostFactory()), items)
     return Counter(dict(items)) if kind == "Counter" else FACTORIES[kind](items, *rest)
+
+
+def generator_bytes(states: Any) -> bytes:
+    """Returns bytes by which two records of generators' states can be compared quickly."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.fast = True
+    pickler.dispatch_table = {Tensor: lambda x: (bytes, (x.numpy().tobytes(),))}
+    pickler.dump(states)
+    return file.getvalue()
 
 
 def generator_state(generator: Any) -> Any:

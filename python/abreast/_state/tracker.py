@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from abreast._native import engine
 from abreast._state import plain_values
 from abreast._state.object_graph import ObjectGraph, Scope, has_state_dict, name_of
 from abreast.errors import InputError
@@ -66,6 +67,14 @@ class StateTracker:
                 value
             ):
                 yield location, scope, value
+
+    def gather(self, is_wanted: Callable[[Location, Any], bool] = lambda *_: True) -> None:
+        """Makes the wanted sharded tensors whole, so that they can be saved. It is a collective."""
+        if engine.size() > 1:
+            values = [
+                value for location, _, value, _ in self.entries() if is_wanted(location, value)
+            ]
+            engine.make_whole_together(list(plain_values.sharded_tensors(values)), False)
 
     def replaced(self) -> Iterator[str]:
         """Yields the names of changes that another process cannot apply, such as a new module."""

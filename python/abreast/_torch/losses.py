@@ -1,7 +1,6 @@
 """Wraps losses and metrics that are Python functions."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from abreast._data import input_types
 from abreast._native import engine
 from abreast._torch.runner import ModuleRunner
-from abreast._utils import nested
+from abreast._utils import nested, rng
 from abreast.errors import UserCodeError
 
-# This is a value, its count, and whether it is a plain sum.
-LossValue = tuple[Tensor, Tensor | None, bool]
-SUM = 2  # This is autograd's code for reduction="sum".
+# This is a value, and its count if it is a total.
+LossValue = tuple[Tensor, Tensor | None]
+Parameters = list[tuple[int, Tensor]]
 
 
 def name_of(function: Any) -> str:
@@ -25,63 +24,35 @@ def name_of(function: Any) -> str:
 
 def parse_loss(loss: Any) -> LossValue:
     if isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[0], Tensor):
-        return loss[0].sum(), torch.as_tensor(loss[1], device=loss[0].device).sum(), False
+        return loss[0], torch.as_tensor(loss[1], device=loss[0].device)
     if not isinstance(loss, Tensor):
         raise UserCodeError(f"a loss must be a tensor, or (total, count), not {loss!r:.60}")
-    return loss if loss.is_floating_point() else loss.float(), None, is_a_sum(loss)
+    return loss if loss.is_floating_point() else loss.float(), None
 
 
-def sources(node: Any) -> list[Any]:
-    return [source for source, _ in node.next_functions if source is not None]
-
-
-def terms(loss: Tensor) -> Iterator[str]:
-    """Classifies each additive term of the loss as "sum", "scaled sum" or "other"."""
-    waiting: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
-    seen: set[tuple[Any, bool]] = set()
-    while waiting:
-        node, is_scaled = waiting.pop()
-        name = type(node).__name__
-        kind = name.partition("Backward")[0]
-        if kind in ("Add", "Sub", "Neg") or (kind == "Mul" and len(sources(node)) == 1):
-            below = {(source, is_scaled or kind == "Mul") for source in sources(node)}
-            waiting += below - seen
-            seen |= below
-        elif getattr(node, "_saved_reduction", None) == SUM or name == "SumBackward0":
-            yield "scaled sum" if is_scaled else "sum"
-        else:
-            yield "other"
-
-
-def is_a_sum(loss: Tensor) -> bool:
-    found = list(terms(loss)) if loss.numel() == 1 else []
-    if found == ["scaled sum"]:  # The factor may be one over the number of samples.
-        warnings.warn(
-            "a sum times a factor is taken for a mean; end the loss with .sum() if it is none",
-            stacklevel=1,
-        )
-    return "sum" in found and "other" not in found
-
-
-def refuse_parameters_in(loss: Tensor, model: ModuleRunner) -> None:
-    """Raises an error if the loss reads a trainable parameter.
-
-    The loss runs separately from the layers, and only the outputs' gradients are passed back to
-    them.
-    """
+def parameters_in(loss: Tensor, model: ModuleRunner) -> Parameters:
+    """Returns the model's trainable parameters that the loss has read, with their ids."""
+    leaves: set[int] = set()
     waiting = [loss.grad_fn] if loss.grad_fn else []
-    seen: set[Any] = set()
+    seen: set[Any] = {None}
     while waiting:
         node = waiting.pop()
-        if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-            for weight, role in zip(model.weights.stored, model.roles, strict=True):
-                if weight.tensor is leaf and role == engine.Role.trainable:
-                    raise UserCodeError(
-                        f"the loss reads the parameter {weight.name}, which it could not train",
-                        "work that term out in forward(), and return it as one more output",
-                    )
-        waiting += set(sources(node)) - seen
-        seen.update(sources(node))
+        leaves.add(id(getattr(node, "variable", None)))
+        sources = {source for source, _ in node.next_functions} - seen
+        seen |= sources
+        waiting += sources
+    found = []
+    for index, (weight, role) in enumerate(zip(model.weights.stored, model.roles, strict=True)):
+        if id(weight.tensor) not in leaves or role != engine.Role.trainable:
+            continue
+        if weight.tensor.shape != weight.shape:
+            raise UserCodeError(
+                f"the loss reads the parameter {weight.name}, which the plan has put on another "
+                "device than the loss",
+                "work that term out in forward(), and return it as one more output",
+            )
+        found.append((index, weight.tensor))
+    return found
 
 
 def own_loss(output: Any) -> Any:
@@ -97,27 +68,22 @@ def own_loss(output: Any) -> Any:
 
 def wrap_loss(
     model: ModuleRunner, function: Callable[..., Any], is_trained_on: bool = True
-) -> Callable[[list[Tensor], list[Tensor]], LossValue]:
+) -> Callable[[list[Tensor], list[Tensor]], tuple[Tensor, Tensor | None, Parameters]]:
     if isinstance(function, torch.nn.Module):
         function.to(model.device)
 
-    def measure(outputs: list[Tensor], labels: list[Tensor]) -> LossValue:
-        # Autograd is on in evaluation too, because a sum is recognized from the autograd graph.
-        with torch.enable_grad(), model.autocast():
-            leaves = [
-                x if x.requires_grad else x.detach().requires_grad_(x.is_floating_point())
-                for x in outputs
-            ]
-            output = model.outputs.nest(leaves)
+    def measure(
+        outputs: list[Tensor], labels: list[Tensor]
+    ) -> tuple[Tensor, Tensor | None, Parameters]:
+        with model.in_step(outputs), rng.following_torch(), model.weights_at_hand():
+            output = model.outputs.nest(outputs)
             structure = nested.LEAF if model.batch_spec.labels is None else model.batch_spec.labels
 
             def run(labels: Sequence[Tensor]) -> LossValue:
                 given = [nested.unflatten(structure, labels)] if labels else []
                 return parse_loss(function(output, *given))
 
-            measured: LossValue = input_types.run_with_casts(run, labels)[1]
-        if is_trained_on:
-            refuse_parameters_in(measured[0], model)
-        return measured
+            value, count = input_types.run_with_casts(run, labels)[1]
+        return value, count, parameters_in(value, model) if is_trained_on else []
 
     return measure

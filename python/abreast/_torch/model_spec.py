@@ -9,7 +9,7 @@ from torch import Tensor
 from abreast._model import placement
 from abreast._model.weights import Weight
 from abreast._native import engine
-from abreast._torch.runner import ModuleRunner, normalizes
+from abreast._torch.runner import ModuleRunner
 
 
 def model_spec(
@@ -51,8 +51,6 @@ def model_spec(
         every,
         model.example,
         shaped,
-        any(map(normalizes, model.layers.values())),
-        model.is_stateful,
     )
     logits = [not engine.are_probabilities(output) for output in found]
     return engine.Model(

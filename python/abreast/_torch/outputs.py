@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from abreast._native import engine
 from abreast.errors import InputError
 
 
@@ -35,7 +36,9 @@ class Layout:
 
     def from_engine(self, tensor: Tensor) -> Tensor:
         if self.axis is None:
-            return tensor[0]
+            # A mean of equal rows needs no row from another device.
+            is_summable = tensor.is_floating_point() and engine.is_sharded(tensor)
+            return tensor.mean(0) if is_summable else tensor[0]
         tensor = tensor.flatten(0, 1) if self.is_folded else tensor
         return tensor.movedim(0, self.axis) if self.axis else tensor
 

@@ -1,7 +1,7 @@
 """Runs a torch.nn.Module as a worker's model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from abreast._data import input_types
 from abreast._data.datasets import BatchSpec
 from abreast._model.weights import Weight, Weights, layers_of, restore_storage
 from abreast._native import engine
+from abreast._sharding.compilation import compilation
 from abreast._state.tracker import StateTracker
 from abreast._torch.meta_init import Init, initial_value
 from abreast._torch.outputs import Outputs, tensors_in
@@ -19,24 +20,11 @@ from abreast.errors import InputError
 
 
 def check_module(model: nn.Module) -> None:
-    for name, module in model.named_modules():
+    for module in model.modules():
         kind = type(module).__name__
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             raise InputError(f"the model is wrapped in {kind}", "give the module inside it")
-        is_compiled = kind == "OptimizedModule" or module._compiled_call_impl is not None
-        if is_compiled and any(
-            isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules()
-        ):
-            raise InputError(
-                f"'{name or kind}' is compiled, which hides its batch normalisation from "
-                "the other devices",
-                "leave torch.compile out, or compile only the parts between the normalisations",
-            )
-
-
-def normalizes(module: nn.Module) -> bool:
-    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-    return is_norm and (module.training or module.running_mean is None)
+        compilation.is_used |= kind == "OptimizedModule" or module._compiled_call_impl is not None
 
 
 def placeholder_for(weight: Weight, device: torch.device) -> Tensor:
@@ -121,14 +109,30 @@ class ModuleRunner:
             if not weight.tensor.is_meta and weight.tensor.untyped_storage().resizable():
                 weight.move(torch.from_numpy(weight.tensor.numpy(force=True).copy()))
 
-    def autocast(self) -> AbstractContextManager[None]:
-        return amp.autocast(self.device, self.autocast_type)
+    @contextmanager
+    def in_step(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Surrounds the user's code, when the engine calls it on these tensors."""
+        is_sharded = any(map(engine.is_sharded, tensors))
+        with amp.autocast(self.device, self.autocast_type), compilation.suspended(is_sharded):
+            yield
+
+    @contextmanager
+    def weights_at_hand(self) -> Iterator[None]:
+        """Lets a loss read the weights while the plan is made, when they are not on the device."""
+        is_planning = not self.gradients and (self.is_meta or self.device.type != "cpu")
+        if is_planning:
+            self.weights.bind([placeholder_for(x, self.device) for x in self.weights.stored])
+        try:
+            yield
+        finally:
+            if is_planning:
+                self.weights.bind([])
 
     def as_node(
         self, run: Callable[[list[Tensor], bool], list[Tensor]]
     ) -> Callable[[list[Tensor], bool], list[Tensor]]:
         def run_node(inputs: list[Tensor], training: bool) -> list[Tensor]:
-            with self.autocast():
+            with self.in_step(inputs):
                 return run(inputs, training)
 
         return run_node
@@ -162,7 +166,8 @@ class ModuleRunner:
         if training and self.is_stateful and self.repeats_steps is not False:
             self.rewind_step()
         storages = [tensor.data for tensor in self.bound]  # Nothing is bound during tracing.
-        outputs = self.call(inputs, training)
+        with rng.following_torch():
+            outputs = self.call(inputs, training)
         for weight, tensor, storage in zip(self.weights.stored, self.bound, storages, strict=False):
             restore_storage(weight.name, tensor, storage)
         return self.outputs.flatten(outputs, inputs[0].shape[0])
@@ -288,5 +293,4 @@ class ModuleRunner:
             gradient.copy_(torch.zeros_like(gradient) if tensor.grad is None else tensor.grad)
 
     def seed(self, seed: int) -> None:
-        """Seeds a forward pass that the script runs itself."""
-        rng.seed_torch(seed)
+        """Seeds any generators of the model's own, for a step that the script runs itself."""

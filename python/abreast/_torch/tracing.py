@@ -15,7 +15,7 @@ from torch.fx import traceback
 
 from abreast._model import placement
 from abreast._native import engine
-from abreast._torch.runner import ModuleRunner, normalizes
+from abreast._torch.runner import ModuleRunner
 from abreast._torch.segments import LAYER, Segment, split_into_segments
 from abreast.errors import Error, InputError
 
@@ -146,8 +146,6 @@ def traced_graph(model: ModuleRunner) -> engine.Graph:
             parameters,
             [model.example[value] for value in segment.inputs] if are_data else [],
             segment.example_outputs,
-            any(normalizes(model.layers[name]) for name in segment.layers),
-            False,
         )
     graph.outputs = values[len(values) - len(segments[-1].example_outputs) :]
     return graph

@@ -72,6 +72,19 @@ def fork() -> Iterator[None]:
 
 
 @contextmanager
+def following_torch() -> Iterator[None]:
+    """Seeds Python's and NumPy's generators from PyTorch's seed, until the block ends."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(torch.initial_seed())
+    np.random.seed(torch.initial_seed() % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
 def fork_torch() -> Iterator[None]:
     state = get_torch_state()
     try:

@@ -170,6 +170,7 @@ void Launcher::take(int worker, WorkerMessage message) {
                    state_.is_running = true;
                    recorder_.take(worker, std::move(usage));
                  },
+                 [&](Division& division) { recorder_.take(std::move(division)); },
                  [&](Traced& traced) { recorder_.take(worker, std::move(traced)); },
                  [&](Event& event) { recorder_.note(std::move(event)); },
                  [&](StagingFileRequest& wanted) { state_.wanted = {worker, std::move(wanted)}; },

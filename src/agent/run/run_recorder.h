@@ -26,6 +26,7 @@ class RunRecorder {
   void take(PlanReport planned);
   void take(const ProgressUpdate& progress_update);
   void take(const EpochEnded& ended);
+  void take(Division division) { report_.division = std::move(division); }
   void take(int worker, DeviceUsage usage);
   void take(int worker, Traced traced);
 

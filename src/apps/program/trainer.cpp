@@ -10,7 +10,6 @@
 #include "train/data/conform.h"
 #include "train/loops/run_job.h"
 #include "train/loops/user_loop.h"
-#include "train/modules/replica_context.h"
 
 namespace abreast {
 
@@ -49,10 +48,8 @@ Source source_of(const Data& data) {
 
 UserLoop::Loss measuring(LossFunction loss) {
   return [loss = std::move(loss)](const Tensors& outputs, const Tensors& labels) {
-    const ReplicaScope scope({});
     const auto [value, count] = loss(outputs, labels);
-    return count.defined() ? SumAndCount{value, count}
-                           : measure_loss(value, outputs.front().size(0));
+    return UserScore{value, count};
   };
 }
 
@@ -135,9 +132,11 @@ Trained abreast::Trainer::fit(Model& model, const Data& data, const LossFunction
     throw bad_input("give data to validate on, or --validation-split, but not both");
   if (validation) user_data.validation = source_of(*validation);
   UserTraining training;
-  if (loss) training.metrics.push_back({"its own loss", measuring(loss)});
+  if (loss)
+    training.metrics.push_back({"its own loss", measuring(loss), /*takes_plain_tensors=*/true});
   for (const abreast::Metric& metric : metrics)
-    training.metrics.push_back({metric.name, measuring(metric.measure)});
+    training.metrics.push_back(
+        {metric.name, measuring(metric.measure), /*takes_plain_tensors=*/true});
   std::optional<Descriptor> weights =
       run_job(program().job(), program().worker(), front_end(model, training), user_data);
   if (!weights) program().leave();
@@ -208,6 +207,7 @@ Loop::Loop(abreast::Trainer& /*trainer*/, Model& model, LossFunction loss,
   }};
   setup.batch_size = size_of({example.inputs, {example.labels}});
   std::tie(setup.loss, setup.example_labels) = std::tie(parts_->loss, example.labels);
+  setup.takes_plain_tensors = true;
   parts_->loop = std::make_unique<UserLoop>(program(), std::move(setup));
 }
 

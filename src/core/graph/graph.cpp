@@ -82,9 +82,14 @@ bool Graph::has_gradient(NodeId id, const std::vector<bool>& needing_gradients) 
 }
 
 bool Graph::uses_batch(int64_t id) const {
-  return nodes[id].normalizes || std::ranges::any_of(nodes[id].parameters, [&](ParameterId used) {
+  return nodes[id].traffic.collectives > 0 ||
+         std::ranges::any_of(nodes[id].parameters, [&](ParameterId used) {
            return parameters[used].role == Parameter::Role::statistic;
          });
+}
+
+bool Graph::mixes_samples() const {
+  return std::ranges::any_of(nodes, [](const Node& node) { return node.traffic.collectives > 0; });
 }
 
 Element Graph::element(ValueId value) const {

@@ -84,6 +84,20 @@ struct Element {
   bool is_real = true;  // and so can have a gradient
 };
 
+// What a user's code sends between the devices in one step, as a trial has shown.
+struct Traffic {
+  int64_t collectives = 0;  // if there are any, the code mixes the samples of a batch
+  double sample_bytes = 0;  // for each sample of the batch
+};
+
+// What the planner and the executor must know of a graph's loss and metrics.
+struct LossTraits {
+  bool is_user_code = false;
+  bool takes_all_labels = false;     // rather than those of its own samples, where that helps
+  bool takes_plain_tensors = false;  // so it must be given the whole batch's outputs
+  Traffic traffic;
+};
+
 struct Node {
   std::string name;                 // unique in the graph; add_node() sees to that
   std::vector<std::string> layers;  // the user's layers that it stands for; several once fused
@@ -94,7 +108,7 @@ struct Node {
   // Nodes with the same recipe and shapes cost the same. Empty if nothing is known of it.
   std::string recipe;
   Precision precision = Precision::fp32;
-  bool normalizes = false;  // by the batch, though it may keep no statistics
+  Traffic traffic;
 };
 
 // The values whose first axis is time, if batches may differ in length. They are declared for the
@@ -114,6 +128,7 @@ struct Graph {
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
   Sequences sequences;
+  LossTraits loss;
   bool has_half_gradients = false;  // as they travel between replicas: bfloat16
 
   ValueId add_input(Shape shape);
@@ -129,6 +144,8 @@ struct Graph {
   bool has_gradient(NodeId id, const std::vector<bool>& needing_gradients) const;
   // Whether, in training, a node must see the whole batch before it can give any sample's result.
   bool uses_batch(int64_t id) const;
+  // Whether any node's code does.
+  bool mixes_samples() const;
   Element element(ValueId value) const;
   // In a batch of this length; 0 stands for the longest.
   Shape shape_at(ValueId value, int64_t length) const;

@@ -128,7 +128,7 @@ struct Finished {};
 using WorkerMessage =
     std::variant<Ready, LinksPassed, LinkTimed, Traced, Entry, EntryWanted, PlanReport,
                  ProgressUpdate, EpochEnded, DeviceUsage, Event, StagingFileRequest, Saved,
-                 CallbackRequest, GpuSurvey, Failed, Finished>;
+                 CallbackRequest, Division, GpuSurvey, Failed, Finished>;
 
 struct TestLinks {};
 

@@ -22,6 +22,7 @@ ABREAST_SERIALIZE(DeviceRecord, id, name, host, memory_limit_bytes, predicted_me
                   timeline)
 ABREAST_SERIALIZE(DeviceUsage, samples, layers, weight_bytes, peak_memory_bytes,
                   peak_resident_bytes, compute_seconds, wait_seconds, input_seconds)
+ABREAST_SERIALIZE(Division, steps, divided_flops, undivided)
 ABREAST_SERIALIZE(ElementType, kind, size, big_endian)
 ABREAST_SERIALIZE(Endpoint, host, port)
 ABREAST_SERIALIZE(Entry, key, value)
@@ -85,6 +86,7 @@ ABREAST_SERIALIZE(Topology, hosts, ranks, events)
 ABREAST_SERIALIZE(Traced, spans)
 ABREAST_SERIALIZE(TrainingConfig, epochs, steps, seed, validation_steps, monitoring, callback_level,
                   traces)
+ABREAST_SERIALIZE(WholeOperator, name, source, flops, gathered_bytes)
 
 std::string encode(const Job& job) {
   return encoded(job);

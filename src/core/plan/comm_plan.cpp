@@ -76,7 +76,13 @@ class Bucketing {
       bytes = 0;
     };
     for (auto node = static_cast<NodeId>(stage.nodes.end); node-- > stage.nodes.begin;) {
-      for (const ParameterId id : graph_.nodes[node].parameters) {
+      // A whole module may be one node. Its gradients come roughly in reverse, over several
+      // buckets.
+      std::vector<ParameterId> parameters = graph_.nodes[node].parameters;
+      const bool is_module = parameters.size() > kMostInLayer;
+      if (is_module) std::ranges::reverse(parameters);
+      for (const ParameterId id : parameters) {
+        if (is_module && bytes >= plan_.bucket_bytes) close();
         const Parameter& parameter = graph_.parameters[id];
         if (--uses_left_[id] > 0) continue;
         if (parameter.role == Parameter::Role::frozen) {
@@ -98,6 +104,8 @@ class Bucketing {
   }
 
  private:
+  static constexpr size_t kMostInLayer = 8;
+
   void push(Bucket bucket, NodeId early_after) {
     const auto index = static_cast<int>(comm_plan_.buckets.size());
     comm_plan_.buckets.push_back(std::move(bucket));

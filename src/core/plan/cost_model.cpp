@@ -32,7 +32,11 @@ void CostModel::sum_parameters() {
       last_use[id] = node;
     }
     weights_.push_back(sum);
-    const bool has_statistics = request_.training && graph_.uses_batch(node);
+    const Traffic& traffic = graph_.nodes[node].traffic;
+    traffic_.push_back({traffic_.back().collectives + traffic.collectives,
+                        traffic_.back().sample_bytes + traffic.sample_bytes});
+    const bool has_statistics =
+        request_.training && graph_.uses_batch(node) && traffic.collectives == 0;
     statistics_.push_back(statistics_.back() + (has_statistics ? 1 : 0));
   }
 }
@@ -70,6 +74,13 @@ std::vector<double> CostModel::trace_values() {
     }
   }
   return bypass;
+}
+
+Traffic CostModel::traffic(Range nodes) const {
+  const Traffic loss = nodes.end == node_count() ? graph_.loss.traffic : Traffic();
+  return {
+      traffic_[nodes.end].collectives - traffic_[nodes.begin].collectives + loss.collectives,
+      traffic_[nodes.end].sample_bytes - traffic_[nodes.begin].sample_bytes + loss.sample_bytes};
 }
 
 CostModel::Weights CostModel::weights(Range nodes) const {

@@ -68,9 +68,10 @@ class CostModel {
   }
   // Whether a plan with micro-batches of this size takes them through the graph layer by layer.
   bool is_layerwise(int64_t micro_batch_size) const {
-    return micro_batch_size < request_.batch_size && request_.batch_norm == BatchNorm::global &&
-           statistics_.back() > 0;
+    return micro_batch_size < request_.batch_size && needs_whole_batch_;
   }
+  // Of the users' code in the nodes, and in the loss if they are the last.
+  Traffic traffic(Range nodes) const;
 
  private:
   struct Tie {  // a parameter's use by `node`, when `earlier` was the last to use it
@@ -88,14 +89,17 @@ class CostModel {
   Network network_;
   std::vector<bool> possible_cuts_;
   std::vector<CostTable> tables_;
-  // By place between nodes. The first three are sums over the nodes before it.
+  // By place between nodes. The first four are sums over the nodes before it.
   std::vector<Weights> weights_;
   std::vector<int64_t> statistics_;
+  std::vector<Traffic> traffic_{1};
   std::vector<int64_t> input_readers_;
   std::vector<double> crossing_;
   std::vector<int64_t> earliest_source_;
   std::vector<Tie> ties_;
   double input_bytes_ = 0;
+  bool needs_whole_batch_ =
+      request_.training ? needs_whole_batch(graph_, request_.batch_norm) : graph_.mixes_samples();
 };
 
 }  // namespace abreast::engine

@@ -50,7 +50,13 @@ std::string describe_shares(const Stage& stage, const std::vector<std::string>& 
   return fmt::format("{}", fmt::join(parts, " + "));
 }
 
-std::string describe_layerwise(const Plan& plan) {
+std::string describe_layerwise(const Graph& graph, const Plan& plan) {
+  if (needs_whole_batch(graph, BatchNorm::local)) {
+    return fmt::format(
+        "the code of the {} needs all {} samples, so the micro-batches go layer by layer and wait "
+        "in TMPDIR; a batch that needs no micro-batches is faster",
+        graph.mixes_samples() ? "model" : "loss or of a metric", format_count(plan.batch_size));
+  }
   return fmt::format(
       "batch normalisation needs all {} samples, so the micro-batches go layer by layer and wait "
       "in TMPDIR; --batch-norm local is faster, and normalises each on its own",

@@ -16,7 +16,7 @@ std::vector<std::string> layers_on(const Graph& graph, const Plan& plan, int dev
 // "128 on cpu:0 + 128 on cpu:1". `devices` are names, by id.
 std::string describe_shares(const Stage& stage, const std::vector<std::string>& devices);
 
-std::string describe_layerwise(const Plan& plan);
+std::string describe_layerwise(const Graph& graph, const Plan& plan);
 
 // How the batch is shared, and then a line for each stage if there are several.
 std::vector<std::string> describe_plan(const Graph& graph, const Plan& plan,

@@ -45,7 +45,7 @@ std::string explanation_text(const CostModel& model, const Explanation& explanat
     text += fmt::format("  {}: {}\n", names[idle.device], idle.text());
   }
   if (model.is_layerwise(plan.micro_batch_size))
-    text += fmt::format("\nnote: {}\n", describe_layerwise(plan));
+    text += fmt::format("\nnote: {}\n", describe_layerwise(model.graph(), plan));
   for (const std::string& line : explanation.advice) text += fmt::format("\nnote: {}\n", line);
   return printable(text);
 }

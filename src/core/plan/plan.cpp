@@ -124,8 +124,13 @@ bool has_statistics(const Graph& graph) {
   return false;
 }
 
+bool needs_whole_batch(const Graph& graph, BatchNorm batch_norm) {
+  return graph.mixes_samples() || graph.loss.traffic.collectives > 0 ||
+         (batch_norm == BatchNorm::global && has_statistics(graph));
+}
+
 bool is_layerwise(const Graph& graph, const Plan& plan) {
-  return plan.micro_batches() > 1 && plan.batch_norm == BatchNorm::global && has_statistics(graph);
+  return plan.micro_batches() > 1 && needs_whole_batch(graph, plan.batch_norm);
 }
 
 void check_one_for_each(std::string_view option, size_t entries, size_t devices) {

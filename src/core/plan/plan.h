@@ -72,7 +72,9 @@ std::vector<Range> share_positions(const Stage& stage, Range micro_batch);
 std::vector<bool> possible_cuts(const Graph& graph);
 
 bool has_statistics(const Graph& graph);
-// Whether its micro-batches must go through the graph layer by layer, to share their statistics.
+// Whether, in training, one sample's gradient may depend on the others.
+bool needs_whole_batch(const Graph& graph, BatchNorm batch_norm);
+// Whether its micro-batches must go through the graph layer by layer for that reason.
 bool is_layerwise(const Graph& graph, const Plan& plan);
 
 // Throws unless an option's list is empty, or has one entry for each device.

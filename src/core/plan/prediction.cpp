@@ -124,6 +124,10 @@ class Predictor {
     if (plan_.batch_norm == BatchNorm::global) {
       times.statistics = 2 * latency * static_cast<double>(model_.statistics_count(stage.nodes));
     }
+    const Traffic own_code = model_.traffic(stage.nodes);
+    const double gathered = own_code.sample_bytes * static_cast<double>(plan_.micro_batch_size);
+    times.statistics += latency * static_cast<double>(own_code.collectives) +
+                        network.all_reduce_seconds(ring, std::ssize(devices), gathered) - empty;
     const double buckets = std::ceil(trainable_bytes / static_cast<double>(plan_.bucket_bytes));
     // With shards, half the traffic gathers the new weights, and cannot begin before the update.
     const double traffic =

@@ -32,6 +32,19 @@ Json verdict_json(const std::optional<RunVerdict>& verdict) {
           {"measured", verdict->is_measured}};
 }
 
+// The figures are those of one step.
+Json division_json(const Division& division) {
+  if (division.steps == 0) return nullptr;
+  Json whole = Json::array();
+  for (const auto& [name, source, flops, bytes] : division.costliest(division.undivided.size())) {
+    whole.push_back(
+        {{"operator", name}, {"source", source}, {"flops", flops}, {"gathered_bytes", bytes}});
+  }
+  return {{"divided_fraction", division.divided_fraction()},
+          {"divided_flops", division.divided_flops / static_cast<double>(division.steps)},
+          {"whole", whole}};
+}
+
 }  // namespace
 
 std::vector<Span> in_outline(const std::vector<Span>& spans) {
@@ -70,6 +83,7 @@ std::string report_json(const RunReport& report) {
               {"fits_one_device", report.layout.fits_one_device},
               {"single_samples_per_second", report.layout.single_samples_per_second},
               {"paying_batch_size", report.layout.paying_batch_size}}},
+            {"division", division_json(report.division)},
             {"history", Json::array()},
             {"epoch_seconds", report.epoch_seconds},
             {"devices", Json::array()},

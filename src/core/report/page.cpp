@@ -139,6 +139,24 @@ std::string placement(const RunReport& report) {
   return table("<th>Devices</th><th>Layers</th><th>Weights on each</th>", rows);
 }
 
+std::string division(const Division& division) {
+  constexpr size_t kMostRows = 20;
+  if (division.steps == 0) return "";
+  std::string rows;
+  for (const auto& [name, source, flops, bytes] : division.costliest(kMostRows)) {
+    rows += fmt::format(
+        "<tr><td>{}</td><td>{}</td><td class=\"short\">{}</td><td class=\"short\">{}</td></tr>\n",
+        escaped(name), escaped(source), format_count(std::llround(flops)),
+        format_bytes(std::llround(bytes)));
+  }
+  const std::string head =
+      "<th>Ran whole</th><th>Where</th><th>Operations in a step</th><th>Gathered in a step</th>";
+  return section("division", "Your code",
+                 fmt::format("<p>{}.</p>{}", describe_division(division).front(),
+                             rows.empty() ? "" : table(head, rows)),
+                 "");
+}
+
 std::string events(const RunReport& report) {
   std::string rows;
   for (const auto& [kind, device, step, message] : report.events) {
@@ -166,6 +184,7 @@ std::string report_html(const RunReport& report) {
          section("timeline", "A few steps",
                  timeline.empty() ? "" : timeline + "<p>" + std::string(kKeys) + "</p>",
                  "The run has had too few steps.") +
+         division(report.division) +
          section("placement", "Layers", placement(report), "None has been placed.") +
          section("links", "Links", link_matrix(report),
                  report.devices.size() > 1 ? "The plan was pinned, so they were not timed. "

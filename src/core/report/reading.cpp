@@ -45,6 +45,15 @@ DeviceRecord read_device(const Field& field) {
   return device;
 }
 
+Division read_division(const Field& field) {
+  Division division{.steps = 1, .divided_flops = amount(field, "divided_flops")};
+  for (const Field& entry : items(field, "whole")) {
+    division.undivided.push_back({entry["operator"].text(), entry["source"].text(),
+                                  amount(entry, "flops"), amount(entry, "gathered_bytes")});
+  }
+  return division;
+}
+
 }  // namespace
 
 RunReport read_report(std::string_view text, const std::string& name) {
@@ -91,6 +100,8 @@ RunReport read_report(std::string_view text, const std::string& name) {
                      layout["fits_one_device"].flag(), amount(layout, "single_samples_per_second"),
                      count(layout, "paying_batch_size")};
   }
+  if (file.has("division") && !file["division"].is_null())
+    report.division = read_division(file["division"]);
   report.verdict = judge_run(report);
   return report;
 }

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/report/division.h"
+
 namespace abreast::engine {
 
 // The loss and the metrics by their Keras names, in order.
@@ -101,6 +103,7 @@ struct RunReport {
   std::vector<LinkRecord> links;     // empty if the plan was made without measuring
   double link_bytes_per_second = 0;  // of the link test's all-reduce
   RunLayout layout;
+  Division division;                  // it has no steps unless a user's code ran on several devices
   std::optional<RunVerdict> verdict;  // of training
   double start_time = 0;              // in seconds since 1970
 };

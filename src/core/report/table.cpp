@@ -48,6 +48,8 @@ std::string device_table(const RunReport& report) {
   }
   table += fmt::format("{} at {} samples a second\n", format_count(report.steps, "step"),
                        format_count(std::llround(report.samples_per_second)));
+  if (report.division.steps > 0)
+    table += fmt::format("{}\n", fmt::join(describe_division(report.division), "\n  "));
   if (const auto& verdict = report.verdict) {
     table += fmt::format("verdict: {}\n  bottleneck: {}; {}\n  what would help most: {}\n",
                          describe_speed_up(*verdict), describe_bottleneck(*verdict),

@@ -148,7 +148,7 @@ Value Model::layer(const std::string& kind, const Arguments& settings,
 std::vector<Value> Model::module(const std::string& name, const Module& module,
                                  const std::vector<Value>& inputs) {
   Graph& graph = parts_->model.architecture.graph;
-  UserNode node{.layers = {name}, .run = module.forward, .needs_two_samples = true};
+  UserNode node{.layers = {name}, .run = module.forward};
   for (const auto& [key, tensor] : module.parameters) {
     node.parameters.push_back(
         declare(*parts_, fmt::format("{}.{}", name, key), tensor,

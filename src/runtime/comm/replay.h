@@ -16,7 +16,6 @@ class ReplayCommunicator final : public Communicator {
   // Whether every collective of this run has had its true result. If not, what the run computed
   // must be discarded.
   bool is_exact() const { return next_ <= results_.size(); }
-  bool has_results() const { return !results_.empty(); }
   // All replicas call it after each sweep. Returns whether another is needed.
   bool end_sweep();
 

@@ -27,19 +27,23 @@ Executor::Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_pl
       heartbeat_(heartbeat),
       groups_(connect_all(comm_plan, store.id(), connect)),
       needs_gradient_(graph.values_needing_gradients()),
+      has_user_code_(
+          graph.loss.is_user_code ||
+          std::ranges::any_of(graph.nodes,
+                              [](const Node& node) { return node.operation->has_open_shapes(); })),
       transport_(graph, store, *groups_.at(plan.devices()), plan.devices()) {
   for (const Stage& stage : plan.stages) {
     const auto replicas = groups_.find(stage.devices());
-    const bool shares_statistics = plan.batch_norm == BatchNorm::global &&
-                                   stage.replicas.size() > 1 && replicas != groups_.end();
+    Communicator* const group =
+        stage.replicas.size() > 1 && replicas != groups_.end() ? replicas->second : nullptr;
     stages_.push_back({graph, comm_plan, store, needs_gradient_, stage.nodes, stage.recompute,
-                       shares_statistics ? replicas->second : nullptr, heartbeat});
+                       plan.batch_norm == BatchNorm::global ? group : nullptr, heartbeat, group});
   }
   if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, transport_);
 }
 
 bool Executor::goes_layerwise(int64_t batch_size, bool training) const {
-  return layerwise_ && training && batch_size > plan_.micro_batch_size;
+  return layerwise_ && (training || graph_.mixes_samples()) && batch_size > plan_.micro_batch_size;
 }
 
 const std::vector<Action>& Executor::schedule(int64_t batch_size, bool training) {
@@ -64,10 +68,42 @@ std::optional<SliceRequest> Executor::slice_of(const Action& action) const {
   return slice.inputs || slice.labels ? std::optional(slice) : std::nullopt;
 }
 
+// A loss that is divided by a count of its labels then needs nothing from the other micro-batches.
+std::optional<SliceRequest> Executor::whole_labels(int64_t batch_size) const {
+  const Group last = plan_.stages.back().devices();
+  const bool has_micro_batches = batch_size > plan_.micro_batch_size;
+  const bool are_needed =
+      graph_.loss.takes_plain_tensors ? has_micro_batches || last.size() > 1 : has_micro_batches;
+  if (!graph_.loss.takes_all_labels || !are_needed ||
+      !std::ranges::binary_search(last, store_.id()))
+    return std::nullopt;
+  return SliceRequest{.positions = {0, batch_size}, .labels = true};
+}
+
+std::shared_ptr<const Sharing> Executor::sharing_of(const Action& action) const {
+  if (!has_user_code_) return nullptr;
+  Communicator* const replicas = stages_[action.stage].replicas;
+  const auto mesh = std::make_shared<sharding::Mesh>();
+  mesh->device = store_.options().device();
+  if (step_.batch_size <= plan_.micro_batch_size) mesh->group = replicas;
+  return share_micro_batch(plan_, plan_.stages[action.stage], step_.batch_size, action.micro_batch,
+                           replicas, mesh);
+}
+
+Executor::Part Executor::part_of(const Action& action, Tensors outputs) const {
+  return {action.positions, std::move(outputs), sharing_of(action),
+          plan_.micro_batch(action.micro_batch, step_.batch_size).end == step_.batch_size};
+}
+
 std::vector<SliceRequest> Executor::slices(int64_t batch_size, bool training) {
-  if (goes_layerwise(batch_size, training))
-    return layerwise_->slices(schedule(batch_size, training));
   std::vector<SliceRequest> slices;
+  if (const std::optional<SliceRequest> labels = whole_labels(batch_size))
+    slices.push_back(*labels);
+  if (goes_layerwise(batch_size, training)) {
+    std::ranges::copy(layerwise_->slices(schedule(batch_size, training)),
+                      std::back_inserter(slices));
+    return slices;
+  }
   for (const Action& action : schedule(batch_size, training)) {
     if (const std::optional<SliceRequest> slice = slice_of(action)) slices.push_back(*slice);
   }
@@ -77,19 +113,25 @@ std::vector<SliceRequest> Executor::slices(int64_t batch_size, bool training) {
 void Executor::begin(const Step& step, Inputs inputs) {
   if (!actions_.empty()) throw internal_error("a step began before the last one had ended");
   step_ = step;
+  complete_gradients_.clear();
+  started_buckets_.clear();
   transport_.set_length(step.length);
   inputs_ = std::move(inputs);
   actions_ = schedule(step.batch_size, step.training);
 }
 
 std::optional<Executor::Part> Executor::forward_layerwise() {
-  if (!unscored_) unscored_ = layerwise_->forward(step_, actions_, inputs_);
-  if (!unscored_->empty()) {
-    const Action& action = unscored_->front();
-    inputs_({.positions = action.positions, .labels = true});
-    return Part{action.positions, layerwise_->outputs(action)};
+  if (!unscored_) {
+    unscored_ = layerwise_->forward(step_, actions_, inputs_);
+    given_ = scored_ = 0;
   }
-  layerwise_->backward([&](NodeId node) { start_early_buckets(node); });
+  if (given_ < unscored_->size()) {
+    const Action& action = (*unscored_)[given_++];
+    if (action.positions.empty()) return part_of(action, {});
+    inputs_({.positions = action.positions, .labels = true});
+    return part_of(action, layerwise_->outputs(action));
+  }
+  if (step_.training) layerwise_->backward([&](NodeId node) { start_early_buckets(node); });
   unscored_.reset();
   actions_ = {};
   return std::nullopt;
@@ -99,7 +141,7 @@ std::optional<Executor::Part> Executor::forward() {
   if (goes_layerwise(step_.batch_size, step_.training)) return forward_layerwise();
   while (!actions_.empty()) {
     const Action& action = actions_.front();
-    const bool has_outputs = is_last_stage(action) && !action.positions.empty();
+    const bool has_outputs = is_last_stage(action);
     if (action.kind == Action::Kind::backward && has_outputs) {
       throw internal_error("in training, backward() must follow each forward() that gives outputs");
     }
@@ -107,10 +149,12 @@ std::optional<Executor::Part> Executor::forward() {
     if (action.kind == Action::Kind::forward) {
       run_forward(action);
       if (!has_outputs) continue;
-      Part part{.positions = action.positions};
-      for (const ValueId output : graph_.outputs) part.outputs.push_back(results_.at(output));
+      Tensors outputs;
+      for (const ValueId output : graph_.outputs) {
+        if (!action.positions.empty()) outputs.push_back(results_.at(output));
+      }
       results_.clear();
-      return part;
+      return part_of(action, std::move(outputs));
     }
     if (action.kind == Action::Kind::backward) {
       run_backward(action, {});
@@ -128,14 +172,13 @@ void Executor::backward(const Tensors& output_gradients) {
     throw internal_error("backward() must follow a forward() in training that gave outputs");
   }
   ValueMap gradients;
-  for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+  for (size_t i = 0; i < output_gradients.size(); ++i) {
     const at::Tensor& given = output_gradients[i];
     add_gradient(gradients, graph_.outputs[i],
                  step_.loss_scale == 1 || !given.defined() ? given : given.mul(step_.loss_scale));
   }
   if (unscored_) {
-    layerwise_->add_gradients(unscored_->front(), gradients);
-    unscored_->erase(unscored_->begin());
+    layerwise_->add_gradients((*unscored_)[scored_++], gradients);
     return;
   }
   run_backward(actions_.front(), std::move(gradients));
@@ -153,6 +196,7 @@ void Executor::run_forward(const Action& action) {
   Step step = step_;
   step.batch_size = plan_.micro_batch(action.micro_batch, step_.batch_size).size();
   step.positions = action.positions;
+  step.sharing = sharing_of(action);
   StageRun run(stages_[action.stage], step);
   results_ = run.forward(std::move(values));
   if (step.training) runs_.emplace(std::pair(action.stage, action.micro_batch), std::move(run));
@@ -166,15 +210,28 @@ void Executor::run_backward(const Action& action, ValueMap gradients) {
   const bool is_final =
       plan_.micro_batch(action.micro_batch, step_.batch_size).end == step_.batch_size;
   auto run = runs_.extract({action.stage, action.micro_batch});
-  results_ = run.mapped().backward(std::move(gradients), [&](NodeId node) {
-    if (is_final) start_early_buckets(node);
-  });
+  const auto start_buckets = [&](NodeId node, std::optional<ParameterId> complete = {}) {
+    if (is_final) start_early_buckets(node, complete);
+  };
+  results_ = comm_plan_.early_buckets.empty()
+                 ? run.mapped().backward(std::move(gradients), start_buckets)
+                 : run.mapped().backward(std::move(gradients), start_buckets, start_buckets);
   transport_.finish_sends();
 }
 
-void Executor::start_early_buckets(NodeId node) {
+// While a node is still going backward, its buckets begin as they fill, but only in their order.
+void Executor::start_early_buckets(NodeId node, std::optional<ParameterId> complete) {
+  if (complete) complete_gradients_.insert(*complete);
+  const auto is_complete = [&](ParameterId id) { return complete_gradients_.contains(id); };
   const auto [first, last] = comm_plan_.early_buckets.equal_range(node);
-  std::for_each(first, last, [&](const auto& entry) { start_reducing(entry.second); });
+  for (const auto& [same_node, bucket] : std::ranges::subrange(first, last)) {
+    if (started_buckets_.contains(bucket)) continue;
+    if (complete && !std::ranges::all_of(comm_plan_.buckets[bucket].parameters, is_complete))
+      return;
+    started_buckets_.insert(bucket);
+    start_reducing(bucket);
+  }
+  if (!complete) complete_gradients_.clear();  // an earlier node may add to them
 }
 
 void Executor::start_reducing(int bucket) {
@@ -201,11 +258,6 @@ void Executor::reduce() {
   for (const ParameterStore::Flat& flat : store_.buckets()) {
     if (step_.loss_scale != 1 && flat.gradients.defined()) flat.gradients.div_(step_.loss_scale);
   }
-}
-
-void Executor::reduce_gradients() {
-  for (const int bucket : comm_plan_.late_buckets) start_reducing(bucket);
-  finish_reductions();
 }
 
 void Executor::average_statistics(double share) {

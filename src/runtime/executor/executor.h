@@ -3,11 +3,13 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "core/plan/schedule.h"
 #include "runtime/comm/communicator.h"
 #include "runtime/executor/layerwise.h"
+#include "runtime/executor/sharing.h"
 #include "runtime/executor/stage_run.h"
 #include "runtime/executor/stage_transport.h"
 
@@ -28,10 +30,12 @@ class Executor {
   // Returns the graph's inputs at some positions of the batch.
   using Inputs = std::function<Tensors(const SliceRequest&)>;
 
-  // The outputs for this worker's samples of one micro-batch.
+  // The outputs for this worker's samples of one micro-batch. There are none if it has no samples.
   struct Part {
     Range positions;
     Tensors outputs;
+    std::shared_ptr<const Sharing> sharing;  // null unless the graph or its loss is a user's code
+    bool is_last = false;                    // of the step
   };
 
   // The plan's shares may change between steps, but nothing else of it.
@@ -43,10 +47,11 @@ class Executor {
 
   // `step.positions` is not used.
   void begin(const Step& step, Inputs inputs);
-  // Runs on until this worker has outputs, or to the end of its schedule. A worker that holds no
-  // samples of the last stage does all its work in one call, and gets nothing.
+  // Runs on until the last stage has gone forward, or to the end of the schedule. A worker that
+  // does not hold that stage does all its work in one call, and gets nothing.
   std::optional<Part> forward();
   // Takes the gradients of the whole batch's loss, for the outputs that forward() has just given.
+  // In a layerwise step, it may instead be called for each part in turn after the last has come.
   void backward(const Tensors& output_gradients);
   // Leaves the sum of all replicas' gradients with whoever updates them, and makes the replicas'
   // running statistics the same.
@@ -54,31 +59,33 @@ class Executor {
   // Gives every replica the weights that the others have updated, if the optimizer is sharded.
   void gather_shards();
 
-  // The two halves of reduce(), for a program that runs the forward and backward passes itself.
-  // `share` is the fraction of the batch that this worker has seen.
-  void reduce_gradients();
+  // The parts of reduce(), for a program that runs the forward and backward passes itself. `share`
+  // is the fraction of the batch that this worker has seen.
+  void start_reducing(int bucket);
+  void finish_reductions();
   void average_statistics(double share);
 
   const Graph& graph() const { return graph_; }
   const ParameterStore& store() const { return store_; }
   Heartbeat& heartbeat() const { return heartbeat_; }
   Communicator& peers() const { return *groups_.at(plan_.devices()); }
-  // The replicas that share a stage's batch statistics, or null if each keeps its own.
-  Communicator* batch_group(int stage) const { return stages_[stage].batch_group; }
+  // The slice in which a worker of the last stage gets the whole batch's labels, if the loss needs
+  // them. It comes before any other.
+  std::optional<SliceRequest> whole_labels(int64_t batch_size) const;
 
  private:
   const std::vector<Action>& schedule(int64_t batch_size, bool training);
   bool goes_layerwise(int64_t batch_size, bool training) const;
   std::optional<Part> forward_layerwise();
-  void start_early_buckets(NodeId node);
+  void start_early_buckets(NodeId node, std::optional<ParameterId> complete = {});
+  std::shared_ptr<const Sharing> sharing_of(const Action& action) const;
+  Part part_of(const Action& action, Tensors outputs) const;
   bool is_last_stage(const Action& action) const;
   std::optional<SliceRequest> slice_of(const Action& action) const;
   void run_forward(const Action& action);
   void run_backward(const Action& action, ValueMap gradients);
-  void start_reducing(int bucket);
   double share_in(const Group& replicas);
   void start_averaging(const std::function<double(const Group&)>& share);
-  void finish_reductions();
 
   const Graph& graph_;
   const Plan& plan_;
@@ -87,6 +94,7 @@ class Executor {
   Heartbeat& heartbeat_;
   std::map<Group, Communicator*> groups_;
   std::vector<bool> needs_gradient_;
+  bool has_user_code_;
   std::vector<StageContext> stages_;
   StageTransport transport_;
   std::optional<LayerwiseStep> layerwise_;
@@ -97,8 +105,13 @@ class Executor {
   Inputs inputs_;
   std::span<const Action> actions_;  // those that are left of this step
   std::map<std::pair<int, int64_t>, StageRun> runs_;
-  ValueMap results_;                             // of the last action that computed
-  std::optional<std::vector<Action>> unscored_;  // of a layerwise step that has gone forward
+  ValueMap results_;  // of the last action that computed
+  // The parts of a layerwise step that has gone forward, and how many have been given and scored.
+  std::optional<std::vector<Action>> unscored_;
+  size_t given_ = 0;
+  size_t scored_ = 0;
+  std::set<ParameterId> complete_gradients_;
+  std::set<int> started_buckets_;
   std::vector<Work> reductions_;
 };
 

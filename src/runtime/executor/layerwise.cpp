@@ -1,7 +1,5 @@
 #include "runtime/executor/layerwise.h"
 
-#include "runtime/comm/solo.h"
-
 namespace abreast::engine {
 namespace {
 
@@ -35,7 +33,7 @@ std::vector<Range> segments_of(const Graph& graph, Range nodes) {
 
 LayerwiseStep::Segment::Segment(int stage, Range nodes, const StageContext& context,
                                 int micro_batches)
-    : stage(stage), nodes(nodes), group(context.batch_group, micro_batches) {
+    : stage(stage), nodes(nodes), group(context.replicas, micro_batches) {
   for (int64_t id = nodes.begin; id < nodes.end; ++id) {
     const Node& node = context.graph.nodes[id];
     std::ranges::copy_if(node.inputs, std::inserter(inputs, inputs.end()),
@@ -48,6 +46,11 @@ LayerwiseStep::Segment::Segment(int stage, Range nodes, const StageContext& cont
         gradients.push_back(gradient);
     }
   }
+}
+
+// A user's code may have kept a tensor.
+LayerwiseStep::Segment::~Segment() {
+  for (const auto& mesh : meshes) mesh->group = nullptr;
 }
 
 std::vector<SliceRequest> LayerwiseStep::slices(std::span<const Action> schedule) const {
@@ -84,7 +87,7 @@ std::vector<Action> LayerwiseStep::forward(const Step& step, std::span<const Act
       run_forward(segments_.emplace_back(stage, nodes, context, static_cast<int>(actions.size())));
     pass(stage, Kind::pass_values);
   }
-  return with_samples(actions);
+  return actions;
 }
 
 Tensors LayerwiseStep::outputs(const Action& action) const {
@@ -114,16 +117,17 @@ void LayerwiseStep::backward(const std::function<void(NodeId)>& after_node) {
 void LayerwiseStep::run_forward(Segment& segment) {
   const std::vector<Action> actions = select(schedule_, Kind::forward, segment.stage);
   segment.first_statistics = snapshot(segment.statistics);
-  learn_order(segment, actions.front());
-  const StageContext context = context_of(segment, &segment.group, /*saves=*/false);
+  const StageContext context = context_of(segment, /*saves=*/false);
   Snapshot moved;
   do {
     for (const Action& action : actions) {
       restore(segment.first_statistics);
-      segment.group.begin_run();
-      ValueMap made =
-          StageRun(context, step_of(action)).forward(load(values_, action, segment.inputs));
-      if (!segment.group.is_exact()) continue;
+      ValueMap made;
+      const bool is_exact = run_once(segment, [&] {
+        made = StageRun(context, step_of(segment, action))
+                   .forward(load(values_, action, segment.inputs));
+      });
+      if (!is_exact) continue;
       std::erase_if(made, [&](const auto& entry) { return segment.inputs.contains(entry.first); });
       store(values_, action, made);
       if (action.micro_batch == 0) moved = snapshot(segment.statistics);
@@ -133,39 +137,40 @@ void LayerwiseStep::run_forward(Segment& segment) {
 }
 
 void LayerwiseStep::run_backward(Segment& segment) {
-  const StageContext context = context_of(segment, &segment.group, /*saves=*/true);
+  const StageContext context = context_of(segment, /*saves=*/true);
   bool learns = false;
   for (int64_t id = segment.nodes.begin; id < segment.nodes.end; ++id)
     learns |= context.graph.has_gradient(static_cast<NodeId>(id), context.needs_gradient);
   if (!learns) return;
   const Snapshot moved = snapshot(segment.statistics);
-  const Snapshot earlier = snapshot(segment.group.has_results() ? segment.gradients : Tensors());
+  const Snapshot earlier =
+      snapshot(context.graph.uses_batch(segment.nodes.begin) ? segment.gradients : Tensors());
   do {
     restore(earlier);
     for (const Action& action : select(schedule_, Kind::forward, segment.stage)) {
       restore(segment.first_statistics);
-      segment.group.begin_run();
-      StageRun run(context, step_of(action));
-      run.forward(load(values_, action, segment.inputs));
-      const ValueMap leaving =
-          run.backward(load(gradients_, action, segment.outputs), [](NodeId) {});
-      if (segment.group.is_exact()) store(gradients_, action, leaving);
+      ValueMap leaving;
+      const bool is_exact = run_once(segment, [&] {
+        StageRun run(context, step_of(segment, action));
+        run.forward(load(values_, action, segment.inputs));
+        leaving = run.backward(load(gradients_, action, segment.outputs), [](NodeId) {});
+      });
+      if (is_exact) store(gradients_, action, leaving);
     }
   } while (segment.group.end_sweep());
   restore(moved);
 }
 
-// The first time that a user's code runs in a group, the replicas compare the order of its
-// normalisations. Those collectives never come again, and so must not be among the replayed ones.
-void LayerwiseStep::learn_order(const Segment& segment, const Action& action) {
-  const StageContext& stage = stages_[segment.stage];
-  if (!stage.graph.uses_batch(segment.nodes.begin) ||
-      !known_nodes_.insert(segment.nodes.begin).second)
-    return;
-  SoloCommunicator alone;
-  const StageContext context =
-      context_of(segment, stage.batch_group != nullptr ? stage.batch_group : &alone, false);
-  StageRun(context, step_of(action)).forward(load(values_, action, segment.inputs));
+// After a collective whose result is not known yet, a user's code goes on with made-up numbers, and
+// may well object to them.
+bool LayerwiseStep::run_once(Segment& segment, const std::function<void()>& run) {
+  segment.group.begin_run();
+  try {
+    run();
+  } catch (const std::exception&) {
+    if (segment.group.is_exact()) throw;
+  }
+  return segment.group.is_exact();
 }
 
 // One micro-batch at a time, so that only one is ever on a device.
@@ -187,19 +192,26 @@ void LayerwiseStep::pass(int stage, Kind kind) {
   }
 }
 
-StageContext LayerwiseStep::context_of(const Segment& segment, Communicator* group,
-                                       bool saves) const {
+StageContext LayerwiseStep::context_of(Segment& segment, bool saves) const {
   StageContext context = stages_[segment.stage];
   context.nodes = segment.nodes;
   context.recompute = !saves;
-  context.batch_group = context.graph.uses_batch(segment.nodes.begin) ? group : nullptr;
+  const bool shares_statistics =
+      plan_.batch_norm == BatchNorm::global && context.graph.uses_batch(segment.nodes.begin);
+  context.batch_group = shares_statistics ? &segment.group : nullptr;
   return context;
 }
 
-Step LayerwiseStep::step_of(const Action& action) const {
+Step LayerwiseStep::step_of(Segment& segment, const Action& action) const {
   Step step = step_;
   step.batch_size = plan_.micro_batch(action.micro_batch, step_.batch_size).size();
   step.positions = action.positions;
+  const StageContext& stage = stages_[segment.stage];
+  const auto& mesh = segment.meshes.emplace_back(std::make_shared<sharding::Mesh>());
+  mesh->device = stage.store.options().device();
+  if (stage.graph.uses_batch(segment.nodes.begin)) mesh->group = &segment.group;
+  step.sharing = share_micro_batch(plan_, plan_.stages[segment.stage], step_.batch_size,
+                                   action.micro_batch, stage.replicas, mesh);
   return step;
 }
 

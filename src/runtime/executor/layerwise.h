@@ -5,12 +5,13 @@
 #include <span>
 
 #include "runtime/comm/replay.h"
+#include "runtime/executor/sharing.h"
 #include "runtime/executor/stage_transport.h"
 #include "runtime/memory/offload.h"
 
 namespace abreast::engine {
 
-// A training step whose micro-batches are normalised by the statistics of the whole batch. All of
+// A step whose micro-batches need each other, as in batch normalisation. All of
 // them pass one segment of the graph before any enters the next. A segment is one node that uses
 // the batch, or a run of other nodes. With three micro-batches:
 //
@@ -20,7 +21,7 @@ namespace abreast::engine {
 //
 // The sweeps in lower case only find the batch's sums. Values between segments wait in a file, and
 // each backward pass recomputes its segment, so a device holds one micro-batch at a time. A node
-// with k normalisations inside takes k + 1 sweeps each way. Stages take turns and do not overlap.
+// with k collectives inside takes k + 1 sweeps each way. Stages take turns and do not overlap.
 class LayerwiseStep {
  public:
   using Inputs = std::function<Tensors(const SliceRequest&)>;
@@ -52,17 +53,22 @@ class LayerwiseStep {
     std::set<ValueId> outputs;
     Tensors statistics;
     Tensors gradients;
+    std::vector<std::shared_ptr<sharding::Mesh>> meshes;  // that refer to the group
     Snapshot first_statistics;  // as they were before this step moved them
 
     Segment(int stage, Range nodes, const StageContext& context, int micro_batches);
+    Segment(const Segment&) = delete;
+    Segment& operator=(const Segment&) = delete;
+    ~Segment();
   };
 
   void run_forward(Segment& segment);
   void run_backward(Segment& segment);
-  void learn_order(const Segment& segment, const Action& action);
   void pass(int stage, Action::Kind kind);
-  StageContext context_of(const Segment& segment, Communicator* group, bool saves) const;
-  Step step_of(const Action& action) const;
+  StageContext context_of(Segment& segment, bool saves) const;
+  Step step_of(Segment& segment, const Action& action) const;
+  // Returns whether the run's collectives all had their true results.
+  static bool run_once(Segment& segment, const std::function<void()>& run);
 
   void store(Offloaded& kept, const Action& action, const ValueMap& tensors);
   // Loads those of the values that have been stored. Several under one key are added up.
@@ -74,7 +80,6 @@ class LayerwiseStep {
   std::span<const StageContext> stages_;
   StageTransport& transport_;
   OffloadFile file_;
-  std::set<int64_t> known_nodes_;
 
   Step step_;
   std::span<const Action> schedule_;

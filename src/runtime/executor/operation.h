@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -13,6 +15,7 @@
 namespace abreast::engine {
 
 class Communicator;
+struct Sharing;
 
 using Tensors = std::vector<at::Tensor>;
 
@@ -24,6 +27,7 @@ struct Step {
   Range positions;         // this worker's samples within the batch; may be empty
   int64_t length = 0;      // that the batch's sequences are padded to, if that varies
   double loss_scale = 1;
+  std::shared_ptr<const Sharing> sharing;  // for a user's code; null if it has the batch to itself
 };
 
 // Some positions of a batch that a worker needs, for one stage and one micro-batch.
@@ -44,6 +48,9 @@ struct Call {
   Tensors statistics;  // of the batch; already set if this run recomputes an earlier one
   Tensors saved;       // the operation's own, for its backward pass
   Precision precision = Precision::fp32;
+  c10::Device device = c10::kCPU;
+  // The backward pass may call this with a parameter's place, once its gradient is complete.
+  std::function<void(size_t parameter)> after_gradient;
 };
 
 // What a node computes. Tensors have the batch as their first axis. An operation must
@@ -69,7 +76,8 @@ class Operation {
   // it takes or gives may be in float32 or in half precision.
   virtual bool takes_half(c10::Device /*device*/) const { return false; }
 
-  // Whether its outputs' shapes may follow its inputs' from step to step.
+  // Whether it is a user's own code. That sees the whole batch, and its outputs' shapes may follow
+  // its inputs' from step to step.
   virtual bool has_open_shapes() const { return false; }
   // A few samples of each input, if it might refuse made-up ones.
   virtual Tensors example_inputs() const { return {}; }

@@ -23,6 +23,18 @@ class Autocast {
   c10::DeviceType device_;
 };
 
+// Sets a call's precision, for as long as the node runs forward.
+class NodeScope {
+ public:
+  NodeScope(const Node& node, Call& call, c10::Device device) {
+    call.precision = node.operation->takes_half(device) ? node.precision : Precision::fp32;
+    if (call.precision != Precision::fp32) autocast_.emplace(device.type(), node.precision);
+  }
+
+ private:
+  std::optional<Autocast> autocast_;
+};
+
 void widen(const Graph& graph, const std::vector<ValueId>& values, Tensors& tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = widened(graph, values[i], tensors[i]);
 }
@@ -41,13 +53,14 @@ at::Tensor widened(const Graph& graph, ValueId value, const at::Tensor& tensor) 
   return is_narrow && type_of(graph, value) == at::kFloat ? tensor.to(at::kFloat) : tensor;
 }
 
+void run_forward_without_samples(const Node& node, Call& call) {
+  const NodeScope scope(node, call, call.device);
+  node.operation->forward_without_samples(call);
+}
+
 Tensors run_forward(const Graph& graph, const Node& node, Call& call, Tensors inputs) {
-  const bool is_half = node.precision != Precision::fp32 && !inputs.empty() &&
-                       node.operation->takes_half(inputs.front().device());
-  call.precision = is_half ? node.precision : Precision::fp32;
-  std::optional<Autocast> autocast;
-  if (is_half) autocast.emplace(inputs.front().device().type(), node.precision);
-  if (!is_half) widen(graph, node.inputs, inputs);
+  const NodeScope scope(node, call, inputs.empty() ? call.device : inputs.front().device());
+  if (call.precision == Precision::fp32) widen(graph, node.inputs, inputs);
   for (size_t i = 0; i < inputs.size() && !node.operation->has_open_shapes(); ++i) {
     if (type_of(graph, node.inputs[i]) != at::kFloat) inputs[i] = inputs[i].to(at::kFloat);
   }

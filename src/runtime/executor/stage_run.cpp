@@ -6,9 +6,16 @@
 
 #include "base/error.h"
 #include "runtime/executor/precision.h"
+#include "runtime/sharding/work_meter.h"
 
 namespace abreast::engine {
 namespace {
+
+// The report of divided work is about users' code alone.
+std::optional<sharding::DividedWork> unmetered(const Node& node) {
+  if (node.operation->has_open_shapes()) return std::nullopt;
+  return std::optional<sharding::DividedWork>(std::in_place, 0.0);
+}
 
 // What leaves a stage is of the type that the graph declares.
 ValueMap widened(const Graph& graph, ValueMap values) {
@@ -27,7 +34,9 @@ void add_gradient(ValueMap& gradients, ValueId value, const at::Tensor& gradient
 StageRun::StageRun(const StageContext& context, const Step& step) : context_(context), step_(step) {
   calls_.reserve(context.nodes.size());
   for (int64_t id = context.nodes.begin; id < context.nodes.end; ++id) {
-    Call& call = calls_.emplace_back(Call{.step = step, .batch_group = context.batch_group});
+    Call& call = calls_.emplace_back(Call{.step = step,
+                                          .batch_group = context.batch_group,
+                                          .device = context.store.options().device()});
     for (const ParameterId parameter : context.graph.nodes[id].parameters) {
       call.parameters.push_back(context.store.value(parameter));
       call.gradients.push_back(context.store.gradient(parameter));
@@ -52,9 +61,10 @@ ValueMap StageRun::run_forward(ValueMap values, bool saving) {
     const Node& node = context_.graph.nodes[id];
     context_.heartbeat.enter(Phase::compute, node.name);
     Call& call = calls_[id - context_.nodes.begin];
+    const auto not_counted = unmetered(node);
     call.backward_follows = saving && learns(id);
     if (step_.positions.empty()) {
-      node.operation->forward_without_samples(call);
+      run_forward_without_samples(node, call);
       continue;
     }
     Tensors inputs;
@@ -68,9 +78,15 @@ ValueMap StageRun::run_forward(ValueMap values, bool saving) {
   return values;
 }
 
-ValueMap StageRun::backward(ValueMap gradients, const std::function<void(NodeId)>& after_node) {
-  if (!kept_inputs_.empty()) run_forward(std::exchange(kept_inputs_, {}), /*saving=*/true);
+ValueMap StageRun::backward(ValueMap gradients, const std::function<void(NodeId)>& after_node,
+                            const std::function<void(NodeId, ParameterId)>& after_gradient) {
+  if (kept_inputs_) run_forward(*std::exchange(kept_inputs_, {}), /*saving=*/true);
   for (auto id = static_cast<NodeId>(context_.nodes.end); id-- > context_.nodes.begin;) {
+    if (after_gradient) {
+      calls_.back().after_gradient = [&, id](size_t place) {
+        after_gradient(id, context_.graph.nodes[id].parameters[place]);
+      };
+    }
     if (learns(id)) run_backward(id, gradients);
     calls_.pop_back();
     after_node(id);
@@ -82,6 +98,7 @@ void StageRun::run_backward(NodeId id, ValueMap& gradients) {
   const Node& node = context_.graph.nodes[id];
   context_.heartbeat.enter(Phase::compute, node.name);
   Call& call = calls_.back();
+  const auto not_counted = unmetered(node);
   if (step_.positions.empty()) {
     node.operation->backward_without_samples(call);
     return;
@@ -91,9 +108,8 @@ void StageRun::run_backward(NodeId id, ValueMap& gradients) {
     auto entry = gradients.extract(output);
     arriving.push_back(entry ? std::move(entry.mapped()) : at::Tensor());
   }
-  // An opaque node further on may have left this one's result unused, on this replica alone. The
-  // others may still need its zeros in a collective, and it may need their sums. Only a node itself
-  // knows an open shape.
+  // A user's node further on may have left this one's result unused. A replica with no samples
+  // cannot tell, and waits in this node's collectives. Only a node itself knows an open shape.
   if (!node.operation->has_open_shapes() && std::ranges::none_of(arriving, &at::Tensor::defined)) {
     arriving.front() = at::zeros(batched_shape(node.outputs.front()), context_.store.options());
   }

@@ -24,6 +24,7 @@ struct StageContext {
   bool recompute = false;
   Communicator* batch_group = nullptr;
   Heartbeat& heartbeat;
+  Communicator* replicas = nullptr;  // null if the stage has only this one
 };
 
 // One micro-batch's way through one stage, node by node. With no samples, it only makes the calls
@@ -35,8 +36,10 @@ class StageRun {
   // Takes the values that come from outside, and returns those that are needed after it.
   ValueMap forward(ValueMap values);
   // Takes the gradients of those, and returns the gradients of what came from outside.
-  // `after_node` is called for every node, last first.
-  ValueMap backward(ValueMap gradients, const std::function<void(NodeId)>& after_node);
+  // `after_node` is called for every node, last first, and `after_gradient` for some of a node's
+  // parameters before that.
+  ValueMap backward(ValueMap gradients, const std::function<void(NodeId)>& after_node,
+                    const std::function<void(NodeId, ParameterId)>& after_gradient = {});
 
  private:
   bool learns(NodeId id) const;
@@ -48,7 +51,7 @@ class StageRun {
   const StageContext& context_;
   Step step_;
   std::vector<Call> calls_;
-  ValueMap kept_inputs_;  // to recompute from
+  std::optional<ValueMap> kept_inputs_;  // to recompute from
 };
 
 // It never adds in place, because one tensor may be the gradient of several values.

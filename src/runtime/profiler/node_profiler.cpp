@@ -10,6 +10,7 @@
 #include "runtime/device/stopwatch.h"
 #include "runtime/executor/elements.h"
 #include "runtime/executor/precision.h"
+#include "runtime/executor/sharing.h"
 #include "runtime/memory/arena.h"
 
 namespace abreast::engine {
@@ -143,7 +144,9 @@ class NodeProfiler {
 
   // Returns the time of one run of them all.
   double measure_all(size_t point) {
-    const Step step{training_, {}, workload_.batch_sizes[point], {0, workload_.batch_sizes[point]}};
+    const int64_t size = workload_.batch_sizes[point];
+    Step step{training_, {}, size, {0, size}};
+    step.sharing = share_with_mirror(size, workload_.whole_batch_size, workload_.batch_norm);
     double seconds = 0;
     for (size_t id = 0; id < readings_.size(); ++id) {
       workload_.heartbeat.enter(Phase::setting_up, "profiling");
@@ -160,7 +163,8 @@ class NodeProfiler {
   Reading measure_node(size_t id, const Step& step) {
     const Node& node = graph_.nodes[id];
     Call fresh{.step = step,
-               .backward_follows = training_ && graph_.has_gradient(id, needs_gradient_)};
+               .backward_follows = training_ && graph_.has_gradient(id, needs_gradient_),
+               .device = device_};
     for (const ParameterId parameter : node.parameters) {
       const Parameter& declared = graph_.parameters[parameter];
       const bool learns = training_ && declared.role == Parameter::Role::trainable;

@@ -6,6 +6,7 @@
 
 #include "core/graph/graph.h"
 #include "core/job/heartbeat.h"
+#include "core/plan/plan.h"
 #include "core/plan/profile.h"
 #include "runtime/executor/operation.h"
 #include "runtime/executor/parameter_store.h"
@@ -22,6 +23,9 @@ struct Workload {
   std::function<std::function<void()>(const ParameterStore&)> prepare_update;
   std::vector<int64_t> batch_sizes;  // ascending, from 1
   Heartbeat& heartbeat;
+  // A user's code is timed as one part of a batch of this size, so that what it runs whole counts.
+  int64_t whole_batch_size = 0;
+  BatchNorm batch_norm = BatchNorm::global;
 };
 
 // Times and weighs each node on its own, on weights and inputs that it makes for the purpose. So it

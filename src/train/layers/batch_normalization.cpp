@@ -9,7 +9,7 @@
 #include <ATen/ops/leaky_relu_backward.h>
 #include <ATen/ops/stack.h>
 
-#include "runtime/comm/communicator.h"
+#include "runtime/comm/moments.h"
 #include "train/layers/activation.h"
 #include "train/layers/batch_normalization.h"
 #include "train/layers/channels.h"
@@ -18,24 +18,16 @@
 namespace abreast::engine {
 namespace {
 
-struct Moments {
-  at::Tensor mean;
-  at::Tensor variance;  // biased, as Keras 3 uses it for the moving average too
-  at::Tensor count;
+struct BatchNormOptions {
+  int64_t channels = 0;
+  int64_t inner = 1;
+  double momentum = 0;  // the part of the averages that is kept
+  double epsilon = 0;
+  bool scale = true;
+  bool center = true;
+  bool frozen = false;         // uses the moving statistics even in training
+  std::optional<double> leak;  // of a ReLU that it applies too
 };
-
-// Merges the replicas' (count, mean, sum of squared deviations) rows, after Chan, Golub and
-// LeVeque. Sums of squares would be simpler, but cancel badly in float32 when the mean is large.
-Moments merge_moments(Communicator& group, const at::Tensor& mine) {
-  const at::Tensor all = mine.new_empty({group.size(), 3, mine.size(1)});
-  group.all_gather(mine, all).wait();
-  const at::Tensor counts = all.select(1, 0);
-  const at::Tensor means = all.select(1, 1);
-  const at::Tensor total = counts.sum(0).clamp_min_(1);
-  const at::Tensor mean = counts.div(total).mul_(means).sum(0);
-  return {mean, all.select(1, 2).addcmul(counts, means.sub(mean).square_()).sum(0).div_(total),
-          total};
-}
 
 // Parameters: gamma if `scale`, beta if `center`, the moving mean and the moving variance.
 // A second input is a mask, which keeps padding out of the statistics.
@@ -92,8 +84,10 @@ class BatchNormalization final : public Operation {
   bool takes_half(c10::Device device) const override { return device.is_cuda(); }
 
   void forward_without_samples(Call& call) const override {
-    if (!uses_batch(call) || call.batch_group == nullptr) return;
-    move_averages(call, merge_moments(*call.batch_group, zero_rows(call, 3)));
+    if (!uses_batch(call) || call.batch_group == nullptr || !call.statistics.empty()) return;
+    const Moments moments = merge_moments(*call.batch_group, zero_rows(call, 3));
+    move_averages(call, moments);
+    call.statistics = {moments.mean, moments.variance, moments.count};
   }
 
   void backward_without_samples(Call& call) const override {
@@ -216,11 +210,7 @@ class BatchNormalization final : public Operation {
   void move_averages(Call& call, const Moments& batch) const {
     const Moments moving = moving_moments(call);
     moving.mean.lerp_(batch.mean, 1 - options_.momentum);
-    const at::Tensor variance =
-        options_.averages_unbiased
-            ? batch.variance.mul(batch.count).div_(batch.count.sub(1).clamp_min_(1))
-            : batch.variance;
-    moving.variance.lerp_(variance, 1 - options_.momentum);
+    moving.variance.lerp_(batch.variance, 1 - options_.momentum);
   }
 
   Options options_;
@@ -264,16 +254,12 @@ ValueId build_batch_normalization(LayerBuilder& layer) {
 
 }  // namespace
 
-std::shared_ptr<Operation> make_batch_normalization(const BatchNormOptions& options) {
-  return std::make_shared<BatchNormalization>(options);
-}
-
 void freeze_statistics(Graph& graph, Node& node) {
   const auto* norm = dynamic_cast<const BatchNormalization*>(node.operation.get());
   if (norm == nullptr) return;
   BatchNormOptions options = norm->options();
   options.frozen = true;
-  node.operation = make_batch_normalization(options);
+  node.operation = std::make_shared<BatchNormalization>(options);
   node.recipe += node.recipe.empty() ? "" : " frozen";
   for (const ParameterId id : node.parameters) graph.parameters[id].role = Parameter::Role::frozen;
 }
@@ -292,7 +278,7 @@ void fuse_rectifiers(Graph& graph) {
     Node& before = *normalised[node.inputs[0]];
     BatchNormOptions options = static_cast<const BatchNormalization&>(*before.operation).options();
     options.leak = activation->activation().leak;
-    before.operation = make_batch_normalization(options);
+    before.operation = std::make_shared<BatchNormalization>(options);
     node.operation = std::make_shared<Identity>();
     for (Node* changed : {&before, &node})
       changed->recipe += changed->recipe.empty() ? "" : " fused";

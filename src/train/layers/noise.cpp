@@ -5,22 +5,12 @@
 #include <cmath>
 #include <numbers>
 
+#include "train/layers/hash.h"
 #include "train/layers/layers.h"
 #include "train/layers/window.h"
 
 namespace abreast::engine {
 namespace {
-
-// The arithmetic of kernels/dropout.h on int32 tensors, whose shifts keep the sign.
-at::Tensor shifted(const at::Tensor& x, int bits) {
-  return x.bitwise_right_shift(bits).bitwise_and_((1 << (32 - bits)) - 1);
-}
-
-at::Tensor mix(at::Tensor x) {
-  x = x.bitwise_xor(shifted(x, 16)).mul_(static_cast<int32_t>(kernels::kMixFactors[0]));
-  x = x.bitwise_xor(shifted(x, 15)).mul_(static_cast<int32_t>(kernels::kMixFactors[1]));
-  return x.bitwise_xor(shifted(x, 16));
-}
 
 kernels::DropoutMask draws_for(const Call& call, RandomKey key) {
   const uint64_t bits = call.step.random.bits(static_cast<int64_t>(key.bits(0)));
@@ -31,11 +21,11 @@ at::Tensor random_bits(const kernels::DropoutMask& draws, Range positions, int64
                        const at::Tensor& like) {
   const auto keys = [&](int64_t begin, int64_t end, uint32_t key) {
     const at::Tensor indices = at::arange(begin, end, like.options().dtype(at::kInt));
-    return mix(indices.bitwise_xor(static_cast<int32_t>(key)));
+    return mix_bits(indices.bitwise_xor(static_cast<int32_t>(key)));
   };
-  return mix(keys(positions.begin, positions.end, draws.row_key)
-                 .unsqueeze(1)
-                 .add(keys(0, columns, draws.column_key)));
+  return mix_bits(keys(positions.begin, positions.end, draws.row_key)
+                      .unsqueeze(1)
+                      .add(keys(0, columns, draws.column_key)));
 }
 
 at::Tensor make_mask(const kernels::DropoutMask& mask, Range positions, int64_t columns,
@@ -45,7 +35,7 @@ at::Tensor make_mask(const kernels::DropoutMask& mask, Range positions, int64_t 
     kernels::fill_dropout_mask(mask, positions, columns, result.data_ptr<float>());
     return result;
   }
-  const at::Tensor bits = shifted(random_bits(mask, positions, columns, like), 8);
+  const at::Tensor bits = shifted_right(random_bits(mask, positions, columns, like), 8);
   return bits.ge(static_cast<int32_t>(mask.threshold)).to(at::kFloat).mul_(mask.kept);
 }
 
@@ -90,7 +80,7 @@ class Noise final : public Operation {
     if (!call.step.training) return inputs;
     const at::Tensor bits =
         random_bits(draws_for(call, key_), call.step.positions, element_count(shape_), inputs[0]);
-    const at::Tensor uniform = shifted(bits, 9).to(at::kFloat).add_(0.5).mul_(0x1p-23);
+    const at::Tensor uniform = shifted_right(bits, 9).to(at::kFloat).add_(0.5).mul_(0x1p-23);
     const auto [scale, shift] = draw_(uniform.view(batched(-1, shape_)));
     if (call.backward_follows) call.saved = {scale};
     return {shift.addcmul(inputs[0], scale)};

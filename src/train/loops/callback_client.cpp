@@ -29,6 +29,7 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
   Optimizer& optimizer = trainer_.optimizer();
   request.has_weights = request.kind != Kind::step || request.step >= weights_step_;
   if (request.has_weights) {
+    if (objects_.gather) objects_.gather();
     save_to_supervisor(worker_, {.is_for_callback = true}, [&](int descriptor) {
       return serializer.save_for_callbacks(trainer_.model(), optimizer, descriptor);
     });
@@ -66,6 +67,7 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
 
 ByteTensors CallbackClient::state() const {
   ByteTensors state;
+  if (objects_.gather) objects_.gather();
   if (worker_.id != worker_.leader) return state;
   if (objects_.save) state[kObjectsTensor] = objects_.save();
   if (is_wanted(Kind::checkpoint)) {

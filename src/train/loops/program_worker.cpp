@@ -1,6 +1,7 @@
 #include "train/loops/program_worker.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -10,20 +11,29 @@
 
 #include <abreast/arguments.h>
 #include "runtime/device/gpu_errors.h"
-#include "train/modules/replica_context.h"
+#include "train/modules/operators.h"
 
 namespace abreast::engine {
 namespace {
 
+constexpr std::string_view kWholeBatchHint =
+    "a batch lies on all the workers, so all of them must run any code that reads it, or what is "
+    "computed from it. Leave out tests of the rank: only the first worker's output and files show";
+
 std::string describe(const std::vector<double>& row) {
-  constexpr std::array kDoings{"is beginning the step after", "is in a batch normalisation of",
+  constexpr std::array kDoings{"is beginning the step after", "is computing on the whole batch at",
                                "is at the backward pass of",  "is predicting after",
                                "is in a collective after",    "has left the loop after",
-                               "has finished training after"};
+                               "has finished training after", "is loading a batch after"};
   return fmt::format("{} step {}", kDoings.at(static_cast<size_t>(row[0])), row[1]);
 }
 
 Error disagreement(SyncPoint point, const std::string& first, const std::string& second) {
+  if (point == SyncPoint::whole_batch) {
+    return Error(Failure::user, "{} and {} are computing different things from the batch", first,
+                 second)
+        .with_hint(std::string(kWholeBatchHint));
+  }
   if (point == SyncPoint::gather)
     return {Failure::user, "{} and {} gave a collective tensors of different types or shapes",
             first, second};
@@ -143,19 +153,18 @@ std::vector<ProgramWorker::Numbers> ProgramWorker::desync_check(SyncPoint point,
   std::vector<Numbers> all;
   for (const std::vector<double>& row : rows) {
     const std::vector<double>& first = rows.front();
-    const auto is_norm = [](double kind) {
-      return kind == static_cast<double>(SyncPoint::normalize);
-    };
+    constexpr auto kWholeBatch = static_cast<double>(SyncPoint::whole_batch);
     const bool is_apart = row[0] != first[0] || row[1] != first[1];
-    // The caller can name the normalisation.
-    if (is_apart && !is_norm(row[0]) && !is_norm(first[0])) {
+    if (is_apart) {
       throw Error(Failure::user, "{} {}, while {} {}", name(0), describe(first), name(all.size()),
                   describe(row))
-          .with_hint(
-              "every worker must take the same steps and call the same collectives; to stop early, "
-              "agree on it with all_reduce");
+          .with_hint(row[0] == kWholeBatch || first[0] == kWholeBatch
+                         ? std::string(kWholeBatchHint)
+                         : "every worker must take the same steps and call the same collectives; "
+                           "to stop early, "
+                           "agree on it with all_reduce");
     }
-    if (!is_apart && row[2] != first[2]) throw disagreement(point, name(0), name(all.size()));
+    if (row[2] != first[2]) throw disagreement(point, name(0), name(all.size()));
     all.push_back({row[3], row[4], row[5]});
   }
   return all;
@@ -185,6 +194,47 @@ Tensors ProgramWorker::gather(const at::Tensor& tensor) {
     parts.push_back(tensor.dim() == 0 ? part[0] : part);
   }
   return parts;
+}
+
+sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares) {
+  Worker& self = worker();
+  Communicator& group = self.connect(self.active);
+  if (std::ssize(shares) != group.size())
+    throw internal_error("a batch needs a share for each worker");
+  if (!mesh_ || mesh_->group != &group) {
+    if (mesh_) mesh_->has_ended = true;
+    const auto check = [this](uint64_t signature) {
+      desync_check(SyncPoint::whole_batch, {}, RandomKey(signature).uniform(0));
+    };
+    mesh_ = std::make_shared<sharding::Mesh>(
+        sharding::Mesh{.group = &group,
+                       .rank = group.rank(),
+                       .device = self.device,
+                       .has_local_batch_norm = job().devices.batch_norm == BatchNorm::local,
+                       .before_collective = check});
+  }
+  return std::make_shared<sharding::Partition>(mesh_, sharding::ranges_of(shares));
+}
+
+at::Tensor ProgramWorker::scatter(const Tensors& parts, int root) {
+  Worker& self = worker();
+  Communicator& group = self.connect(self.active);
+  desync_check(SyncPoint::load, {}, root);
+  std::vector<double> sizes(group.size());
+  std::ranges::transform(parts, sizes.begin(), [](const at::Tensor& part) { return part.numel(); });
+  const int64_t size = std::llround(self.gather(self.active, sizes)[root][group.rank()]);
+  if (group.rank() != root) {
+    const at::Tensor mine = at::empty({size}, at::TensorOptions(at::kByte).device(self.device));
+    if (size > 0) group.exchange({}, {{root, mine}}).wait();
+    return mine;
+  }
+  std::vector<Transfer> sends;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank != root && parts[rank].numel() > 0)
+      sends.push_back({rank, parts[rank].to(self.device)});
+  }
+  group.exchange(sends, {}).wait();
+  return parts[root].to(self.device);
 }
 
 void ProgramWorker::begin_training() {
@@ -224,6 +274,7 @@ void ProgramWorker::dismiss_others() {
   Worker& self = worker();
   if (self.id != self.leader) leave();
   follow_leader();
+  if (mesh_) mesh_->has_ended = true;
   self.active = {self.id};
   self.lift_memory_limit();
   return_to_program();

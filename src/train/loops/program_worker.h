@@ -3,12 +3,13 @@
 #include <array>
 
 #include "runtime/executor/operation.h"
+#include "runtime/sharding/partition.h"
 #include "runtime/worker/worker_process.h"
 
 namespace abreast::engine {
 
 // The places at which the workers of a program check that they are in step.
-enum class SyncPoint { step, normalize, backward, predict, gather, end_epoch, finish };
+enum class SyncPoint { step, whole_batch, backward, predict, gather, end_epoch, finish, load };
 
 // A worker that is a user's own program. There is one in a process, and it lasts until the exit,
 // which it reports.
@@ -27,6 +28,11 @@ class ProgramWorker {
 
   // Every worker's tensor, on the device of this one's. They may differ in their first size.
   Tensors gather(const at::Tensor& tensor);
+
+  // A batch of which the active workers hold these numbers of rows.
+  sharding::PartitionPtr partition(std::span<const int64_t> shares);
+  // Gives each worker its own of the root's byte tensors, on its device. It is a collective.
+  at::Tensor scatter(const Tensors& parts, int root);
 
   // A job has one model, so this throws the second time.
   void begin_training();
@@ -68,6 +74,7 @@ class ProgramWorker {
   WorkerProcess process_;
   Descriptor standard_output_;
   Descriptor weights_;
+  std::shared_ptr<sharding::Mesh> mesh_;
   std::string memory_hint_;
   int shared_file_;
   int64_t desync_checks_ = 0;

@@ -42,9 +42,10 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
   program.begin_training();
   refuse_unused_options(job_, /*runs_model_itself=*/!loss_);
   job_.settle_batch_size(setup.batch_size);
-  const UserMetric loss{"loss", [this](const Tensors& outputs, const Tensors& labels) {
-                          return loss_(outputs, labels);
-                        }};
+  const UserMetric loss{
+      "loss",
+      [this](const Tensors& outputs, const Tensors& labels) { return loss_(outputs, labels); },
+      setup.takes_plain_tensors};
   ModelSpec spec = setup.make_model(job_, loss);
   if (!spec.architecture.graph.sequences.values.empty())
     throw bad_input("a model with a sequence() needs fit(), and not a loop");

@@ -17,6 +17,7 @@ class UserLoop {
     int64_t batch_size = 0;
     // These two are to plan by. Without a loss, the program runs the model itself: see ManualStep.
     Loss loss;
+    bool takes_plain_tensors = false;  // see UserMetric
     Tensors example_labels;
     std::function<void()> before_saving;  // a checkpoint, in every worker; may be empty
   };

@@ -157,6 +157,12 @@ Head::Weighting Head::weigh(const HeadTargets& targets, bool training,
   return weighting;
 }
 
+bool Head::has_user_code() const {
+  return (loss_ && loss_->criterion.labels == Labels::own) ||
+         std::ranges::any_of(metrics_,
+                             [](const auto& entry) { return entry.first.labels == Labels::own; });
+}
+
 bool Head::has_varying_divisor() const {
   if (!loss_ || loss_->divisor == Loss::Divisor::none) return false;
   return output_.mask || loss_->criterion.ignored_class || loss_->divisor == Loss::Divisor::weights;

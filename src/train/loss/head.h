@@ -36,6 +36,8 @@ class Head {
   const std::string& name() const { return name_; }
   const MaskedValue& output() const { return output_; }
   const std::optional<Loss>& loss() const { return loss_; }
+  // Whether its loss or any of its metrics is the user's own.
+  bool has_user_code() const;
   double loss_weight() const { return loss_weight_; }
   // Each with whether it takes the samples' weights.
   const std::vector<std::pair<MetricRule, bool>>& metrics() const { return metrics_; }

@@ -6,8 +6,8 @@
 #include <set>
 
 #include <ATen/ops/zeros.h>
-#include <c10/core/GradMode.h>
-#include "runtime/executor/function.h"
+#include "runtime/executor/elements.h"
+#include "runtime/executor/sharing.h"
 #include "train/optim/weight_rules.h"
 
 namespace abreast::engine {
@@ -28,16 +28,19 @@ Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
   for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
   for (const Head& head : heads_)
     example_labels_.push_back(at::zeros(batched(1, head.label_shape())));
+  graph.loss = find_traits(graph, c10::kCPU);
   find_mask_makers(graph);
   add_metrics();
 }
 
 Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
-                     std::vector<UserMetric> user_metrics, Tensors example_labels)
+                     std::vector<UserMetric> user_metrics, Tensors example_labels,
+                     c10::Device device)
     : user_metrics_(std::move(user_metrics)),
       example_labels_(std::move(example_labels)),
       is_penalized_(std::ranges::any_of(graph.parameters, is_regularized)) {
   for (const HeadSpec& head : heads) heads_.emplace_back(graph, head);
+  graph.loss = find_traits(graph, device);
   add_metrics();
 }
 
@@ -145,32 +148,27 @@ std::vector<double> Objective::count_divisors(const Tensors& inputs, const Targe
   return divisors;
 }
 
-Tensors Objective::score_user(const Step& step, const Tensors& outputs, const Tensors& labels,
-                              Tensors& sums) const {
-  const auto measure = [&](const UserMetric& own, const Tensors& given) {
-    auto [total, count] = own.measure(given, labels);
-    if (!count.defined()) {  // as Keras does, we report the mean of the batches' sums
-      total = total.mul(step.batch_size);
-      count = total.new_full({}, outputs.front().size(0));
-    }
-    sums.push_back(at::stack({total.detach().to(at::kDouble), count.to(at::kDouble)}));
-    return total;
-  };
-  Tensors gradients(outputs.size());
-  {
-    const c10::AutoGradMode tracing(step.training);
-    Tensors leaves;
-    for (const at::Tensor& output : outputs) {
-      leaves.push_back(output.detach().requires_grad_(step.training && output.is_floating_point()));
-    }
-    const at::Tensor total = measure(user_metrics_.front(), leaves);
-    if (step.training && !total.requires_grad()) {
-      throw Error(Failure::user, "the loss does not depend on the model's outputs");
-    }
-    if (step.training) gradients = gradients_of(total.div(step.batch_size), leaves);
+Targets Objective::made_up_targets(int64_t samples, int64_t batch_size, c10::Device device) const {
+  Targets targets{repeated(example_labels_, samples, device), Tensors(heads_.size())};
+  if (has_user_loss() && batch_size > samples)
+    targets.all_labels = repeated(example_labels_, batch_size, device);
+  return targets;
+}
+
+LossTraits Objective::find_traits(const Graph& graph, c10::Device device) {
+  LossTraits traits{.is_user_code = std::ranges::any_of(heads_, &Head::has_user_code)};
+  for (UserMetric& metric : user_metrics_) {
+    if (metric.takes_plain_tensors)
+      metric.is_by_share = returns_count(metric, graph, example_labels_, device);
+    if (metric.is_by_share) continue;
+    traits.is_user_code = traits.takes_all_labels = true;
+    traits.takes_plain_tensors |= metric.takes_plain_tensors;
   }
-  for (const UserMetric& own : std::span(user_metrics_).subspan(1)) measure(own, outputs);
-  return gradients;
+  if (!traits.takes_plain_tensors) return traits;
+  traits.traffic.collectives = 1;
+  for (const ValueId output : graph.outputs)
+    traits.traffic.sample_bytes += static_cast<double>(graph.sample_bytes(output));
+  return traits;
 }
 
 at::Tensor Objective::correction(const at::Tensor& sums, int64_t batch_size) const {
@@ -181,7 +179,18 @@ Objective::Score Objective::score(const Step& step, const Tensors& outputs,
                                   const Targets& targets) const {
   Score score{.gradients = Tensors(outputs.size())};
   Tensors sums;
-  if (has_user_loss()) score.gradients = score_user(step, outputs, targets.labels, sums);
+  std::optional<UserCodeScope> scope;
+  if (has_user_loss() || std::ranges::any_of(heads_, &Head::has_user_code))
+    scope.emplace(step, RandomKey(0).with("loss"), outputs.front().device());
+  for (const UserMetric& metric : user_metrics_) {
+    const bool is_loss = &metric == user_metrics_.data();
+    Measurement found = measure(metric, step, outputs, targets.labels, targets.all_labels,
+                                /*differentiates=*/is_loss && step.training);
+    sums.push_back(found.sums);
+    if (found.gradients.empty()) continue;
+    score.gradients = std::move(found.gradients);
+    score.parameter_gradients = std::move(found.parameter_gradients);
+  }
   auto mask = outputs.begin() + std::ssize(heads_);
   for (size_t i = 0; i < heads_.size(); ++i) {
     const HeadTargets own{targets.labels[i].to(at::kFloat), targets.weights[i],

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/loss/head.h"
+#include "train/loss/user_metric.h"
 
 namespace abreast::engine {
 
@@ -9,6 +10,7 @@ struct Targets {
   Tensors labels;
   Tensors weights;               // undefined for none
   std::vector<double> divisors;  // of the whole batch, if any varies
+  Tensors all_labels;            // the whole batch's, if the executor has asked for them
 };
 
 // A score, as it is read from an objective's sums.
@@ -16,19 +18,6 @@ struct Metric {
   std::string name;
   bool is_better_higher = false;
   std::function<double(std::span<const double> sums)> read;
-};
-
-// The part of a score that comes from some samples. The score is the sum of such totals over the
-// sum of their counts.
-struct SumAndCount {
-  at::Tensor total;
-  at::Tensor count;  // undefined if the score is the plain sum of a batch's totals
-};
-
-// A loss or a metric that is a function of all the outputs and all the labels.
-struct UserMetric {
-  std::string name;
-  std::function<SumAndCount(const Tensors& outputs, const Tensors& labels)> measure;
 };
 
 // The losses and metrics of a graph's outputs, and its regularizers' penalties.
@@ -40,13 +29,15 @@ class Objective {
 
   // The first score is the loss. The heads have only metrics, and go with the first outputs.
   Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> user_metrics,
-            Tensors example_labels);
+            Tensors example_labels, c10::Device device);
 
   bool has_user_loss() const { return !user_metrics_.empty(); }
   // A sample or more of each, on the host.
   const Tensors& example_labels() const { return example_labels_; }
-  // What a user's loss is divided by is known only once all its parts have gone backward. This is
-  // the factor that the gradients then need, from the whole batch's sums.
+  Targets made_up_targets(int64_t samples, int64_t batch_size, c10::Device device) const;
+  // What a loss that is measured share by share is divided by is known only once all its parts have
+  // gone backward. This is the factor that the gradients then need, from the whole batch's sums.
+  bool needs_correction() const { return has_user_loss() && user_metrics_.front().is_by_share; }
   at::Tensor correction(const at::Tensor& sums, int64_t batch_size) const;
 
   static constexpr std::string_view kGradientNorm = "gradient_norm";
@@ -70,16 +61,16 @@ class Objective {
   struct Score {
     at::Tensor sums;    // float64
     Tensors gradients;  // of the whole batch's loss, for each of the graph's outputs; training only
+    ParameterTensors parameter_gradients;  // this rank's terms, for those that the loss reads
   };
-  // Scores some samples of the step's batch.
+  // Scores the samples at the step's positions.
   Score score(const Step& step, const Tensors& outputs, const Targets& targets) const;
   void add_weight_penalty(const at::Tensor& sums, const at::Tensor& penalty,
                           int64_t batch_size) const;
 
  private:
   void add_metrics();
-  Tensors score_user(const Step& step, const Tensors& outputs, const Tensors& labels,
-                     Tensors& sums) const;
+  LossTraits find_traits(const Graph& graph, c10::Device device);
   void find_mask_makers(const Graph& graph);
 
   std::vector<Head> heads_;

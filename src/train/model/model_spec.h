@@ -43,6 +43,8 @@ class ModelSerializer {
 struct ObjectState {
   std::function<std::string()> save;
   std::function<void(const std::string&)> load;
+  // Every worker calls this before the leader saves, to make any sharded tensors in it whole.
+  std::function<void()> gather;
 };
 
 // How the engine calls back into the user's code. Each may be empty.

@@ -4,7 +4,9 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "base/error.h"
-#include "train/modules/replica_context.h"
+#include "runtime/sharding/boundary.h"
+#include "runtime/sharding/gradient_hook.h"
+#include "runtime/sharding/work_meter.h"
 
 namespace abreast::engine {
 namespace {
@@ -16,19 +18,11 @@ struct Kept final : torch::CustomClassHolder {
   size_t weights = 0;
 };
 
-// If it can, a weight's gradient, which is often the largest tensor of a step, never exists twice.
-bool can_add_in_place(const at::Tensor& weight) {
-  const ReplicaContext* context = ReplicaScope::current();
-  return context != nullptr && context->adds_in_place && weight.is_leaf() &&
-         weight.grad().defined() && weight.grad().is_contiguous() &&
-         torch::autograd::impl::hooks(weight).empty();
-}
-
-Tensors differentiate_again(const OperationUse& use, const Tensors& given,
-                            const at::Tensor& gradient) {
-  if (!use.plain) {
-    throw Error(Failure::user, "batch normalisation over several devices has no second derivative")
-        .with_hint("use --batch-norm local, or another normalisation");
+Tensors differentiate_again(const OperationUse& use, Tensors given, const at::Tensor& gradient) {
+  const sharding::RowAxes shared{std::nullopt};
+  if (use.samples) {
+    std::ranges::copy(sharding::enter_rows(*use.samples, {given.begin() + 1, given.end()}, shared),
+                      given.begin() + 1);
   }
   Tensors wanted;
   std::ranges::copy_if(given, std::back_inserter(wanted), &at::Tensor::requires_grad);
@@ -38,23 +32,23 @@ Tensors differentiate_again(const OperationUse& use, const Tensors& given,
   auto next = found.begin();
   for (const at::Tensor& tensor : given)
     gradients.push_back(tensor.requires_grad() ? *next++ : at::Tensor());
+  if (use.samples) {
+    std::ranges::copy(
+        sharding::leave_rows(*use.samples, {gradients.begin() + 1, gradients.end()}, shared),
+        gradients.begin() + 1);
+  }
   return gradients;
 }
 
-// Saved: the input if `plain` may need it, the weights, and then the operation's own.
+// Saved: the input, the weights, and then the operation's own.
 struct Applied final : torch::autograd::Function<Applied> {
   static at::Tensor forward(AutogradContext* context, at::TensorList tensors, OperationUse* use) {
     Call& call = use->call;
     call.parameters = tensors.slice(1).vec();
-    call.parameters.insert(call.parameters.end(), use->state.begin(), use->state.end());
-    Tensors inputs{tensors.front()};
-    inputs.insert(inputs.end(), use->more_inputs.begin(), use->more_inputs.end());
-    if (!use->has_samples) use->operation->forward_without_samples(call);
-    const at::Tensor output =
-        use->has_samples ? use->operation->forward(call, inputs).front() : inputs.front().clone();
+    const sharding::OwnProduct counted(use->name, use->flops);
+    const at::Tensor output = use->operation->forward(call, {tensors.front()}).front();
 
     Tensors saved = tensors.vec();
-    if (!use->plain) saved.front() = at::Tensor();
     std::ranges::move(std::exchange(call.saved, {}), std::back_inserter(saved));
     context->save_for_backward(saved);
     call.parameters.clear();
@@ -64,15 +58,17 @@ struct Applied final : torch::autograd::Function<Applied> {
     return output.variable_data();  // no view, so that the user may change it in place
   }
 
-  static Tensors backward(AutogradContext* context, const Tensors& arriving) try {
+  static Tensors backward(AutogradContext* context, const Tensors& given) try {
+    // The code after this may have met a sharded tensor, even if this ran whole.
+    const at::Tensor arriving = sharding::gather_differentiably(given.front());
     const auto kept =
         c10::static_intrusive_pointer_cast<Kept>(context->saved_data["use"].toCapsule());
     const Tensors saved = context->get_saved_variables();
     const auto own = saved.begin() + 1 + static_cast<int64_t>(kept->weights);
     Tensors gradients = c10::GradMode::is_enabled()
-                            ? differentiate_again(kept->use, {saved.begin(), own}, arriving.front())
-                            : differentiate(kept->use, {saved.begin() + 1, own}, {own, saved.end()},
-                                            arriving.front());
+                            ? differentiate_again(kept->use, {saved.begin(), own}, arriving)
+                            : differentiate(kept->use, saved.front(), {saved.begin() + 1, own},
+                                            {own, saved.end()}, arriving);
     gradients.emplace_back();  // of the use
     return gradients;
   } catch (const Error&) {
@@ -80,28 +76,32 @@ struct Applied final : torch::autograd::Function<Applied> {
     throw;
   }
 
-  static Tensors differentiate(const OperationUse& use, const Tensors& weights,
-                               const Tensors& saved, const at::Tensor& gradient) {
+  static Tensors differentiate(const OperationUse& use, const at::Tensor& input,
+                               const Tensors& weights, const Tensors& saved,
+                               const at::Tensor& gradient) {
     Call call = use.call;
     std::tie(call.parameters, call.saved) = std::tie(weights, saved);
     Tensors gradients(1 + weights.size());
-    if (!use.has_samples) {
-      use.operation->backward_without_samples(call);
-      gradients.front() = gradient.new_zeros(gradient.sizes());
-      return gradients;
-    }
     const bool learns = std::ranges::any_of(weights, &at::Tensor::requires_grad);
     for (size_t i = 0; i < weights.size(); ++i) {
-      const at::Tensor& weight = weights[i];
-      if (learns && can_add_in_place(weight)) {
-        call.gradients.push_back(weight.grad());
-        torch::autograd::impl::bump_version(weight.grad());
-      } else {
-        call.gradients.push_back(gradients[1 + i] =
-                                     learns ? weight.new_zeros(weight.sizes()) : at::Tensor());
-      }
+      // If it can, a weight's gradient, which is often the largest tensor of a step, never exists
+      // twice.
+      at::Tensor sum =
+          learns ? sharding::terms_for(weights[i], use.samples.has_value()) : at::Tensor();
+      if (learns && !sum.defined())
+        sum = gradients[1 + i] = weights[i].new_zeros(weights[i].sizes());
+      call.gradients.push_back(sum);
     }
-    gradients.front() = use.operation->backward(call, {gradient}).front();
+    const sharding::OwnProduct counted(use.name, 2 * use.flops);
+    if (use.samples && use.samples->partition->own().empty()) {
+      gradients.front() = input.new_zeros(input.sizes());
+    } else {
+      gradients.front() = use.operation->backward(call, {gradient}).front();
+    }
+    for (at::Tensor& term : std::span(gradients).subspan(1)) {
+      if (use.samples && term.defined())
+        term = sharding::make_partial(term, use.samples->partition);
+    }
     return gradients;
   }
 };

@@ -4,16 +4,18 @@
 #include <memory>
 
 #include "runtime/executor/operation.h"
+#include "runtime/sharding/partition.h"
 
 namespace abreast::engine {
 
 // One of our operations, as a step within a user's own autograd graph.
 struct OperationUse {
+  std::string_view name;  // of the operator that it stands for
   std::shared_ptr<const Operation> operation;
   Call call;
-  bool has_samples = true;  // if not, it makes its collectives and passes its input on
-  Tensors more_inputs;      // these two have no gradients, and come after those that have
-  Tensors state;
+  double flops = 0;  // of the forward pass
+  // It is set if the input is one rank's rows of these, while the weights are all the ranks'.
+  std::optional<sharding::Placement> samples;
   // The same in LibTorch's operators, for derivatives of derivatives. It gets the input first.
   std::function<at::Tensor(const Tensors&)> plain;
 };
@@ -30,10 +32,6 @@ class ChannelsLast final : public Operation {
   Tensors backward(Call& call, const Tensors& gradients) const override {
     return moved(inner_->backward(call, moved(gradients, 1, -1)), -1, 1);
   }
-  void forward_without_samples(Call& call) const override { inner_->forward_without_samples(call); }
-  void backward_without_samples(Call& call) const override {
-    inner_->backward_without_samples(call);
-  }
 
  private:
   static Tensors moved(Tensors tensors, int64_t from, int64_t to) {
@@ -44,7 +42,6 @@ class ChannelsLast final : public Operation {
   std::shared_ptr<const Operation> inner_;
 };
 
-// Leaves the call's statistics in `use`.
 at::Tensor apply_differentiably(OperationUse& use, const at::Tensor& input, const Tensors& weights);
 
 }  // namespace abreast::engine

@@ -1,44 +1,42 @@
 #include "train/modules/fast_layers.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/cat.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
-#include <ATen/ops/dropout.h>
-#include <ATen/ops/gru_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/linear_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
-#include <ATen/ops/stack.h>
 
 #include <cmath>
 
 #include "train/layers/conv_operation.h"
 #include "train/layers/products.h"
-#include "train/layers/rnn_stack.h"
 #include "train/modules/attention.h"
 #include "train/modules/differentiable.h"
-#include "train/modules/replica_context.h"
+#include "train/modules/rows.h"
 
 namespace abreast::engine {
 namespace {
 
 namespace library = at::compositeimplicitautograd;
 
-// Dense float32 in host memory, with no subclass, mode or transform in between.
-bool is_plain(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kOthers({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
-                                         Key::FuncTorchGradWrapper,
-                                         Key::FuncTorchDynamicLayerFrontMode, Key::Tracer});
-  return ReplicaScope::current() != nullptr && tensor.is_cpu() &&
-         tensor.scalar_type() == at::kFloat && tensor.layout() == at::kStrided &&
-         !tensor.is_nested() &&
-         !(tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_).has_any(kOthers) &&
-         tensor.numel() > 0 && !tensor._fw_grad(0).defined();
+bool is_plain_weight(const at::Tensor& tensor) {
+  return suits_cpu_kernels(tensor) && sharding::ShardedStorage::of(tensor) == nullptr;
+}
+
+// The kernels take all of an input, or this rank's samples.
+bool is_kernel_input(const at::Tensor& tensor) {
+  return suits_cpu_kernels(tensor) && (is_plain_weight(tensor) || samples_of(tensor));
+}
+
+double flops_for(const at::Tensor& input, int64_t width, const at::Tensor& weight) {
+  return 2 * static_cast<double>(input.numel()) / static_cast<double>(width) *
+         static_cast<double>(weight.numel());
 }
 
 bool suits(const std::optional<at::Tensor>& bias, const at::Tensor& weight) {
   return !bias || !bias->defined() ||
-         (is_plain(*bias) && bias->is_contiguous() &&
+         (is_plain_weight(*bias) && bias->is_contiguous() &&
           bias->sizes() == at::IntArrayRef{weight.size(0)});
 }
 
@@ -82,117 +80,119 @@ class Linear final : public Operation {
   }
 };
 
-// From PyTorch's rows (reset, update, candidate) to Keras' columns (update, reset, candidate).
-at::Tensor gates_as_columns(const at::Tensor& rows) {
-  const Tensors gates = rows.chunk(3);
-  return at::cat({gates[1], gates[0], gates[2]}).t().contiguous();
-}
-
-// One layer in one direction, on (samples, steps, inputs).
-at::Tensor gru_layer(const at::Tensor& x, at::TensorList weights) {
-  Tensors converted{gates_as_columns(weights[0]), gates_as_columns(weights[1])};
-  if (weights.size() > 2) converted.push_back(gates_as_columns(at::stack(weights.slice(2), 1)));
-  const RnnStack::Form form{{{weights[1].size(1), weights.size() > 2}}, /*return_sequences=*/true};
-  OperationUse use{std::make_shared<RnnStack>(form)};
-  use.plain = [form](const Tensors& given) {
-    const c10::impl::IncludeDispatchKeyGuard not_ours(c10::DispatchKey::Tracer);
-    return library_rnn(form, given.front(), {given.begin() + 1, given.end()});
-  };
-  return apply_differentiably(use, x, converted);
+// A GPU's fused kernels have no rule, since their results include their random state.
+at::Tensor fused_attention(const sharding::Placement& samples, const Tensors& query_key_value_mask,
+                           double dropout, bool is_causal, std::optional<double> scale,
+                           bool groups_heads) {
+  const at::Tensor& mask = query_key_value_mask[3];
+  sharding::RowAxes axes{0, 0, 0, std::nullopt};
+  if (mask.defined() && mask.dim() == 4 && mask.size(0) > 1) axes.back() = 0;
+  return sharding::by_rows(samples, query_key_value_mask, axes, [&](const Tensors& own) {
+    std::optional<OwnRandomStream> stream;
+    if (dropout > 0) stream.emplace(*samples.partition, own[0].device());
+    return Tensors{library::scaled_dot_product_attention(
+        own[0], own[1], own[2], own[3].defined() ? std::optional(own[3]) : std::nullopt, dropout,
+        is_causal, scale, groups_heads)};
+  })[0];
 }
 
 }  // namespace
 
-at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
+bool suits_cpu_kernels(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat && is_ordinary(tensor);
+}
+
+// The weights do not cross the boundary, so that their gradients can be added in place.
+at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias) {
-  const bool is_ours = is_plain(x) && is_plain(weight) && weight.dim() == 2 &&
-                       weight.is_contiguous() && x.dim() > 1 && x.size(-1) == weight.size(1) &&
-                       weight.numel() >= kLeastKernelElements && suits(bias, weight);
+  const at::Tensor x = divided(input);
+  const bool is_ours = is_plain_weight(weight) && weight.dim() == 2 && weight.is_contiguous() &&
+                       weight.numel() >= kLeastKernelElements && is_kernel_input(x) &&
+                       x.dim() > 1 && x.size(-1) == weight.size(1) && suits(bias, weight);
   if (!is_ours) return library::linear(x, weight, bias);
   static const auto linear = std::make_shared<const Linear>();
-  OperationUse use{linear};
+  OperationUse use{"linear", linear};
   use.plain = [](const Tensors& given) {
     return library::linear(given[0], given[1], given.size() > 2 ? given[2] : at::Tensor());
   };
-  return apply_differentiably(use, x, with_bias(weight, bias));
+  use.samples = samples_of(x);
+  const auto on_rows = [&](const Tensors& rows) {
+    use.flops = flops_for(rows[0], weight.size(1), weight);
+    return Tensors{apply_differentiably(use, rows[0], with_bias(weight, bias))};
+  };
+  return by_rows_if_any(use.samples, {x}, {0}, on_rows)[0];
 }
 
 // This applies only with the channels last, since callers may count on the result having the
 // input's layout.
-at::Tensor fast_conv2d(const at::Tensor& x, const at::Tensor& weight,
+at::Tensor fast_conv2d(const at::Tensor& input, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias, at::IntArrayRef strides,
                        at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups) {
+  const at::Tensor x = divided(input);
   const auto plain = [=, strides = strides.vec(), padding = padding.vec(),
-                      dilation = dilation.vec()](const at::Tensor& input, const at::Tensor& kernel,
+                      dilation = dilation.vec()](const at::Tensor& images, const at::Tensor& kernel,
                                                  const std::optional<at::Tensor>& shift) {
-    return library::conv2d(input, kernel, shift, strides, padding, dilation, groups);
+    return library::conv2d(images, kernel, shift, strides, padding, dilation, groups);
   };
   const auto slides = [&](int axis) {
     return strides[axis] > 0 && padding[axis] >= 0 && padding[axis] < weight.size(2 + axis) &&
            x.size(2 + axis) + 2 * padding[axis] >= weight.size(2 + axis);
   };
   const bool is_ours =
-      is_plain(x) && is_plain(weight) && x.dim() == 4 && weight.dim() == 4 && groups == 1 &&
-      !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast) &&
+      is_kernel_input(x) && is_plain_weight(weight) && x.dim() == 4 && weight.dim() == 4 &&
+      groups == 1 && !x.is_contiguous() && x.is_contiguous(at::MemoryFormat::ChannelsLast) &&
       x.size(1) == weight.size(1) && dilation.equals({1, 1}) && strides.size() == 2 &&
       padding.size() == 2 && slides(0) && slides(1) && suits(bias, weight);
   if (!is_ours) return plain(x, weight, bias);
   const auto sliding = std::make_shared<ConvOperation>(
       ConvOperation::Form{strides.vec(), padding.vec(), padding.vec()}, nullptr);
-  OperationUse use{std::make_shared<ChannelsLast>(sliding)};
+  OperationUse use{"conv2d", std::make_shared<ChannelsLast>(sliding)};
   use.plain = [=](const Tensors& given) {
     return plain(given[0], given[1].permute({3, 2, 0, 1}),
                  given.size() > 2 ? given[2] : at::Tensor());
   };
-  return apply_differentiably(use, x, with_bias(weight.permute({2, 3, 1, 0}).contiguous(), bias));
-}
-
-std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tensor& state,
-                                            at::TensorList weights, bool has_biases, int64_t layers,
-                                            double dropout, bool training, bool is_bidirectional,
-                                            bool is_batch_first) {
-  // The kernel starts from zeros.
-  if (!is_plain(x) || !std::ranges::all_of(weights, is_plain) || x.dim() != 3 ||
-      x.size(2) != weights[0].size(1) || state.requires_grad() || state.any().item<bool>()) {
-    return library::gru(x, state, weights, has_biases, layers, dropout, training, is_bidirectional,
-                        is_batch_first);
-  }
-  const size_t count = has_biases ? 4 : 2;
-  at::Tensor sequence = is_batch_first ? x : x.transpose(0, 1);
-  Tensors last;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const at::Tensor input = layer == 0 ? sequence : at::dropout(sequence, dropout, training);
-    sequence = gru_layer(input, weights.slice(last.size() * count, count));
-    last.push_back(sequence.select(1, -1));
-    if (!is_bidirectional) continue;
-    const at::Tensor backwards =
-        gru_layer(input.flip(1), weights.slice(last.size() * count, count));
-    last.push_back(backwards.select(1, -1));
-    sequence = at::cat({sequence, backwards.flip(1)}, 2);
-  }
-  // Callers may count on LibTorch's layout for a view.
-  return {is_batch_first ? sequence : sequence.transpose(0, 1).contiguous(), at::stack(last)};
+  const auto on_rows = [&](const Tensors& own) {
+    use.flops = flops_for(own[0], x.size(1) * strides[0] * strides[1], weight);
+    return Tensors{apply_differentiably(
+        use, own[0], with_bias(own[1].permute({2, 3, 1, 0}).contiguous(), own[2]))};
+  };
+  return by_rows_if_any(samples_of(x), {x, weight, bias.value_or(at::Tensor())}, {0, std::nullopt},
+                        on_rows)[0];
 }
 
 at::Tensor fast_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                           const std::optional<at::Tensor>& mask, double dropout, bool is_causal,
                           std::optional<double> scale, bool groups_heads) {
   const auto has_heads = [&](const at::Tensor& x) {
-    return is_plain(x) && x.dim() == 4 && x.stride(3) == 1 && x.size(0) == query.size(0) &&
+    return is_kernel_input(x) && x.dim() == 4 && x.stride(3) == 1 && x.size(0) == query.size(0) &&
            x.size(1) == query.size(1) && x.size(3) == query.size(3);
   };
   const bool is_ours = has_heads(query) && has_heads(key) && has_heads(value) &&
                        key.size(2) == value.size(2) && !(mask && mask->defined()) && dropout == 0 &&
                        !is_library_faster();
-  if (!is_ours) {
-    return library::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
-                                                 groups_heads);
+  const std::optional<sharding::Placement> samples = samples_of(query);
+  if (is_ours) {
+    const auto attention =
+        std::make_shared<const Attention>(scale.value_or(1 / std::sqrt(query.size(3))), is_causal);
+    OperationUse use{"scaled_dot_product_attention", attention};
+    use.plain = [=](const Tensors& given) { return attention->plain(given); };
+    return by_rows_if_any(samples, {query, key, value}, {0}, [&](const Tensors& own) {
+      use.flops = 4 * static_cast<double>(own[0].numel() * key.size(2));
+      return Tensors{apply_differentiably(use, own[0], {own[1], own[2]})};
+    })[0];
   }
-  const auto attention =
-      std::make_shared<const Attention>(scale.value_or(1 / std::sqrt(query.size(3))), is_causal);
-  OperationUse use{attention};
-  use.plain = [=](const Tensors& given) { return attention->plain(given); };
-  return apply_differentiably(use, query, {key, value});
+  const bool may_be_fused = samples && query.is_cuda() && query.dim() == 4 && key.dim() == 4 &&
+                            value.dim() == 4 && key.size(0) == query.size(0) &&
+                            value.size(0) == query.size(0);
+  // Unfused attention has rules, and its dropout is the same under every plan.
+  if (may_be_fused && (dropout == 0 || at::_fused_sdp_choice(query, key, value, mask, dropout,
+                                                             is_causal, scale, groups_heads) !=
+                                           static_cast<int64_t>(at::SDPBackend::math))) {
+    return fused_attention(*samples, {query, key, value, mask.value_or(at::Tensor())}, dropout,
+                           is_causal, scale, groups_heads);
+  }
+  return library::scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale,
+                                               groups_heads);
 }
 
 }  // namespace abreast::engine

@@ -2,17 +2,15 @@
 
 #include "runtime/executor/operation.h"
 
-// at::linear, at::conv2d, at::gru and at::scaled_dot_product_attention on a CPU, by way of our
-// kernels wherever those apply.
+// at::linear, at::conv2d and at::scaled_dot_product_attention, by way of our kernels wherever those
+// apply. The choice depends only on the whole batch, so every rank makes the same one.
 namespace abreast::engine {
+
+// Whether it is an ordinary float32 tensor in host memory.
+bool suits_cpu_kernels(const at::Tensor& tensor);
 
 at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias);
-
-std::tuple<at::Tensor, at::Tensor> fast_gru(const at::Tensor& x, const at::Tensor& state,
-                                            at::TensorList weights, bool has_biases, int64_t layers,
-                                            double dropout, bool training, bool is_bidirectional,
-                                            bool is_batch_first);
 
 at::Tensor fast_conv2d(const at::Tensor& x, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias, at::IntArrayRef strides,

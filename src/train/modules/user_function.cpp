@@ -1,26 +1,56 @@
 #include "train/modules/user_function.h"
 
-#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
-#include "runtime/comm/communicator.h"
 #include "runtime/executor/elements.h"
-#include "train/modules/replica_context.h"
+#include "runtime/executor/sharing.h"
+#include "runtime/sharding/gradient_hook.h"
+#include "runtime/sharding/sharded_tensor.h"
 
 namespace abreast::engine {
 namespace {
 
-// What the code draws is then the same in a recomputation and after a restart, and differs between
-// replicas.
-void seed_generators(uint64_t seed, c10::Device device) {
-  for (const c10::Device own : {c10::Device(c10::kCPU), device}) {
-    if (!own.is_cpu() && !own.is_cuda()) continue;
-    at::Generator generator = at::globalContext().defaultGenerator(own);
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_current_seed(seed);
+// Adds this rank's term of a parameter's gradient to the store's sum. A trial gives it an empty
+// one.
+class StoreSink final : public sharding::GradientSink {
+ public:
+  StoreSink(at::Tensor sum, sharding::PartitionPtr partition,
+            std::function<void(bool)> after_adding)
+      : sum_(std::move(sum)),
+        partition_(std::move(partition)),
+        after_adding_(std::move(after_adding)) {}
+
+  bool is_only_rank() const override { return !partition_; }
+  at::Tensor terms() override {
+    has_terms_ = sum_.numel() > 0;
+    return has_terms_ ? sum_ : at::Tensor();
   }
+  void add(const at::Tensor& gradient) override {
+    const at::Tensor term = gradient.defined() && partition_
+                                ? sharding::local_term(gradient, *partition_, "a gradient")
+                                : gradient;
+    if (term.defined() && sum_.numel() > 0) sum_.add_(term.detach());
+    after_adding_(has_terms_ || gradient.defined());
+  }
+
+ private:
+  at::Tensor sum_;
+  sharding::PartitionPtr partition_;
+  std::function<void(bool has_gradient)> after_adding_;
+  bool has_terms_ = false;
+};
+
+at::Tensor as_batch(const at::Tensor& rows, const sharding::PartitionPtr& partition) {
+  return partition ? sharding::from_local(rows, {partition}) : rows;
+}
+
+at::Tensor own_rows(const at::Tensor& batch, const sharding::PartitionPtr& partition) {
+  if (!batch.defined() || !partition) return batch;
+  return sharding::local_rows(batch, {partition}, "the end of a module");
 }
 
 // Saved: the inputs' leaves, the parameters' leaves, and the outputs.
@@ -35,78 +65,128 @@ class UserFunction final : public Operation {
   bool has_open_shapes() const override { return true; }
   Tensors example_inputs() const override { return node_.example_inputs; }
 
-  Tensors forward(Call& call, const Tensors& inputs) const override {
-    if (!is_doubled(call)) return run(call, inputs);
-    Tensors outputs = run(call, repeated(inputs, 2, inputs.front().device()));
-    for (at::Tensor& output : outputs) output = output.narrow(0, 0, 1);
+  void forward_without_samples(Call& call) const override { forward(call, {}); }
+  void backward_without_samples(Call& call) const override { backward(call, {}); }
+
+  // The call's statistics have one entry, only to show that it has run.
+  Tensors forward(Call& call, const Tensors& given) const override {
+    const Tensors leaves = leaves_for(call, /*is_repeat=*/!call.statistics.empty());
+    call.statistics.resize(1);
+    const Sharing* sharing = call.step.sharing.get();
+    const sharding::PartitionPtr partition = partition_of(call.step);
+    Tensors inputs = sharing != nullptr && sharing->shape_source
+                         ? with_known_shapes(given, *sharing->replicas, *sharing->shape_source,
+                                             !call.step.positions.empty(), call.device)
+                         : given;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      inputs[i] = as_batch(inputs[i].detach(), partition)
+                      .requires_grad_(call.backward_follows && call.wants_gradient[i]);
+    }
+    Tensors outputs;
+    with_parameters(leaves, [&] {
+      const UserCodeScope scope(call.step, key_, call.device);
+      const c10::AutoGradMode tracing(call.backward_follows);
+      outputs = node_.run(inputs, call.step.training);
+    });
+    if (call.backward_follows) {
+      for (const Tensors* tensors :
+           std::initializer_list<const Tensors*>{&inputs, &leaves, &outputs})
+        call.saved.insert(call.saved.end(), tensors->begin(), tensors->end());
+    }
+    for (at::Tensor& output : outputs) {
+      if (output.dim() == 0 || output.size(0) != inputs.front().size(0))
+        throw bad_input("'{}' must give tensors with the batch as their first axis", name());
+      output = own_rows(output.detach(), partition);
+    }
     return outputs;
   }
 
   Tensors backward(Call& call, const Tensors& output_gradients) const override {
-    const size_t input_count = call.wants_gradient.size();
-    const auto first_output =
-        call.saved.begin() + static_cast<int64_t>(input_count + parameters_.size());
-    const Tensors leaves(call.saved.begin() + static_cast<int64_t>(input_count), first_output);
+    const sharding::PartitionPtr partition = partition_of(call.step);
+    const auto saved = std::span(call.saved);
+    const auto inputs = saved.first(call.wants_gradient.size());
+    const auto leaves = saved.subspan(inputs.size(), parameters_.size());
+    const auto outputs = saved.subspan(inputs.size() + leaves.size());
+    const std::vector<bool> have_gradients =
+        agree_on_gradients(call, output_gradients, outputs.size());
     Tensors roots;
     Tensors gradients;
-    for (auto output = first_output; output != call.saved.end(); ++output) {
-      const at::Tensor gradient =
-          output_gradients.empty() ? at::Tensor() : output_gradients[output - first_output];
-      // The replicas' normalisations need this one's zeros.
-      if (!output->requires_grad() || (!gradient.defined() && !normalizes())) continue;
-      roots.push_back(*output);
-      gradients.push_back(
-          gradient.defined() && !is_doubled(call) ? gradient : output->new_zeros(output->sizes()));
-      if (gradient.defined() && is_doubled(call)) gradients.back().narrow(0, 0, 1).copy_(gradient);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!outputs[i].requires_grad() || !have_gradients[i]) continue;
+      roots.push_back(outputs[i]);
+      gradients.push_back(call.step.positions.empty() ? no_rows_of(outputs[i], partition)
+                                                      : as_batch(output_gradients[i], partition));
     }
-    ReplicaContext context = sharing_of(call);
-    context.adds_in_place = true;
-    with_parameters(leaves, context, [&] {
+    const std::vector<std::shared_ptr<void>> diversions = divert_gradients(call, leaves, partition);
+    with_parameters({leaves.begin(), leaves.end()}, [&] {
+      const UserCodeScope scope(call.step, key_.with("backward"), call.device);
       if (!roots.empty()) torch::autograd::backward(roots, gradients);
     });
-    note_used(call, leaves);
+    if (nesting_ == Nesting::unknown && !roots.empty()) nesting_ = Nesting::none;
 
     Tensors input_gradients;
-    for (const at::Tensor& input : std::span(call.saved).first(input_count)) {
-      const at::Tensor& gradient = input.grad();
-      input_gradients.push_back(gradient.defined() && is_doubled(call) ? gradient.narrow(0, 0, 1)
-                                                                       : gradient);
-    }
+    for (const at::Tensor& input : inputs)
+      input_gradients.push_back(own_rows(input.grad(), partition));
     return input_gradients;
   }
 
-  // Only the code itself knows its collectives, so it runs on a dummy batch.
-  void forward_without_samples(Call& call) const override {
-    const bool communicates = call.batch_group != nullptr && (!order_ || normalizes());
-    if (!call.step.training || call.parameters.empty() || !(communicates || node_.is_stateful))
-      return;
-    // Its replicas may go forward again without it, so it saves now for its backward pass.
-    call.backward_follows = true;
-    run(call, repeated(node_.example_inputs, 2, call.parameters.front().device()));
-  }
-
-  void backward_without_samples(Call& call) const override {
-    if (!call.saved.empty() && normalizes()) backward(call, {});
-  }
-
  private:
-  static constexpr int kEnd = -1;
+  // Reentrant checkpointing runs one backward pass inside another, so a parameter may get several
+  // gradients, and its bucket must wait for the end.
+  enum class Nesting { unknown, none, some };
 
-  bool is_doubled(const Call& call) const {
-    return node_.needs_two_samples && call.step.positions.size() == 1;
-  }
-  bool normalizes() const { return order_ && order_->size() > 1; }
-
-  ReplicaContext sharing_of(const Call& call) const {
-    const bool shares = call.step.training && !call.parameters.empty();
-    return {.group = shares ? call.batch_group : nullptr,
-            .has_samples = !call.step.positions.empty(),
-            .is_doubled = is_doubled(call)};
+  const std::string& name() const {
+    static const std::string unnamed = "the model";
+    return node_.layers.empty() ? unnamed : node_.layers.front();
   }
 
-  void with_parameters(const Tensors& parameters, const ReplicaContext& context,
-                       const std::function<void()>& work) const {
-    const ReplicaScope scope(context);
+  static at::Tensor no_rows_of(const at::Tensor& output, const sharding::PartitionPtr& partition) {
+    Shape shape = output.sizes().vec();
+    shape.front() = 0;
+    return as_batch(at::empty(shape, output.options()), partition);
+  }
+
+  // A replica with no samples has not been given any gradients, and must learn which there are.
+  static std::vector<bool> agree_on_gradients(const Call& call, const Tensors& given,
+                                              size_t count) {
+    std::vector<double> flags(count);
+    std::ranges::transform(given, flags.begin(), &at::Tensor::defined);
+    if (const Sharing* sharing = call.step.sharing.get();
+        sharing != nullptr && sharing->shape_source)
+      flags = gather_numbers(*sharing->replicas, call.device, flags)[*sharing->shape_source];
+    return {flags.begin(), flags.end()};
+  }
+
+  std::vector<std::shared_ptr<void>> divert_gradients(
+      const Call& call, std::span<const at::Tensor> leaves,
+      const sharding::PartitionPtr& partition) const {
+    std::vector<std::shared_ptr<void>> diversions;
+    const auto task = std::make_shared<int>(-1);
+    for (size_t i = 0; i < leaves.size(); ++i) {
+      if (!leaves[i].requires_grad()) continue;
+      const auto after_adding = [this, &call, i, task](bool has_gradient) {
+        if (node_.used && has_gradient) node_.used->ids.insert(node_.parameters[i]);
+        note_task(*task, call);
+        if (nesting_ == Nesting::none && call.after_gradient) call.after_gradient(i);
+      };
+      diversions.push_back(sharding::divert_gradients(
+          leaves[i], std::make_shared<StoreSink>(call.gradients[i], partition, after_adding)));
+    }
+    return diversions;
+  }
+
+  void note_task(int& first_task, const Call& call) const {
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (first_task < 0) first_task = task;
+    if (task == first_task) return;
+    if (nesting_ == Nesting::none && call.after_gradient) {
+      throw bad_input("'{}' has begun to use reentrant checkpointing after its first step", name())
+          .with_hint("pass use_reentrant=False to checkpoint()");
+    }
+    nesting_ = Nesting::some;
+  }
+
+  void with_parameters(const Tensors& parameters, const std::function<void()>& work) const {
     node_.bind(parameters);
     try {
       work();
@@ -122,89 +202,16 @@ class UserFunction final : public Operation {
     Tensors leaves;
     for (size_t i = 0; i < parameters_.size(); ++i) {
       const bool has_moved = is_repeat && parameters_[i].role == Parameter::Role::statistic;
-      at::Tensor& leaf = leaves.emplace_back(has_moved ? call.parameters[i].clone()
-                                                       : call.parameters[i].variable_data());
-      if (!call.backward_follows || !call.gradients[i].defined()) continue;
-      leaf.requires_grad_();
-      if (!call.step.positions.empty()) leaf.mutable_grad() = call.gradients[i].variable_data();
+      leaves.push_back(has_moved ? call.parameters[i].clone() : call.parameters[i].variable_data());
+      leaves.back().requires_grad_(call.backward_follows && call.gradients[i].defined());
     }
     return leaves;
-  }
-
-  // The first of the call's statistics is there only to show that it has run.
-  Tensors run(Call& call, const Tensors& given) const {
-    const bool is_repeat = !call.statistics.empty();
-    if (!is_repeat) call.statistics.emplace_back();
-    const Tensors leaves = leaves_for(call, is_repeat);
-    Tensors inputs;
-    for (size_t i = 0; i < given.size(); ++i)
-      inputs.push_back(
-          given[i].detach().requires_grad_(call.backward_follows && call.wants_gradient[i]));
-
-    std::vector<int> order;
-    ReplicaContext context = sharing_of(call);
-    std::tie(context.statistics, context.next_statistic) = std::pair(&call.statistics, 1);
-    context.hook = [&](const at::Tensor& mark) {
-      const auto is_it = [&](const at::Tensor& leaf) {
-        return leaf.const_data_ptr() == mark.const_data_ptr();
-      };
-      check_turn(call, order,
-                 static_cast<int>(std::ranges::find_if(leaves, is_it) - leaves.begin()));
-    };
-    seed_generators(
-        call.step.random.with(static_cast<int64_t>(key_.bits(0))).bits(call.step.positions.begin),
-        given.front().device());
-    Tensors outputs;
-    with_parameters(leaves, context, [&] {
-      const c10::AutoGradMode tracing(call.backward_follows);
-      outputs = node_.run(inputs, call.step.training);
-    });
-    if (context.group != nullptr && !is_repeat) {
-      check_turn(call, order, kEnd);
-      order_ = order;
-    }
-    if (call.backward_follows) {
-      for (const Tensors* tensors :
-           std::initializer_list<const Tensors*>{&inputs, &leaves, &outputs})
-        call.saved.insert(call.saved.end(), tensors->begin(), tensors->end());
-    }
-    for (at::Tensor& output : outputs) output = output.detach();
-    return outputs;
-  }
-
-  // On the first run, the replicas compare each normalisation before its collective. From then on
-  // each checks that it keeps to that order.
-  void check_turn(const Call& call, std::vector<int>& order, int turn) const {
-    std::vector<int> expected;
-    if (order_) {
-      expected.push_back(order_->at(order.size()));
-    } else {
-      for (const auto& row : gather_numbers(*call.batch_group, call.parameters.front().device(),
-                                            {static_cast<double>(turn)}))
-        expected.push_back(static_cast<int>(row[0]));
-    }
-    order.push_back(turn);
-    for (const int other : expected) {
-      if (other == turn) continue;
-      const auto odd = static_cast<size_t>(turn == kEnd || other == kEnd ? std::max(turn, other)
-                                                                         : std::min(turn, other));
-      throw normalization_in_branch(odd < parameters_.size() ? parameters_[odd].name
-                                                             : node_.layers.front());
-    }
-  }
-
-  void note_used(const Call& call, const Tensors& leaves) const {
-    for (size_t i = 0; node_.used && !call.step.positions.empty() && i < leaves.size(); ++i) {
-      if (leaves[i].grad().defined() && leaves[i].grad()._version() > 0)
-        node_.used->ids.insert(node_.parameters[i]);
-    }
   }
 
   UserNode node_;
   RandomKey key_;
   std::vector<Parameter> parameters_;
-  mutable std::optional<std::vector<int>>
-      order_;  // of its normalisations, by parameter, and then kEnd
+  mutable Nesting nesting_ = Nesting::unknown;
 };
 
 }  // namespace
@@ -221,8 +228,7 @@ std::vector<ValueId> add_user_node(Graph& graph, UserNode node) {
   Node added{.layers = node.layers,
              .inputs = node.inputs,
              .parameters = node.parameters,
-             .recipe = node.recipe,
-             .normalizes = node.normalizes};
+             .recipe = node.recipe};
   added.operation = std::make_shared<UserFunction>(std::move(node), graph);
   const std::vector<ValueId> outputs = graph.add_node(std::move(added), shapes);
   for (size_t i = 0; i < outputs.size(); ++i)
@@ -244,16 +250,6 @@ bool are_probabilities(const at::Tensor& output) {
              "Transpose", "Alias"}))
     maker = maker->next_edge(0).function;
   return is({"Sigmoid", "Softmax"});
-}
-
-Error normalization_in_branch(const std::string& name) {
-  return bad_input(
-             "the batch normalisation '{}' is in a branch that depends on the data, or has "
-             "changed its mode since the first step, so its statistics cannot span the devices",
-             name.substr(0, name.rfind('.')))
-      .with_hint(
-          "move it out of the branch, use a normalisation of each sample such as GroupNorm, or set "
-          "--batch-norm local. Call its eval() before training, or between two calls of fit()");
 }
 
 }  // namespace abreast::engine

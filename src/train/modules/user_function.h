@@ -18,22 +18,20 @@ struct UsedParameters {
   std::set<ParameterId> ids;
 };
 
-// A user's own code as a node: a whole module, a part of a traced one, or a custom layer.
+// A user's own code as a node: a whole module, a part of a traced one, or a custom layer. It
+// is given the whole batch as sharded tensors, on every replica, even one that has no samples.
 struct UserNode {
   std::vector<std::string> layers;
   std::string recipe;
   // Gives the code its parameters for one pass, forward or backward; and then none.
   std::function<void(const Tensors& parameters)> bind;
   std::function<Tensors(const Tensors& inputs, bool training)> run;
-  bool needs_two_samples = false;
 
   std::vector<ValueId> inputs;
   std::vector<ParameterId> parameters;
   Tensors example_inputs;   // if empty, they are made up
   Tensors example_outputs;  // only their shapes and types matter
   std::shared_ptr<UsedParameters> used;
-  bool normalizes = false;   // by the batch, with or without statistics among its parameters
-  bool is_stateful = false;  // it changes as it runs, so even a replica with no samples runs it
 };
 
 std::vector<ValueId> add_user_node(Graph& graph, UserNode node);
@@ -43,8 +41,5 @@ at::Tensor made_up_samples(const Graph& graph, ValueId value);
 
 // Whether the last autograd node of this tensor is a sigmoid or a softmax.
 bool are_probabilities(const at::Tensor& output);
-
-// For a normalisation that not every replica has reached.
-Error normalization_in_branch(const std::string& name);
 
 }  // namespace abreast::engine

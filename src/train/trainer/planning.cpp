@@ -10,10 +10,10 @@
 #include "core/plan/profile_file.h"
 #include "runtime/device/cuda.h"
 #include "runtime/device/stopwatch.h"
-#include "runtime/executor/elements.h"
 #include "runtime/profiler/profiler.h"
 #include "train/layers/rewrite.h"
 #include "train/layers/rnn_stack.h"
+#include "train/modules/trial.h"
 #include "train/trainer/plan_report.h"
 
 namespace abreast::engine {
@@ -58,8 +58,7 @@ Graph traced_graph(const ModelSpec& model) {
 
 void add_loss(Workload& workload, const Objective& objective, c10::Device device) {
   workload.prepare_loss = [&objective, device](const Step& step) {
-    const Targets targets{repeated(objective.example_labels(), step.batch_size, device),
-                          Tensors(objective.heads().size())};
+    const Targets targets = objective.made_up_targets(step.batch_size, step.batch_size, device);
     return [&objective, step, targets](const Tensors& outputs) {
       objective.score(step, outputs, targets);
     };
@@ -111,7 +110,8 @@ class PlanBuilder {
     const Plan plan{.batch_size = request_.batch_size,
                     .micro_batch_size = request_.batch_size,
                     .stages = {stage},
-                    .batch_norm = request_.batch_norm};
+                    .batch_norm = request_.batch_norm,
+                    .overlap = request_.overlap};
     return conclude(graph_, {}, plan, bare_profile(hardware_),
                     std::vector<int64_t>(is_free ? worker_.count : 0), "");
   }
@@ -157,8 +157,8 @@ class PlanBuilder {
       return std::move(*pinned);
     std::optional<Error> misfit;
     for (const Rewrites& rewrites : attempts) {
-      const Graph graph = graph_for(rewrites, misfit);
       const bool is_hopeless = state_bytes() > total_budget();
+      const Graph graph = tried_if(!is_hopeless, graph_for(rewrites, misfit));
       const Profile profile = is_hopeless ? bare_profile(hardware_) : measure(graph, rewrites);
       const CostModel model(graph, profile, request_);
       const Search search = is_hopeless ? Search() : find_plan(model);
@@ -186,6 +186,12 @@ class PlanBuilder {
       throw Error(Failure::memory, "{}\n  {}", misfit->what(), error.what())
           .with_hint(error.hint());
     }
+  }
+
+  // What a user's code sends matters only to the choice of a plan, and to one with micro-batches.
+  Graph tried_if(bool matters, Graph graph) const {
+    if (matters) try_user_code(graph, objective_, request_.training, request_.batch_norm, worker_);
+    return graph;
   }
 
   void place(const Profile& profile) {
@@ -265,8 +271,9 @@ class PlanBuilder {
     const std::optional<Plan> plan = pinned_plan(graph, request_, worker_.count);
     if (!plan) return std::nullopt;
     check_plan(*plan, graph, worker_.count);
-    return conclude(graph, rewrites, *plan, bare_profile(hardware_),
-                    std::vector<int64_t>(worker_.count), "--place leaves it out");
+    return conclude(tried_if(plan->micro_batches() > 1, graph), rewrites, *plan,
+                    bare_profile(hardware_), std::vector<int64_t>(worker_.count),
+                    "--place leaves it out");
   }
 
   void adopt(const CommittedPlan& committed) const {
@@ -280,13 +287,16 @@ class PlanBuilder {
 
   PlanResult from_committed(const CommittedPlan& committed) const {
     adopt(committed);
-    return {graph_for(committed.stored.rewrites), committed.stored};
+    const StoredPlan& stored = committed.stored;
+    return {tried_if(stored.plan.micro_batches() > 1, graph_for(stored.rewrites)), stored};
   }
 
   PlanResult from_plan_file(const TextFile& text) {
     const PlanFile file = read_plan(text.text, text.name);
     const auto& [rewrites, plan, names] = file.stored;
-    const Graph graph = graph_for(rewrites);
+    request_.batch_norm = plan.batch_norm;
+    const Graph graph =
+        tried_if(plan.micro_batches() > 1 || job_.task == Task::plan, graph_for(rewrites));
     file.check(graph, text.name);
     if (plan.shard_optimizer && !request_.can_shard)
       throw bad_input(
@@ -306,7 +316,7 @@ class PlanBuilder {
   }
 
   PlanResult from_profile_file(const TextFile& file) {
-    const Graph graph = graph_for(read_profile_rewrites(file.text, file.name));
+    const Graph graph = tried_if(true, graph_for(read_profile_rewrites(file.text, file.name)));
     Profile profile = read_profile(file.text, file.name, graph);
     place(profile);
     if (const std::vector<int64_t>& limits = config_.memory_limits; !limits.empty()) {
@@ -342,7 +352,9 @@ class PlanBuilder {
     const double start = wall_seconds(c10::kCPU);
     Workload workload{.graph = graph,
                       .batch_sizes = sizes_to_profile(request_.batch_size, worker_.count),
-                      .heartbeat = worker_.heartbeat};
+                      .heartbeat = worker_.heartbeat,
+                      .whole_batch_size = request_.batch_size,
+                      .batch_norm = request_.batch_norm};
     if (objective_ != nullptr) add_loss(workload, *objective_, worker_.device);
     if (model_.optimizer) add_update(workload, *model_.optimizer);
     Profile profile = measure_profile(workload, hardware_, worker_);
@@ -409,7 +421,7 @@ class PlanBuilder {
     adopt(report.committed);
     add_devices(report, profile, why_idle);
     if (request_.training && is_layerwise(graph, plan))
-      report.events.push_back({"advice", "", 0, describe_layerwise(plan)});
+      report.events.push_back({"advice", "", 0, describe_layerwise(graph, plan)});
     return result;
   }
 

@@ -53,8 +53,7 @@ Error drift(const Worker& worker, const std::string& difference) {
                difference)
       .with_hint(
           "every worker must change the model and the optimizer alike. Load weights in all of "
-          "them, and give a scheduler the loss that loop.backward() or loop.step() returns, since "
-          "loss.item() is only this worker's");
+          "them, and let nothing that trains depend on the rank or on the time");
 }
 
 void compare_settings(const Worker& worker, const std::vector<std::string>& names,

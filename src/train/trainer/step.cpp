@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "train/trainer/whole_batch_loss.h"
+
 namespace abreast::engine {
 namespace {
 
@@ -42,19 +44,42 @@ void scale_gradients(const ParameterStore& store, const at::Tensor& factor) {
 
 at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSlice& fetch,
                             const Objective& objective) {
+  const ParameterStore& store = executor.store();
+  const std::optional<SliceRequest> labels = executor.whole_labels(step.batch_size);
+  const Tensors all_labels = labels ? fetch(*labels).targets.labels : Tensors();
   Batch batch;
   begin_fetching(executor, step, fetch, batch);
-  const at::Tensor penalty = weight_penalty(executor.graph(), executor.store());
+  const at::Tensor penalty = weight_penalty(executor.graph(), store);
   at::Tensor total;
+  const auto go_backward = [&](const Objective::Score& score) {
+    if (score.sums.defined()) total = total.defined() ? total.add_(score.sums) : score.sums;
+    for (const auto& [id, term] : score.parameter_gradients)
+      store.gradient(id).add_(term, step.loss_scale);
+    if (step.training) executor.backward(score.gradients);
+  };
+  std::vector<UnscoredPart> waiting;
   while (std::optional<Executor::Part> part = executor.forward()) {
-    const auto [sums, gradients] = objective.score(step, part->outputs, batch.targets);
-    if (batch.hook) batch.hook(part->outputs);
+    const bool has_samples = !part->positions.empty();
+    if (has_samples && batch.hook) batch.hook(part->outputs);
+    if (needs_gathered_outputs(executor.graph().loss, part->sharing.get())) {
+      waiting.push_back({*part, has_samples ? batch.targets : Targets()});
+      if (!part->is_last) continue;
+      const std::vector<Objective::Score> scores = score_gathered(
+          objective, step, std::exchange(waiting, {}), all_labels, store.options().device());
+      part.reset();
+      std::ranges::for_each(scores, go_backward);
+      continue;
+    }
+    Step own = step;
+    std::tie(own.positions, own.sharing) = std::tie(part->positions, part->sharing);
+    batch.targets.all_labels = all_labels;
+    const Objective::Score score =
+        has_samples ? objective.score(own, part->outputs, batch.targets) : Objective::Score();
     part.reset();
-    total = total.defined() ? total.add_(sums) : sums;
-    if (step.training) executor.backward(gradients);
+    go_backward(score);
   }
   if (!total.defined())
-    total = at::zeros({objective.sum_count()}, executor.store().options().dtype(at::kDouble));
+    total = at::zeros({objective.sum_count()}, store.options().dtype(at::kDouble));
   objective.add_weight_penalty(total, penalty, step.batch_size);
   return total;
 }
@@ -88,7 +113,8 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
   const at::Tensor local_sums = forward_backward(executor, step, fetch, objective);
   executor.reduce();
   at::Tensor sums = sum_over_peers(local_sums);
-  if (objective.has_user_loss()) scale_gradients(store, objective.correction(sums, shape.samples));
+  if (objective.needs_correction())
+    scale_gradients(store, objective.correction(sums, shape.samples));
   add_penalty_gradients(graph, store);
   if (optimizer.spec().run_gradient_hooks) optimizer.spec().run_gradient_hooks();
   if (objective.shows_gradient_norm())
@@ -109,6 +135,7 @@ void StepRunner::predict(BatchShape shape, const FetchSlice& fetch,
   begin_fetching(model_.executor(), {.batch_size = shape.samples, .length = shape.length}, fetch,
                  batch);
   while (const std::optional<Executor::Part> part = model_.executor().forward()) {
+    if (part->positions.empty()) continue;
     if (batch.hook) batch.hook(part->outputs);
     take(*part);
   }

@@ -1,5 +1,7 @@
 #include "train/trainer/trainer.h"
 
+#include <bit>
+
 #include "base/text.h"
 #include "train/trainer/replica_check.h"
 
@@ -19,7 +21,7 @@ Trainer::Trainer(const Job& job, Worker& worker, ModelSpec spec, Tensors example
     objective_.emplace(architecture.graph, spec_.heads, architecture.penalties);
   } else {
     objective_.emplace(architecture.graph, spec_.heads, spec_.user_metrics,
-                       std::move(example_labels));
+                       std::move(example_labels), worker.device);
   }
   if (job.model.shows_gradient_norm) objective_->show_gradient_norm();
   metrics_ = MetricAccumulator(*objective_, job.attempt.position.epoch_totals);
@@ -104,6 +106,13 @@ void Trainer::begin_step() {
   worker_.heartbeat.set_step(++worker_.step);
   worker_.heartbeat.enter(Phase::compute);
   worker_.clock.switch_to(Activity::compute);
+  // The steps that are metered grow ever further apart.
+  const std::vector<Stage>& stages = model_->plan().stages;
+  const auto taken = static_cast<uint64_t>(meter_.steps() + 1);
+  if (job_.has_user_code && stages.size() == 1 && stages.front().replicas.size() > 1 &&
+      std::has_single_bit(taken) && std::countr_zero(taken) % 3 == 0) {
+    work_meter_.emplace(division_);
+  }
 }
 
 RandomKey Trainer::step_random() const {
@@ -123,6 +132,11 @@ void Trainer::add_metrics(const at::Tensor& sums) {
 }
 
 bool Trainer::end_step(int64_t size) {
+  if (work_meter_) {
+    work_meter_.reset();
+    ++division_.steps;
+    worker_.announce(division_);
+  }
   // The first step pays for all that is set up lazily, which must not spill into the second's time.
   if (meter_.steps() == 0) sync_metrics();
   add_requests(metrics_.take_requests());

@@ -6,6 +6,7 @@
 
 #include "runtime/profiler/rebalancing.h"
 #include "runtime/profiler/throughput_meter.h"
+#include "runtime/sharding/work_meter.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/loss/metric_accumulator.h"
 #include "train/trainer/planning.h"
@@ -130,6 +131,8 @@ class Trainer {
   MetricAccumulator metrics_;
   bool has_metrics_ = false;
   ThroughputMeter meter_;
+  Division division_;
+  std::optional<sharding::WorkMeter> work_meter_;
   std::string epoch_title_ = "epoch 1";
   Range epoch_steps_;
   double epoch_seconds_;

@@ -120,6 +120,10 @@ std::vector<Tensors> train_with_own_loop(const Setting& setting, Plan plan) {
                            rows("word", {}, slice.positions).gt(0).to(at::kFloat)};
           });
           while (const std::optional<Executor::Part> part = executor.forward()) {
+            if (part->positions.empty()) {
+              executor.backward({});
+              continue;
+            }
             executor.backward(
                 {part->outputs[0].sub(rows("y", {3}, part->positions)).div(kBatch),
                  part->outputs[1].sub(rows("z", {4, 7}, part->positions)).div(20 * kBatch)});
@@ -231,7 +235,8 @@ TEST_P(ExecutorTest, AnOpaqueNodeGetsAutogradsGradients) {
     });
     while (const std::optional<Executor::Part> part = executor.forward()) {
       const Tensors& y = part->outputs;
-      executor.backward({y[0].new_ones(y[0].sizes()), y[1].new_ones(y[1].sizes())});
+      executor.backward(
+          y.empty() ? y : Tensors{y[0].new_ones(y[0].sizes()), y[1].new_ones(y[1].sizes())});
     }
     executor.reduce();
     EXPECT_TRUE(close(store.gradient(0), kernel.grad()));

@@ -1,0 +1,1 @@
+"""Adapts the engine's sharded tensors to Python."""

@@ -1,0 +1,84 @@
+// How Python makes sharded tensors, and takes them apart.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "binding.h"
+#include "runtime/sharding/batch_scope.h"
+#include "runtime/sharding/dispatch.h"
+#include "runtime/sharding/rule.h"
+#include "runtime/sharding/work_meter.h"
+#include "train/loops/program_worker.h"
+#include "train/modules/rows.h"
+
+namespace abreast::engine::python {
+namespace {
+
+using Shares = std::vector<int64_t>;
+
+// The tensors of one batch share one partition, which is quicker to compare.
+Tensors from_rows(const Tensors& rows, const std::vector<int64_t>& axes, const Shares& shares,
+                  const std::vector<Shape>& strides) {
+  const sharding::PartitionPtr partition = ProgramWorker::join()->partition(shares);
+  Tensors batch;
+  for (size_t i = 0; i < rows.size(); ++i)
+    batch.push_back(sharding::from_local(rows[i], {partition, axes[i]}, strides[i]));
+  return batch;
+}
+
+// A `with` block in which layers leave plain tensors undivided.
+struct UndividedScope {
+  std::optional<sharding::BatchScope> scope;
+};
+
+}  // namespace
+
+void bind_sharding(py::module_& module) {
+  module.def("from_rows", from_rows, Released());
+  module.def("first_shares", [](int64_t size) {
+    ProgramWorker& program = *ProgramWorker::join();
+    std::vector<double> weights = program.job().devices.shares;
+    if (weights.size() != program.worker().active.size())
+      weights.assign(program.worker().active.size(), 1);
+    return apportion(size, weights);
+  });
+  module.def("is_sharded", [](const at::Tensor& x) { return x.key_set().has(sharding::kKey); });
+  module.def("is_whole", sharding::is_whole);
+  module.def("sharded_axis", [](const at::Tensor& tensor) {
+    const std::optional<sharding::Placement> placement = sharding::placement_of(tensor);
+    return placement ? std::optional(placement->axis) : std::nullopt;
+  });
+  module.def("whole", sharding::whole, Released());
+  module.def("gather_differentiably", sharding::gather_differentiably, Released());
+  module.def(
+      "make_whole_together",
+      [](const Tensors& tensors, bool only_what_fits) {
+        // A gather needs thrice its result for a moment, and workers may share their memory.
+        const Worker& worker = ProgramWorker::join()->worker();
+        if (only_what_fits) worker.lift_memory_limit();
+        const double most_bytes =
+            only_what_fits
+                ? static_cast<double>(worker.memory.available_bytes()) / (4 * worker.count)
+                : INFINITY;
+        sharding::make_whole_together(tensors, worker.connect(worker.active), worker.device,
+                                      most_bytes);
+      },
+      Released());
+  module.def(
+      "call_per_sample",
+      [](const sharding::TensorFunction& function, const Tensors& inputs,
+         const sharding::RowAxes& axes) { return call_per_sample(function, inputs, axes); },
+      Released());
+  module.def("install_new_kernels", sharding::install_new_kernels);
+  module.def("has_rule", [](const std::string& name, const std::string& overload) {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    const sharding::OperatorRules rules = sharding::rule_table().find(op);
+    return rules.split || rules.decompose;
+  });
+  module.def("set_source_locator", sharding::set_source_locator);
+  py::class_<UndividedScope>(module, "UndividedScope")
+      .def(py::init())
+      .def("__enter__", [](UndividedScope& self) { self.scope.emplace(nullptr); })
+      .def("__exit__", [](UndividedScope& self, const py::args&) { self.scope.reset(); });
+}
+
+}  // namespace abreast::engine::python

@@ -1,0 +1,157 @@
+// Batch normalisation takes one collective in each direction. Its second derivative is autograd's
+// own formula, which needs no rule.
+
+#include <ATen/ops/batch_norm_update_stats.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+
+#include "runtime/comm/moments.h"
+#include "runtime/sharding/rule.h"
+
+namespace abreast::engine::sharding {
+namespace {
+
+constexpr std::string_view kBatchNorm = "batch_norm";
+
+at::Tensor whole_argument(const OpCall& call, std::string_view name) {
+  return call[name].isTensor() ? whole(call[name].toTensor(), kBatchNorm) : at::Tensor();
+}
+
+// cuDNN's backward pass has no such argument, since it is only for training.
+bool uses_batch(const OpCall& call) {
+  const c10::IValue& flag = call.find("train") ? call["train"] : call["training"];
+  return flag.isNone() || flag.toBool();
+}
+
+at::TensorOptions statistic_options(const at::Tensor& x) {
+  return x.options().dtype(x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+// (x - mean) * scale + shift in one pass, with the vectors in float32 if x is in half precision.
+at::Tensor scale_channels(const at::Tensor& x, const at::Tensor& mean, const at::Tensor& scale,
+                          const at::Tensor& shift) {
+  const at::Tensor ones = mean.new_ones(mean.sizes());
+  return std::get<0>(at::native_batch_norm(x, scale, shift, mean, ones, false, 0, 0));
+}
+
+// A rank with no rows has no result to take the layout from, so all take the input's.
+at::Tensor laid_out_as(const at::Tensor& x, const Placement& placement, const at::Tensor& rows) {
+  const c10::MemoryFormat format = x.suggest_memory_format();
+  const at::Tensor model = at::empty(x.sizes(), at::TensorOptions(at::kMeta), format);
+  return from_local(rows, placement, model.strides());
+}
+
+void move_average(const at::Tensor& average, const at::Tensor& value, double momentum) {
+  if (average.defined()) average.lerp_(value.to(average.scalar_type()), momentum);
+}
+
+std::optional<Results> normalize(const OpCall& call) {
+  if (call.lead != 0 || !call.placement || call.axis() == 1 || !uses_batch(call))
+    return std::nullopt;
+  const at::Tensor& x = call.tensor;
+  const at::Tensor rows = local_rows(x, *call.placement, kBatchNorm);
+  const at::TensorOptions options = statistic_options(x);
+  const int64_t channels = x.size(1);
+  const int64_t own = rows.numel() / channels;
+  at::Tensor mine = at::zeros({3, channels}, options);
+  if (own > 0) {
+    // With a running mean in float32, the statistics of a half-precision input are so too.
+    const auto [mean, variance] = at::batch_norm_update_stats(rows, mine[1], mine[2], 0);
+    mine = at::stack({mean.new_full({channels}, own), mean, variance.mul(own)});
+  }
+  MeshCommunicator group = call.placement->partition->mesh().communicator(kBatchNorm);
+  const Moments batch = merge_moments(group, mine);
+
+  const double count = static_cast<double>(x.numel()) / static_cast<double>(channels);
+  const double momentum = call.arguments[6].toDouble();
+  move_average(whole_argument(call, "running_mean"), batch.mean, momentum);
+  move_average(whole_argument(call, "running_var"), batch.variance.mul(count / (count - 1)),
+               momentum);
+  const at::Tensor inverse = batch.variance.add(call.arguments[7].toDouble()).rsqrt_();
+  const at::Tensor weight = whole_argument(call, "weight");
+  const at::Tensor bias = whole_argument(call, "bias");
+  const at::Tensor y =
+      own == 0 ? rows
+               : scale_channels(rows, batch.mean, weight.defined() ? inverse.mul(weight) : inverse,
+                                bias.defined() ? bias.to(options) : bias);
+  Results results{laid_out_as(x, *call.placement, y), batch.mean, inverse};
+  if (call.schema.returns().size() > results.size())
+    results.emplace_back(at::empty({0}, x.options().dtype(at::kByte)));  // cuDNN's reserve
+  return results;
+}
+
+std::optional<Results> normalize_backward(const OpCall& call) {
+  const at::Tensor& x = call["input"].toTensor();
+  const std::optional<Placement> placement = placement_of(x) ? placement_of(x) : call.placement;
+  if (!placement || call.lead > 1 || placement->axis == 1 || !uses_batch(call)) return std::nullopt;
+  const bool is_native = call.find("output_mask").has_value();
+  const at::Tensor rows = local_rows(x, *placement, kBatchNorm);
+  const at::Tensor dy = local_rows(call.tensor_at(is_native ? 0 : 1), *placement, kBatchNorm);
+  const at::TensorOptions options = statistic_options(x);
+  const at::Tensor mean = whole_argument(call, "save_mean").to(options);
+  const at::Tensor inverse =
+      whole_argument(call, is_native ? "save_invstd" : "save_var").to(options);
+  const at::Tensor weight = whole_argument(call, "weight");
+  const at::Tensor scale = weight.defined() ? inverse.mul(weight) : inverse;
+
+  at::Tensor sums = at::zeros({2, x.size(1)}, options);
+  if (rows.numel() > 0) {
+    const auto [none, products, totals] = at::native_batch_norm_backward(
+        dy, rows, scale, {}, {}, mean, inverse, true, 0, {false, true, true});
+    sums = at::stack({products, totals});
+  }
+  const auto wants = [&](size_t index) {
+    return !is_native || call["output_mask"].toListRef()[index].toBool();
+  };
+  Results results(3, at::Tensor());
+  for (const size_t index : {1, 2}) {
+    const at::Tensor term = sums[static_cast<int64_t>(index) - 1].to(
+        weight.defined() ? weight.scalar_type() : x.scalar_type(), false, /*copy=*/true);
+    if (wants(index)) results[index] = make_partial(term, placement->partition);
+  }
+  if (!wants(0)) return results;
+
+  placement->partition->mesh().communicator(kBatchNorm).all_reduce(sums).wait();
+  sums.mul_(scale).div_(-x.numel() / x.size(1));
+  c10::DimVector along_channels(x.dim(), 1);
+  along_channels[1] = -1;
+  const at::Tensor dx = rows.numel() == 0
+                            ? rows
+                            : scale_channels(rows, mean, sums[0].mul(inverse), sums[1])
+                                  .addcmul_(dy, scale.view(along_channels));
+  results[0] = laid_out_as(x, *placement, dx);
+  return results;
+}
+
+// With running statistics it is pointwise. And instance normalisation has the rows as its channels.
+std::optional<Split> without_collectives(const OpCall& call) {
+  const bool is_backward = call.schema.name().ends_with("backward");
+  if (call.lead > (is_backward ? 1 : 0)) return std::nullopt;
+  if (call.axis() != 1) {
+    if (uses_batch(call)) return std::nullopt;
+    Split split(call, {call.axis(), is_backward ? Split::kPartial : Split::kWhole});
+    return is_backward ? split.cut({0, 1}, call.axis()) : split.cut({0}, call.axis());
+  }
+  const c10::IValue& average = call["running_mean"];
+  if (average.isTensor() && average.toTensor().defined()) return std::nullopt;
+  Split split(call, {1, 0, 0, Split::kWhole});
+  split.cut_all(0).cut({0}, 1);
+  if (const std::optional<size_t> reserve = call.find("reserveSpace"))
+    split.cut({*reserve}, Split::kWhole);
+  return is_backward ? split.cut({1}, 1) : split;
+}
+
+}  // namespace
+
+void add_batch_norm_rules(RuleTable& table) {
+  table.decompose("native_batch_norm cudnn_batch_norm", normalize);
+  table.decompose("native_batch_norm_backward cudnn_batch_norm_backward", normalize_backward);
+  table.add(
+      "native_batch_norm cudnn_batch_norm native_batch_norm_backward cudnn_batch_norm_backward",
+      without_collectives);
+}
+
+}  // namespace abreast::engine::sharding

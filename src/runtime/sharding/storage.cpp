@@ -1,0 +1,149 @@
+#include "runtime/sharding/storage.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+#include "base/random.h"
+#include "runtime/sharding/work_meter.h"
+
+namespace abreast::engine::sharding {
+namespace {
+
+// A storage that is not whole claims an address in this range, at which nothing is ever mapped.
+// LibTorch refuses a null pointer before it would ask the storage to gather itself.
+constexpr uintptr_t kAbsentBegin = uintptr_t{0xab} << 36;
+constexpr uintptr_t kAbsentEnd = kAbsentBegin + (uintptr_t{1} << 40);
+
+// LibTorch has no hook for a read-only pointer, so all that can be done is to explain the crash.
+void explain_absent_reads() {
+  static struct sigaction earlier = {};
+  struct sigaction action = {};
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  action.sa_sigaction = [](int, siginfo_t* info, void*) {
+    constexpr std::string_view kMessage =
+        "error: compiled code read the memory of a tensor whose rows lie on several devices\n"
+        "hint: call that code through abreast.per_sample, or give it abreast.whole(tensor)\n";
+    const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
+    if (address >= kAbsentBegin && address < kAbsentEnd)
+      std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+    sigaction(SIGSEGV, &earlier, nullptr);
+    std::raise(SIGSEGV);
+  };
+  sigaction(SIGSEGV, &action, &earlier);
+}
+
+// Older releases of LibTorch cannot be told to call back before they hand out a pointer.
+template <typename Storage>
+constexpr bool kHasMaterializer = requires(Storage& storage) { storage.clear_materializer(); };
+
+template <typename Storage>
+void set_materializer(Storage& storage, void (*materialize)(c10::StorageImpl*)) {
+  if constexpr (kHasMaterializer<Storage>)
+    materialize != nullptr ? storage.set_materializer(materialize) : storage.clear_materializer();
+}
+
+at::DataPtr absent_pointer(c10::Device device) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {kHasMaterializer<c10::StorageImpl> ? reinterpret_cast<void*>(kAbsentBegin) : nullptr,
+          device};
+}
+
+at::Tensor flat_view(const at::Tensor& dense) {
+  return dense.as_strided({dense.numel()}, {1});
+}
+
+}  // namespace
+
+ShardedStorage::ShardedStorage(State state, at::Tensor memory, PartitionPtr partition,
+                               int64_t row_bytes, int64_t bytes)
+    : StorageImpl({}, bytes, absent_pointer(memory.device()), nullptr, /*resizable=*/false),
+      state_(state),
+      memory_(std::move(memory)),
+      partition_(std::move(partition)),
+      row_bytes_(row_bytes) {
+  static std::atomic<int64_t> count = 0;
+  if (!is_whole()) number_ = ++count;
+  if (number_ == 1) explain_absent_reads();
+  is_whole() ? follow_memory() : gather_for_pointers();
+}
+
+void ShardedStorage::gather_for_pointers() {
+  sharding::set_materializer(*this, [](c10::StorageImpl* self) {
+    static_cast<ShardedStorage*>(self)->make_whole("data_ptr");
+  });
+}
+
+ShardedStorage* ShardedStorage::of(const at::Tensor& tensor) {
+  if (!tensor.key_set().has(kKey) || !tensor.has_storage()) return nullptr;
+  c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  return typeid(*storage) == typeid(ShardedStorage) ? static_cast<ShardedStorage*>(storage)
+                                                    : nullptr;
+}
+
+void ShardedStorage::release_resources() {
+  StorageImpl::release_resources();
+  memory_.reset();
+}
+
+void ShardedStorage::follow_memory() {
+  sharding::set_materializer(*this, nullptr);
+  set_data_ptr_noswap({memory_.storage().mutable_data(), memory_.device()});
+  set_nbytes(memory_.storage().nbytes());
+  set_allocator(memory_.storage().allocator());
+}
+
+void ShardedStorage::make_whole(std::string_view operation) {
+  if (is_whole()) return;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::functorch_transforms_ks);
+  const Mesh& mesh = partition_->mesh();
+  MeshCommunicator group = mesh.communicator(operation);
+  if (mesh.before_collective && !is_in_backward())
+    mesh.before_collective(RandomKey(nbytes()).with(row_bytes_).with(operation).bits(0));
+  if (state_ == State::sharded) count_gather(operation, static_cast<int64_t>(nbytes()));
+  state_ == State::sharded ? gather(group) : reduce(group);
+  state_ = state_ == State::sharded ? State::gathered : State::reduced;
+  follow_memory();
+}
+
+// A collective takes the same size from each rank, so the shares travel padded to the largest.
+void ShardedStorage::gather(Communicator& group) {
+  const Partition& partition = *partition_;
+  const int64_t blocks = static_cast<int64_t>(nbytes()) / (partition.size() * row_bytes_);
+  const auto bytes = memory_.options().dtype(at::kByte);
+  const int64_t own = partition.own().size();
+  const at::Tensor mine = at::empty({blocks, partition.largest_share(), row_bytes_}, bytes);
+  mine.narrow(1, own, mine.size(1) - own).zero_();
+  if (own > 0)
+    mine.narrow(1, 0, own).copy_(flat_view(memory_).view(at::kByte).view({blocks, own, -1}));
+  const at::Tensor all = at::empty({group.size(), blocks, mine.size(1), row_bytes_}, bytes);
+  group.all_gather(mine, all).wait();
+
+  const at::Tensor whole = at::empty({blocks, partition.size(), row_bytes_}, bytes);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const Range rows = partition.rows()[rank];
+    if (!rows.empty())
+      whole.narrow(1, rows.begin, rows.size()).copy_(all[rank].narrow(1, 0, rows.size()));
+  }
+  memory_ = whole;
+}
+
+void ShardedStorage::reduce(Communicator& group) const {
+  const at::Tensor values = flat_view(memory_);
+  if (values.is_floating_point()) {
+    const at::Tensor wide = values.element_size() < 4 ? values.to(at::kFloat) : values;
+    group.all_reduce(wide).wait();
+    if (!wide.is_same(values)) values.copy_(wide);
+    return;
+  }
+  const at::Tensor all = values.new_empty({group.size(), values.numel()});
+  group.all_gather(values.view(at::kByte), all.view(at::kByte)).wait();
+  values.copy_(all.sum(0));
+}
+
+}  // namespace abreast::engine::sharding
