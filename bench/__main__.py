@@ -11,6 +11,7 @@ from bench import (
     cluster,
     doctor,
     gpu,
+    loops,
     modules,
     planning,
     reading,
@@ -24,6 +25,7 @@ from bench.runner import ROOT, Bench
 
 SPEED_TABLE = {
     "models": speed.models,
+    "loops": loops.loops,
     "pipeline": planning.pipeline,
     "all-reduce": speed.all_reduce,
     "start-up": speed.start_up,

@@ -39,7 +39,8 @@ target_include_directories(abreast_runtime SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
 target_link_libraries(abreast_runtime PUBLIC abreast_core abreast_kernels abreast::torch)
 target_precompile_headers(abreast_runtime PRIVATE
   <filesystem> <future> <ATen/core/Tensor.h> <fmt/format.h> <fmt/ranges.h>)
-optimize_files(runtime/comm/shared_memory.cpp)
+optimize_files(runtime/comm/shared_memory.cpp runtime/sharding/local_call.cpp
+  runtime/sharding/sharded_tensor.cpp)
 if(TARGET abreast::torch_cuda)
   target_sources(abreast_runtime PRIVATE runtime/comm/nccl.cpp runtime/device/cuda.cpp)
   target_link_libraries(abreast_runtime PUBLIC abreast::torch_cuda)

@@ -18,8 +18,8 @@ TENSORFLOW_VENV = ROOT / "build" / "tensorflow"
 REQUIREMENTS = {
     "programs": [],
     "build": ["package"],
-    "test": ["package", "test"],
-    "lint": ["package", "test", "lint"],
+    "test": ["package", "test", "vision"],
+    "lint": ["package", "test", "vision", "lint"],
     "bench": ["package", "test"],
 }
 
@@ -62,7 +62,8 @@ class Environment:
         file = ROOT / "tools" / f"requirements-{name}.txt"
         if self.done.get(name) != file.read_text():
             print(f"Installing {file.name} into {self.path.relative_to(ROOT)}", flush=True)
-            self.install("--requirement", file)
+            # torchvision would otherwise replace any PyTorch that is older than it asks for.
+            self.install(*["--no-deps"] * (name == "vision"), "--requirement", file)
             self.note(name, file.read_text())
 
 

@@ -20,6 +20,9 @@ struct Module {
   std::function<Tensors(const Tensors& inputs, bool training)> forward;
   std::vector<std::pair<std::string, at::Tensor>> parameters;
   std::vector<std::pair<std::string, at::Tensor>> buffers;
+  // `forward` is given the whole batch, as tensors whose rows lie on several devices. Set this if
+  // it treats the samples apart and needs plain tensors, as it does if it reads their memory.
+  bool is_per_sample = false;
 };
 
 // Builds a graph of layers. Abreast can split a model across devices only between layers and

@@ -36,8 +36,8 @@ void bind_graph(py::module_& module) {
                           const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
                           const Tensors& example_outputs) {
         return add_user_node(
-            graph, {layers, recipe, guarded(bind), guarded(run), inputs, parameters, example_inputs,
-                    example_outputs, used_parameters()});
+            graph, {layers, recipe, guarded(bind), guarded(run), false, inputs, parameters,
+                    example_inputs, example_outputs, used_parameters()});
       });
   module.def("are_probabilities", are_probabilities);
 }

@@ -30,6 +30,12 @@ struct UndividedScope {
   std::optional<sharding::BatchScope> scope;
 };
 
+// A `with` block that meters the work within it.
+struct MeteredScope {
+  Division division{.steps = 1};
+  std::optional<sharding::WorkMeter> meter;
+};
+
 }  // namespace
 
 void bind_sharding(py::module_& module) {
@@ -75,6 +81,13 @@ void bind_sharding(py::module_& module) {
     return rules.split || rules.decompose;
   });
   module.def("set_source_locator", sharding::set_source_locator);
+  py::class_<MeteredScope>(module, "WorkMeter")
+      .def(py::init())
+      .def("__enter__", [](MeteredScope& self) { self.meter.emplace(self.division); })
+      .def("__exit__", [](MeteredScope& self, const py::args&) { self.meter.reset(); })
+      .def("divided_fraction",
+           [](const MeteredScope& self) { return self.division.divided_fraction(); })
+      .def("describe", [](const MeteredScope& self) { return describe_division(self.division); });
   py::class_<UndividedScope>(module, "UndividedScope")
       .def(py::init())
       .def("__enter__", [](UndividedScope& self) { self.scope.emplace(nullptr); })

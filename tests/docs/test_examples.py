@@ -141,6 +141,12 @@ def test_loops(shell):
     assert 0.8 < number_after("accuracy", printed) <= 1
 
 
+def test_whole_batch(shell):
+    printed = shell.python(opening("whole-batch", "python"))
+    assert "64 samples, each with 63 negatives" in printed
+    assert number_after("loss", printed) < 1
+
+
 def test_python(shell):
     assert number_after("accuracy", shell.python(opening("python", "python"))) > 0.8
 

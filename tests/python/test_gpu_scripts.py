@@ -148,7 +148,7 @@ def test_batches_keep_their_class(gpus):
     loop = abreast.Loop(model, optimizer, **CARDS)
     for batches in (whole, DataLoader(TensorDataset(x, y), 6, collate_fn=collate, num_workers=1)):
         for batch in loop.shares(batches):
-            assert len(batch.x) == 4 - 2 * abreast.rank()
+            assert len(batch.x) == 6 and batch.x.is_cuda
             assert not isinstance(batch, Packed) or batch.lengths.is_cpu
             optimizer.zero_grad()
             loop.backward(functional.mse_loss(model(batch.x), batch.y))

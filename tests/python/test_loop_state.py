@@ -43,7 +43,7 @@ STATEFUL = """
             if steps == dies_at and abreast.rank() == 1 and not os.path.exists("died"):
                 open("died", "w").close()
                 os.kill(os.getpid(), 9)
-        return abreast.all_reduce(seen)
+        return seen
 
     model, own = nn.Linear(4, 2), random.Random(1)
     optimizer = sgd(model)

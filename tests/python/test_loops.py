@@ -232,14 +232,13 @@ def simple_loop(body, before="", **options):
             6,
             "ZeroDivisionError: division by zero",
         ),
-        (simple_loop("loss.backward()"), 6, "call loop.backward(loss)"),
         (
             simple_loop("pass", "model = nn.Linear(2000, 2000)", memory_limit="40MiB"),
             3,
             "+     loss = loop.step(",
         ),
     ],
-    ids=["leaving early", "exception", "plain backward", "too large"],
+    ids=["leaving early", "exception", "too large"],
 )
 def test_mistakes_are_named_once(scripts, script, status, complaint):
     (job := scripts.start(script)).finish(status)

@@ -158,10 +158,14 @@ def test_branches_leave_unused_parameters_as_pytorch_does():
     assert_same_state(model, expected)
 
 
-def test_batch_norm_in_a_branch_is_refused_by_name():
-    model = Experts(lambda: nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)))
-    with pytest.raises(abreast.InputError, match=r"'experts\.0\.1' is in a branch"):
-        abreast.fit(model, *routed(), loss="mse", batch_size=6, shuffle=False, **on(2))
+def test_batch_norm_in_a_branch_sees_the_samples_that_take_it():
+    model = seeded(Experts, lambda: nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2, 0.1)))
+    x, y = routed()
+    x[[4, 16], 0] = 2  # so that no expert has a single sample
+    expected = train_plainly(model, x, y, 12, loss=functional.mse_loss)
+    how = {"loss": functional.mse_loss, "optimizer": sgd(model), "batch_size": 12}
+    abreast.fit(model, x, y, shuffle=False, **how, **on(2))
+    assert_same_state(model, expected)
 
 
 def test_recurrent_layers_and_names():
@@ -316,11 +320,13 @@ def test_a_parametrized_squeezed_model_under_a_sum_of_sums():
     assert_same_state(model, expected)
 
 
-def test_a_loss_that_reads_a_parameter_is_refused():
-    model = nn.Linear(4, 2)
-    with pytest.raises(abreast.UserCodeError, match="reads the parameter weight"):
+def test_a_loss_that_reads_a_parameter_of_another_stage_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    options = on(2, None)
+    place = dict(zip("01", options["devices"], strict=True))
+    with pytest.raises(abreast.UserCodeError, match=r"reads the parameter 0\.weight"):
         abreast.fit(
-            model, *routed(), loss=lambda a, b: (a - b).mean() + model.weight.norm(), **on(1)
+            model, *routed(), loss=lambda a, b: (a - b).mean() + model[0].weight.norm(), place=place, **options
         )
 
 

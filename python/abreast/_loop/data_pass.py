@@ -58,6 +58,6 @@ class DataPass(Iterator[Batch]):
         if name := loop and loop.decisive_counter():
             raise InputError(
                 f"{name} cannot be restored: it would count from 0 in the middle of an epoch",
-                "put enumerate() directly around loop.shares() or loop.batches(), and any progress "
-                "bar outside it; the run then goes on",
+                "put enumerate() directly around loop.batches(), and any progress bar "
+                "outside it; the run then goes on",
             )

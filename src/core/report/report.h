@@ -69,8 +69,8 @@ struct RunLayout {
 };
 
 struct RunVerdict {
-  std::string
-      bottleneck;  // "compute", "input", "link", "slow_device", "pipeline_bubble" or "small_batch"
+  // "compute", "input", "link", "slow_device", "pipeline_bubble", "small_batch" or "undivided_work"
+  std::string bottleneck;
   std::string device;
   std::string evidence;
   std::string change;

@@ -67,6 +67,12 @@ class Judge {
     return count / static_cast<double>(is_pipeline() ? report_.layout.stages : 1);
   }
 
+  // Of all the computing, by a device with this share of the samples.
+  double part_done(double share) const {
+    const double divided = report_.division.divided_fraction();
+    return 1 - divided + divided * share;
+  }
+
   // One device would do all the computing at the best rate that any showed, and all the reading.
   double speed_up() const {
     double took = 0;
@@ -77,7 +83,7 @@ class Judge {
       const double scale = samples() / static_cast<double>(usage.samples);
       took = std::max(took, total(usage));
       computing = is_pipeline() ? computing + usage.compute_seconds
-                                : std::min(computing, usage.compute_seconds * scale);
+                                : std::min(computing, usage.compute_seconds / part_done(1 / scale));
       reading = is_pipeline() ? std::max(reading, usage.input_seconds)
                               : std::min(reading, usage.input_seconds * scale);
     }
@@ -101,6 +107,15 @@ class Judge {
                           percent(starving(hungriest))),
               "make the data quicker to read: decode it once into an uncompressed .npy file on a "
               "local disk"};
+    }
+    if (const Division& division = report_.division;
+        1 - division.divided_fraction() > 2 * kNotable) {
+      const WholeOperator costliest = division.costliest(1).front();
+      return {"undivided_work", "",
+              fmt::format("every device did {} of the products on the whole batch",
+                          percent(1 - division.divided_fraction())),
+              fmt::format("see why {} runs whole{}{}, or use one device", costliest.name,
+                          costliest.source.empty() ? "" : " at ", costliest.source)};
     }
     // The fewer the micro-batches, the less it matters whether the stages are even.
     if (bubble() >= std::max(kNotable, uneven * (1 - bubble())) &&
@@ -192,7 +207,8 @@ std::string describe_bottleneck(const RunVerdict& verdict) {
       {"link", "a link"},
       {"pipeline_bubble", "the pipeline's bubble"},
       {"slow_device", "a slow device"},
-      {"small_batch", "a small batch"}};
+      {"small_batch", "a small batch"},
+      {"undivided_work", "work that is not divided"}};
   return kWords.at(verdict.bottleneck);
 }
 

@@ -72,13 +72,16 @@ ParameterId declare(Model::Parts& parts, const std::string& name, const at::Tens
   return id;
 }
 
-// A module's members cannot be replaced, so they take on the given tensors' data and gradients.
+// A module's members cannot be replaced, so they take on the given tensors' data, and hand their
+// gradients back.
 auto binder(const std::vector<Model::Parts::Held>& held, const Tensors& constants) {
-  return [held, constants](const Tensors& given) {
+  return [held, constants, bound = std::make_shared<Tensors>()](const Tensors& given) {
+    const Tensors earlier = std::exchange(*bound, given);
     for (size_t i = 0; i < held.size(); ++i) {
+      if (!earlier.empty()) earlier[i].mutable_grad() = held[i].tensor.grad();
       const at::Tensor& data = given.empty() ? held[i].first : given[i];
       held[i].tensor.set_data(data);
-      held[i].tensor.requires_grad_(data.requires_grad()).mutable_grad() = data.grad();
+      held[i].tensor.requires_grad_(data.requires_grad()).mutable_grad().reset();
     }
     for (const at::Tensor& constant : given.empty() ? Tensors() : constants)
       constant.set_data(constant.to(given.front().device()));
@@ -148,7 +151,7 @@ Value Model::layer(const std::string& kind, const Arguments& settings,
 std::vector<Value> Model::module(const std::string& name, const Module& module,
                                  const std::vector<Value>& inputs) {
   Graph& graph = parts_->model.architecture.graph;
-  UserNode node{.layers = {name}, .run = module.forward};
+  UserNode node{.layers = {name}, .run = module.forward, .is_per_sample = module.is_per_sample};
   for (const auto& [key, tensor] : module.parameters) {
     node.parameters.push_back(
         declare(*parts_, fmt::format("{}.{}", name, key), tensor,

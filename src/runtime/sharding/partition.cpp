@@ -32,7 +32,8 @@ Work MeshCommunicator::start_exchange(const std::vector<Transfer>& /*sends*/,
   throw internal_error("sharded tensors are never sent");
 }
 
-MeshCommunicator Mesh::communicator(std::string_view operation) const {
+MeshCommunicator Mesh::communicator(std::string_view operation,
+                                    std::optional<uint64_t> signature) const {
   if (has_ended) {
     throw Error(Failure::user,
                 "{} needs a tensor whose rows lay on the other workers, and that was too large to "
@@ -40,6 +41,7 @@ MeshCommunicator Mesh::communicator(std::string_view operation) const {
                 operation)
         .with_hint("compute what you need from it before loop.finish()");
   }
+  if (before_collective) before_collective(is_in_backward() ? std::nullopt : signature);
   if (group != nullptr) return {*group, device};
   throw Error(Failure::user,
               "{} needs the whole batch, but the plan runs micro-batches one after another, since "

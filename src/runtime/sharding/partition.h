@@ -43,11 +43,13 @@ struct Mesh {
   bool divides_new_tensors = true;
   bool has_local_batch_norm = false;
   bool has_ended = false;  // the other ranks have left
-  // It is called before the collectives of a forward pass, with a hash of what is about to be sent.
-  std::function<void(uint64_t signature)> before_collective;
+  // It is called before each collective. The ranks may compare the signature, if there is one.
+  std::function<void(std::optional<uint64_t> signature)> before_collective;
 
-  // `operation` is named in the error if the ranks cannot communicate.
-  MeshCommunicator communicator(std::string_view operation) const;
+  // For one collective. `operation` is named in the error if the ranks cannot communicate. The
+  // signature is a hash of what a script has asked for, in which one worker might be alone.
+  MeshCommunicator communicator(std::string_view operation,
+                                std::optional<uint64_t> signature = {}) const;
 };
 
 // Which rows of a batch each rank of a mesh holds. Any of the ranges may be empty.

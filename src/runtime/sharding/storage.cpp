@@ -101,10 +101,8 @@ void ShardedStorage::make_whole(std::string_view operation) {
   if (is_whole()) return;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::functorch_transforms_ks);
-  const Mesh& mesh = partition_->mesh();
-  MeshCommunicator group = mesh.communicator(operation);
-  if (mesh.before_collective && !is_in_backward())
-    mesh.before_collective(RandomKey(nbytes()).with(row_bytes_).with(operation).bits(0));
+  const RandomKey signature = RandomKey(nbytes()).with(row_bytes_).with(operation);
+  MeshCommunicator group = partition_->mesh().communicator(operation, signature.bits(0));
   if (state_ == State::sharded) count_gather(operation, static_cast<int64_t>(nbytes()));
   state_ == State::sharded ? gather(group) : reduce(group);
   state_ = state_ == State::sharded ? State::gathered : State::reduced;

@@ -129,13 +129,12 @@ void end_operator(const at::RecordFunction& /*call*/, at::ObserverContext* count
 WorkMeter::WorkMeter(Division& division)
     : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(begin_operator, end_operator)
                                                .needsInputs(true)
-                                               .scopes({at::RecordScope::FUNCTION}))) {
-  meter().division = &division;
-}
+                                               .scopes({at::RecordScope::FUNCTION}))),
+      outer_(meter().division.exchange(&division)) {}
 
 WorkMeter::~WorkMeter() {
   at::removeCallback(callback_);
-  meter().division = nullptr;
+  meter().division = outer_;
 }
 
 void set_source_locator(std::function<std::string()> locate) {

@@ -9,7 +9,7 @@
 #include "runtime/sharding/partition.h"
 
 // Finds out what part of the products in users' code is divided, and what runs whole. Watching
-// every operator is slow, so only a few steps are metered. A process has one meter at a time.
+// every operator is slow, so only a few steps are metered. The innermost meter takes all.
 namespace abreast::engine::sharding {
 
 // Adds to `division` for as long as it lives, from whichever thread.
@@ -22,6 +22,7 @@ class WorkMeter {
 
  private:
   uint64_t callback_;
+  Division* outer_;
 };
 
 // `locate` gives the line of the user's code that is running, if it can tell.

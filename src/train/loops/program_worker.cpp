@@ -203,8 +203,9 @@ sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares)
     throw internal_error("a batch needs a share for each worker");
   if (!mesh_ || mesh_->group != &group) {
     if (mesh_) mesh_->has_ended = true;
-    const auto check = [this](uint64_t signature) {
-      desync_check(SyncPoint::whole_batch, {}, RandomKey(signature).uniform(0));
+    const auto check = [this](std::optional<uint64_t> signature) {
+      if (!signature) return count_desync_check();
+      desync_check(SyncPoint::whole_batch, {}, RandomKey(*signature).uniform(0));
     };
     mesh_ = std::make_shared<sharding::Mesh>(
         sharding::Mesh{.group = &group,

@@ -71,10 +71,11 @@ void with_divided_input(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   call_composite(op, stack);
 }
 
-// LibTorch reads the last tensor's memory before any operator has seen it.
-void with_whole_indices(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto last = std::ranges::find_if(stack->rbegin(), stack->rend(), &c10::IValue::isTensor);
-  *last = sharding::gather_differentiably(last->toTensor());
+// LibTorch reads these operands' memory before any operator has seen them.
+void with_whole_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (c10::IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
+    if (argument.isTensor()) argument = sharding::gather_differentiably(argument.toTensor());
+  }
   call_composite(op, stack);
 }
 
@@ -107,7 +108,9 @@ void take_over_operators() {
       add_boxed<with_divided_input>(
           kernels, {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
                     "conv_transpose3d.input", "matmul"});
-      add_boxed<with_whole_indices>(kernels, {"tensor_split.tensor_indices_or_sections"});
+      add_boxed<with_whole_operands>(
+          kernels, {"nanquantile", "nanquantile.scalar", "quantile", "quantile.scalar",
+                    "tensor_split.tensor_indices_or_sections"});
     }
   });
 }

@@ -102,7 +102,8 @@ struct Recurrence {
   Tensors run(const Tensors& given) const {
     sharding::RowAxes axes(2 + states, 1);
     std::tie(axes.front(), axes.back()) = std::pair(batch_axis(), std::nullopt);
-    const auto on_rows = [&](const Tensors& rows) {
+    const auto on_rows = [&](Tensors rows) {
+      for (size_t i = 1; i <= states; ++i) rows[i] = rows[i].contiguous();  // as cuDNN needs
       return suits_kernel(rows) ? run_on_kernel(rows) : run_in_library(rows);
     };
     return by_rows_if_any(sequences_of(given[0]), given, axes, on_rows, {batch_axis(), 1});

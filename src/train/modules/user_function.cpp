@@ -65,13 +65,18 @@ class UserFunction final : public Operation {
   bool has_open_shapes() const override { return true; }
   Tensors example_inputs() const override { return node_.example_inputs; }
 
-  void forward_without_samples(Call& call) const override { forward(call, {}); }
-  void backward_without_samples(Call& call) const override { backward(call, {}); }
+  void forward_without_samples(Call& call) const override {
+    if (!node_.is_per_sample) forward(call, {});
+  }
+  void backward_without_samples(Call& call) const override {
+    if (!node_.is_per_sample) backward(call, {});
+  }
 
   // The call's statistics have one entry, only to show that it has run.
   Tensors forward(Call& call, const Tensors& given) const override {
     const Tensors leaves = leaves_for(call, /*is_repeat=*/!call.statistics.empty());
     call.statistics.resize(1);
+    if (node_.is_per_sample) call.step.sharing.reset();
     const Sharing* sharing = call.step.sharing.get();
     const sharding::PartitionPtr partition = partition_of(call.step);
     Tensors inputs = sharing != nullptr && sharing->shape_source
@@ -84,7 +89,9 @@ class UserFunction final : public Operation {
     }
     Tensors outputs;
     with_parameters(leaves, [&] {
-      const UserCodeScope scope(call.step, key_, call.device);
+      const UserCodeScope scope(call.step,
+                                node_.is_per_sample ? key_.with(call.step.positions.begin) : key_,
+                                call.device);
       const c10::AutoGradMode tracing(call.backward_follows);
       outputs = node_.run(inputs, call.step.training);
     });
@@ -122,6 +129,10 @@ class UserFunction final : public Operation {
       const UserCodeScope scope(call.step, key_.with("backward"), call.device);
       if (!roots.empty()) torch::autograd::backward(roots, gradients);
     });
+    for (const at::Tensor& leaf : leaves) {
+      if (leaf.grad().defined())
+        torch::autograd::backward({leaf}, {std::exchange(leaf.mutable_grad(), {})});
+    }
     if (nesting_ == Nesting::unknown && !roots.empty()) nesting_ = Nesting::none;
 
     Tensors input_gradients;

@@ -23,9 +23,11 @@ struct UsedParameters {
 struct UserNode {
   std::vector<std::string> layers;
   std::string recipe;
-  // Gives the code its parameters for one pass, forward or backward; and then none.
+  // Gives the code its parameters for one pass, forward or backward; and then none. Code that only
+  // borrows their data must then leave its own gradients in their .grad.
   std::function<void(const Tensors& parameters)> bind;
   std::function<Tensors(const Tensors& inputs, bool training)> run;
+  bool is_per_sample = false;  // if so, it is given only this rank's rows, as plain tensors
 
   std::vector<ValueId> inputs;
   std::vector<ParameterId> parameters;

@@ -124,10 +124,10 @@ std::optional<Results> own_rows(const OpCall& call, const IndexLayout& layout) {
 Placement picked_rows(const Partition& partition, const at::Tensor& local_mask) {
   const at::Tensor mine = local_mask.count_nonzero().view(1);
   const at::Tensor all = mine.new_empty({std::ssize(partition.rows())});
-  const Mesh& mesh = partition.mesh();
-  MeshCommunicator group = mesh.communicator("indexing by a mask");
-  if (mesh.before_collective && !is_in_backward()) mesh.before_collective(partition.size());
-  group.all_gather(mine, all).wait();
+  partition.mesh()
+      .communicator("indexing by a mask", partition.size())
+      .all_gather(mine, all)
+      .wait();
   const at::Tensor counts = all.cpu();
   return {partition.with_shares({counts.const_data_ptr<int64_t>(), partition.rows().size()})};
 }
