@@ -48,7 +48,7 @@ def llama():
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=50, num_key_value_heads=1, use_cache=False, **LAYERS)
     )
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model
 
 
@@ -274,6 +274,9 @@ def build(names):
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     models = nn.ModuleDict({name: FAMILIES[name].model() for name in names})
+    # An attention key's bias has no gradient, so one that began at 0 would hold only rounding.
+    for parameter in (x for x in models.parameters() if not x.any()):
+        nn.init.normal_(parameter, std=0.02)
     return models, {
         name: [
             torch.optim.SGD(x.parameters(), 0.1, momentum=0.9) for x in FAMILIES[name].parts(model)

@@ -26,6 +26,7 @@ from abreast._loop.sharded_batch import Layout, ShardedBatch, SharesOf
 from abreast._loop.state import LoopState
 from abreast._native import engine
 from abreast._state import plain_values
+from abreast._state.serialization import from_bytes, to_bytes
 from abreast._utils import rng
 
 Key = tuple[int, list[Any]]  # This is a batch's number and its indices.
@@ -96,17 +97,17 @@ class BatchLoader:
         batch, drawn = self.drawing(load) if engine.rank() == 0 else (None, None)
         sharded, drawn = self.send(None if batch is END else batch, size, drawn, 0)
         if drawn is not None:
-            self.state.set_generators(drawn)
+            self.state.set_generators(from_bytes(drawn))
         return sharded, drawn is not None
 
-    def drawing(self, load: Callable[[], Any]) -> tuple[Any, Any]:
+    def drawing(self, load: Callable[[], Any]) -> tuple[Any, bytes | None]:
         """Returns what load() does, and the generators' states if it has changed them."""
         if engine.size() == 1:
             return load(), None
         before = plain_values.generator_bytes(self.state.generators())
         batch = load()
         after = self.state.generators()
-        return batch, None if plain_values.generator_bytes(after) == before else after
+        return batch, None if plain_values.generator_bytes(after) == before else to_bytes(after)
 
     def from_stream(self, loader: DataLoader[Any], skipped: int) -> Iterator[ShardedBatch]:
         first = self.state.generators()
@@ -120,7 +121,8 @@ class BatchLoader:
             self.before_batch()
             sharded, _ = self.load_in_first(lambda: next(stream, END), loader.batch_size)
             if number == skipped and engine.size() > 1:  # Beginning the pass has drawn too.
-                self.state.set_generators(self.send(None, None, self.state.generators(), 0)[1])
+                first_workers = self.send(None, None, to_bytes(self.state.generators()), 0)[1]
+                self.state.set_generators(from_bytes(first_workers))
             if sum(sharded.shares) == 0:
                 return
             yield sharded

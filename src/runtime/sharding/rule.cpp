@@ -67,10 +67,9 @@ void RuleTable::selecting(std::string_view names) {
 OperatorRules RuleTable::find(const c10::OperatorHandle& op) const {
   constexpr std::string_view kNamespace = "aten::";
   std::string_view name = op.schema().name();
-  if (!name.starts_with(kNamespace) ||
-      std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
-    return {};
-  }
+  if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) return {};
+  // An extension's operator, such as one that crops regions, often feeds further layers.
+  if (!name.starts_with(kNamespace)) return {.selects_rows = true};
   name.remove_prefix(kNamespace.size());
   if (name.ends_with('_') && !name.ends_with("__")) name.remove_suffix(1);
   const auto entry = entries_.find(name);

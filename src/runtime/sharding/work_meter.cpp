@@ -16,7 +16,8 @@ using Inputs = c10::ArrayRef<const c10::IValue>;
 
 struct MeterState {
   std::mutex mutex;
-  std::atomic<Division*> division = nullptr;
+  std::vector<Division*> open;
+  std::atomic<Division*> division = nullptr;  // the last of those
   std::map<uint64_t, std::pair<uint64_t, double>> divided_nodes;  // by their end: first, factor
   std::function<std::string()> locate;
 };
@@ -89,6 +90,7 @@ std::optional<double> current_factor() {
 void add_whole(WholeOperator entry) {
   const auto node = torch::autograd::get_current_node();
   entry.source = node ? node->name() : meter().locate ? meter().locate() : "";
+  if (entry.source.starts_with("torch::autograd::CppNode")) entry.source = "the backward pass";
   const std::scoped_lock lock(meter().mutex);
   if (Division* division = meter().division) division->add(entry);
 }
@@ -130,11 +132,15 @@ WorkMeter::WorkMeter(Division& division)
     : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(begin_operator, end_operator)
                                                .needsInputs(true)
                                                .scopes({at::RecordScope::FUNCTION}))),
-      outer_(meter().division.exchange(&division)) {}
+      division_(division) {
+  meter().open.push_back(&division);
+  meter().division = &division;
+}
 
 WorkMeter::~WorkMeter() {
   at::removeCallback(callback_);
-  meter().division = outer_;
+  std::erase(meter().open, &division_);
+  meter().division = meter().open.empty() ? nullptr : meter().open.back();
 }
 
 void set_source_locator(std::function<std::string()> locate) {

@@ -22,7 +22,7 @@ class WorkMeter {
 
  private:
   uint64_t callback_;
-  Division* outer_;
+  Division& division_;
 };
 
 // `locate` gives the line of the user's code that is running, if it can tell.

@@ -94,7 +94,7 @@ struct Recurrence {
     const sharding::PartitionPtr batch =
         placement ? placement->partition : sharding::BatchScope::for_plain_inputs();
     const int64_t size = x.size(batch_axis());
-    if (!batch || size < 2 || (!placement && size != batch->size())) return std::nullopt;
+    if (!batch || size < 2) return std::nullopt;
     return sharding::Placement{size == batch->size() ? batch : batch->scaled_to(size),
                                batch_axis()};
   }

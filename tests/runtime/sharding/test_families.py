@@ -46,7 +46,7 @@ def test_each_family_gets_one_devices_weights(anywhere):
     if anywhere.hardware == "gpu":  # The kit for a machine with a GPU has no torchvision.
         names = [name for name in names if name not in NEED_TORCHVISION]
     job = Scripts(anywhere).start(SCRIPT, json.dumps(anywhere.devices(3)), *names)
-    divided = json.loads(job.finish(seconds=600))
+    divided = json.loads(job.finish(seconds=600).partition("\n")[0])
     print(job.stderr)
     failures = {}
     for name, (ours, alone) in torch.load(anywhere.folder / "states.pt").items():

@@ -22,7 +22,7 @@ def test_values_strides_aliasing_and_gradients(scripts):
     """Three samples of each operator, or all of them under `make test-slow`."""
     job = scripts.start(SCRIPT, 0 if os.environ.get("ABREAST_SLOW") else 3)
     try:
-        cases, divided = json.loads(job.finish(seconds=1700))
+        cases, divided = json.loads(job.finish(seconds=1700).partition("\n")[0])
     finally:
         print("the last case was", (scripts.folder / "case-0").read_text())
     assert len(cases) > 600

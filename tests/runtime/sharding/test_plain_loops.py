@@ -132,7 +132,8 @@ REPORTED = f"""
 
 def test_the_report_names_what_ran_whole_and_the_batch_outlives_the_workers(scripts):
     job = scripts.start(REPORTED)
-    assert job.finish().split()[0] == "16"
+    printed = job.finish()
+    assert printed.split()[0] == "16"
     (script,) = scripts.folder.glob("*.py")
     lines = {
         text.split()[0]: n + 1 for n, text in enumerate(script.read_text().split("\n")) if text
@@ -147,7 +148,7 @@ def test_the_report_names_what_ran_whole_and_the_batch_outlives_the_workers(scri
     divided = 2 * (2 * 16 * 8 * 8)  # the output, and the weight's gradient
     assert_close(report["division"]["divided_fraction"], divided / (divided + product))
     assert report["verdict"]["bottleneck"] in ("undivided_work", "input")
-    assert f"median ran whole at {script.name}:{lines['median']}" in job.stderr
+    assert f"median ran whole at {script.name}:{lines['median']}" in printed
     assert "Ran whole" in (scripts.folder / "run" / "report.html").read_text()
 
 
@@ -208,5 +209,5 @@ COMPILED = f"""
 @pytest.mark.parametrize(("kind", "rows"), [("undeclared", []), ("declared", [2, 2, 2])])
 def test_compiled_code_is_right_and_stays_compiled_where_it_is_declared(scripts, kind, rows):
     job = scripts.start(COMPILED, kind)
-    assert json.loads(job.finish()) == rows
+    assert job.finish().partition("\n")[0] == str(rows)
     assert ("compiled code runs eagerly" in job.stderr) == (kind == "undeclared")

@@ -60,13 +60,14 @@ std::optional<Split> index_or_put(const OpCall& call) {
     if (puts(call)) split.cut({2}, axis - layout.result_rank());
     return split.cut({0}, call.axis());
   }
-  if (call.lead != 1 || layout.has_mask) return std::nullopt;
-  const int64_t axis = layout.index_begin + layout.index_rank + call.axis_from_end();
-  if (!puts(call)) return Split(call, {axis}).cut({1}, call.axis_from_end());
+  const int64_t index_end = layout.index_begin + layout.index_rank;
+  const int64_t axis = (call.lead == 1 ? index_end : layout.result_rank()) + call.axis_from_end();
+  if (layout.has_mask || axis < layout.index_begin || axis >= index_end) return std::nullopt;
+  if (!puts(call)) return Split(call, {axis}).cut({1}, axis - index_end);
   if (!call["accumulate"].toBool()) return std::nullopt;
   return Split(call, {Split::kPartial})
       .cut({0}, Split::kPartial)
-      .cut({1}, call.axis_from_end())
+      .cut({1}, axis - index_end)
       .cut({2}, axis - layout.result_rank());
 }
 

@@ -49,6 +49,14 @@ Rule layer_norm(const std::vector<size_t>& operands, bool is_backward) {
   };
 }
 
+// A second derivative makes the samples the channels, over which a convolution sums.
+std::optional<Split> convolution(const OpCall& call) {
+  if (call.lead == 0 && call.axis() == 0) return Split(call, {0}).cut({0}, 0);
+  if (call.axis() != 1 || call["transposed"].toBool() || call["groups"].toInt() != 1)
+    return std::nullopt;
+  return Split(call, {kPartial}).cut({0, 1}, 1).cut({2}, kPartial);
+}
+
 std::optional<Split> embedding(const OpCall& call) {
   if (call.lead != 1) return std::nullopt;
   return Split(call, {call.axis()}).cut({1}, call.axis());
@@ -63,7 +71,7 @@ std::optional<Split> embedding_backward(const OpCall& call) {
 }  // namespace
 
 void add_layer_rules(RuleTable& table) {
-  table.add("convolution", by_sample({0}));
+  table.add("convolution", convolution);
   table.add("convolution_backward", by_sample({0, 1}, {0, kPartial}));
   table.add("im2col", if_of_rank(4, by_sample({0})));
   table.add("col2im", if_of_rank(3, by_sample({0})));

@@ -66,6 +66,12 @@ at::Tensor norm_of(const OpCall& call, const at::Tensor& x, at::IntArrayRef axes
   return call_again(call, std::move(arguments)).front().toTensor();
 }
 
+std::optional<Results> least_and_most(const OpCall& call) {
+  if (!call.placement || !reduces_rows(call)) return std::nullopt;
+  const std::vector<int64_t> axes = axes_in(call.named_axes(call.rank()));
+  return Results{call.tensor.amin(axes, keeps_axes(call)), call.tensor.amax(axes, keeps_axes(call))};
+}
+
 // The deviations are from the whole batch's mean, so nothing cancels.
 std::optional<Results> variance(const OpCall& call) {
   const at::Tensor& x = call.tensor;
@@ -95,6 +101,7 @@ void add_reduction_rules(RuleTable& table) {
       "var std var_mean std_mean count_nonzero median kthvalue",
       within_rows);
   table.decompose("var std var_mean std_mean", variance);
+  table.decompose("aminmax", least_and_most);
   table.decompose("linalg_vector_norm", in_two_stages(norm_of));
   using Axes = at::IntArrayRef;
   table.decompose("max amax", in_two_stages([](auto&, const at::Tensor& x, Axes axes) {
