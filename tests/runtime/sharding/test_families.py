@@ -45,6 +45,8 @@ def test_each_family_gets_one_devices_weights(anywhere):
     names = list(FAMILIES)
     if anywhere.hardware == "gpu":  # The kit for a machine with a GPU has no torchvision.
         names = [name for name in names if name not in NEED_TORCHVISION]
+    if anywhere.hardware == "emulated":  # It has no histogram of integers.
+        names.remove("Mixtral")
     job = Scripts(anywhere).start(SCRIPT, json.dumps(anywhere.devices(3)), *names)
     divided = json.loads(job.finish(seconds=600).partition("\n")[0])
     print(job.stderr)
