@@ -12,10 +12,10 @@ BATCH_SIZE, LENGTH, STEPS = 16, 128, 20
 
 
 def run_script(bench: Bench, script: str, arguments: Command, *options: str) -> str:
+    """Returns the first line that it printed."""
     launcher = [BUILD / "bin" / "abreast", "run", "--devices", bench.devices(0, 1), *options, "--"]
-    return run_together(
-        [[*launcher, sys.executable, "-m", f"bench.peers.{script}", *arguments]], {}
-    )[0]
+    command = [*launcher, sys.executable, "-m", f"bench.peers.{script}", *arguments]
+    return run_together([command], {})[0].partition("\n")[0]
 
 
 def llama(bench: Bench) -> None:

@@ -159,12 +159,26 @@ def test_branches_leave_unused_parameters_as_pytorch_does():
 
 
 def test_batch_norm_in_a_branch_sees_the_samples_that_take_it():
-    model = seeded(Experts, lambda: nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2, 0.1)))
+    model = seeded(
+        Experts, lambda: nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2, 0.1))
+    )
     x, y = routed()
     x[[4, 16], 0] = 2  # so that no expert has a single sample
     expected = train_plainly(model, x, y, 12, loss=functional.mse_loss)
     how = {"loss": functional.mse_loss, "optimizer": sgd(model), "batch_size": 12}
     abreast.fit(model, x, y, shuffle=False, **how, **on(2))
+    assert_same_state(model, expected)
+
+
+def test_a_fused_optimizer_on_weights_with_their_channels_last():
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), eps=1e-3, fused=True)
+
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(3, 5, 9), nn.Flatten()))
+    model, (x, y) = model.to(memory_format=torch.channels_last), images(12)
+    expected = train_plainly(model, x, y, 6, optimizer=adam)
+    how = {"loss": functional.cross_entropy, "batch_size": 6, "shuffle": False}
+    abreast.fit(model, x, y, optimizer=adam(model), **how, **on(2))
     assert_same_state(model, expected)
 
 
@@ -326,7 +340,11 @@ def test_a_loss_that_reads_a_parameter_of_another_stage_is_refused():
     place = dict(zip("01", options["devices"], strict=True))
     with pytest.raises(abreast.UserCodeError, match=r"reads the parameter 0\.weight"):
         abreast.fit(
-            model, *routed(), loss=lambda a, b: (a - b).mean() + model[0].weight.norm(), place=place, **options
+            model,
+            *routed(),
+            loss=lambda a, b: (a - b).mean() + model[0].weight.norm(),
+            place=place,
+            **options,
         )
 
 

@@ -99,7 +99,8 @@ class ModuleCheck:
             return {}
         before = {name: weight.detach().clone() for name, weight in weights.items()}
         for seed, weight in enumerate(weights.values()):
-            weight.grad = random_like(weight, seed)
+            # A fused optimizer takes the gradient and the state to lie in memory as the weight does.
+            weight.grad = torch.empty_like(weight).copy_(random_like(weight, seed))
         whole, optimizer.state = optimizer.state, defaultdict(dict)
         try:
             for group in optimizer.param_groups:

@@ -179,14 +179,18 @@ class Optimizers:
 def state_on_device(
     state: dict[str, Any], weight: torch.Tensor, group: dict[str, Any]
 ) -> dict[str, Any]:
-    """Moves the state to the weight's device.
+    """Moves the state to the weight's device, and gives it the weight's layout.
 
     As in PyTorch, `step` moves only if a kernel reads it.
     """
     stays = () if group.get("fused") or group.get("capturable") else ("step",)
+
+    def moved(value: torch.Tensor) -> torch.Tensor:
+        if value.shape == weight.shape:
+            return torch.empty_like(weight, dtype=value.dtype).copy_(value)
+        return value.to(weight.device, copy=True, memory_format=torch.contiguous_format)
+
     return {
-        key: value.to(weight.device, copy=True, memory_format=torch.contiguous_format)
-        if torch.is_tensor(value) and key not in stays
-        else value
+        key: moved(value) if torch.is_tensor(value) and key not in stays else value
         for key, value in state.items()
     }

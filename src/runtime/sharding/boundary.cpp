@@ -17,6 +17,7 @@ struct Crossing final : torch::CustomClassHolder {
   Placement placement;
   RowAxes axes;
   bool enters = false;
+  Layouts layouts = Layouts::unknown;
 };
 
 // A tensor of its own for autograd, which still notices if the memory that they share is changed.
@@ -36,7 +37,8 @@ at::Tensor enter(const at::Tensor& tensor, const Placement& lead, std::optional<
   return lead.partition->own().empty() ? stand_in_rows(tensor, placement, 1, 0) : rows;
 }
 
-at::Tensor leave(const at::Tensor& local, const Placement& lead, std::optional<int64_t> axis) {
+at::Tensor leave(const at::Tensor& local, const Placement& lead, std::optional<int64_t> axis,
+                 Layouts layouts) {
   const int64_t rows = lead.partition->own().size();
   if (!axis) {
     return make_partial(
@@ -51,12 +53,15 @@ at::Tensor leave(const at::Tensor& local, const Placement& lead, std::optional<i
         .with_hint("it must return tensors that have the samples as their first axis");
   }
   const Placement placement{lead.partition, *axis, lead.groups, local.size(*axis) / count};
+  const auto is_plural = [](Range share) { return share.size() > 1; };
+  if (layouts == Layouts::alike && std::ranges::all_of(lead.partition->rows(), is_plural))
+    return make_sharded(local, placement);
   return from_local(local.narrow(*axis, 0, placement.local_size()), placement,
                     strides_like(local, *axis, placement.size()));
 }
 
 TensorVector cross(const Placement& placement, const TensorVector& tensors, const RowAxes& axes,
-                   bool enters);
+                   bool enters, Layouts layouts = Layouts::unknown);
 
 // Each direction is the other's derivative. One node takes all the tensors, so that every rank's
 // graph is the same outside the boundary, whatever its code did inside.
@@ -64,12 +69,16 @@ struct CrossRows final : torch::autograd::Function<CrossRows> {
   static TensorVector forward(AutogradContext* context, at::TensorList tensors,
                               const c10::intrusive_ptr<Crossing>& crossing) {
     context->saved_data["crossing"] = c10::IValue::make_capsule(crossing);
+    // Inside, one rank's code may have left an input unused. Outside, all ranks do the same.
+    context->set_materialize_grads(crossing->enters);
     TensorVector results;
     TensorVector constants;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const auto move = crossing->enters ? enter : leave;
-      results.push_back(
-          alias_for(tensors[i], move(tensors[i], crossing->placement, crossing->axes[i])));
+      const std::optional<int64_t> axis = crossing->axes[i];
+      const at::Tensor moved =
+          crossing->enters ? enter(tensors[i], crossing->placement, axis)
+                           : leave(tensors[i], crossing->placement, axis, crossing->layouts);
+      results.push_back(alias_for(tensors[i], moved));
       if (!tensors[i].requires_grad()) constants.push_back(results.back());
     }
     context->mark_non_differentiable(constants);
@@ -82,7 +91,8 @@ struct CrossRows final : torch::autograd::Function<CrossRows> {
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!context->needs_input_grad(i)) gradients[i].reset();
     }
-    gradients = cross(crossing->placement, gradients, crossing->axes, !crossing->enters);
+    gradients =
+        cross(crossing->placement, gradients, crossing->axes, !crossing->enters, crossing->layouts);
     gradients.emplace_back();  // of the crossing
     return gradients;
   } catch (const Error&) {
@@ -92,10 +102,11 @@ struct CrossRows final : torch::autograd::Function<CrossRows> {
 };
 
 TensorVector cross(const Placement& placement, const TensorVector& tensors, const RowAxes& axes,
-                   bool enters) {
+                   bool enters, Layouts layouts) {
   const auto crossing = c10::make_intrusive<Crossing>();
   crossing->placement = placement;
   crossing->enters = enters;
+  crossing->layouts = layouts;
   TensorVector defined;
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].defined()) continue;
@@ -134,14 +145,14 @@ TensorVector leave_rows(const Placement& placement, const TensorVector& tensors,
 }
 
 TensorVector by_rows(const Placement& placement, const TensorVector& inputs, const RowAxes& axes,
-                     const TensorFunction& function, const RowAxes& result_axes) {
-  const TensorVector rows = enter_rows(placement, inputs, axes);
+                     const TensorFunction& function, const RowAxes& result_axes, Layouts layouts) {
+  const TensorVector rows = cross(placement, inputs, axes, /*enters=*/true, layouts);
   const TensorVector results = [&] {
     const DividedWork counted(*placement.partition);
     const BatchScope plain(nullptr);
     return function(rows);
   }();
-  return leave_rows(placement, results, result_axes);
+  return cross(placement, results, result_axes, /*enters=*/false, layouts);
 }
 
 at::Tensor gather_differentiably(const at::Tensor& tensor) {

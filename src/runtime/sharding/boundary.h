@@ -10,12 +10,17 @@ namespace abreast::engine::sharding {
 using RowAxes = std::vector<std::optional<int64_t>>;
 using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
+// Whether a function lays out its results and its gradients in the same way on every rank that has
+// two rows or more. If that is not known, they may have to be copied into one layout.
+enum class Layouts { unknown, alike };
+
 // Calls a function that treats the samples apart on this rank's rows, and returns its results as
 // the whole batch's. A rank with no rows calls it on a stand-in row, which counts for nothing.
 // Undefined tensors pass as they are. `result_axes` holds the last entry for any further results.
 std::vector<at::Tensor> by_rows(const Placement& placement, const std::vector<at::Tensor>& inputs,
                                 const RowAxes& axes, const TensorFunction& function,
-                                const RowAxes& result_axes = {0});
+                                const RowAxes& result_axes = {0},
+                                Layouts layouts = Layouts::unknown);
 
 // The two halves of that.
 std::vector<at::Tensor> enter_rows(const Placement& placement,

@@ -17,7 +17,7 @@ using Inputs = c10::ArrayRef<const c10::IValue>;
 struct MeterState {
   std::mutex mutex;
   std::vector<Division*> open;
-  std::atomic<Division*> division = nullptr;  // the last of those
+  std::atomic<Division*> division = nullptr;                      // the last of those
   std::map<uint64_t, std::pair<uint64_t, double>> divided_nodes;  // by their end: first, factor
   std::function<std::string()> locate;
 };

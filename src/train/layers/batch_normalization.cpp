@@ -10,9 +10,9 @@
 #include <ATen/ops/stack.h>
 
 #include "runtime/comm/moments.h"
+#include "runtime/device/channels.h"
 #include "train/layers/activation.h"
 #include "train/layers/batch_normalization.h"
-#include "train/layers/channels.h"
 #include "train/layers/layers.h"
 
 namespace abreast::engine {
@@ -186,22 +186,10 @@ class BatchNormalization final : public Operation {
   Moments batch_moments(Call& call, const at::Tensor& x, const at::Tensor& mask) const {
     if (!call.statistics.empty())
       return {call.statistics[0], call.statistics[1], call.statistics[2]};
-    const at::Tensor count = mask.defined()
-                                 ? mask.sum().expand({options_.channels})
-                                 : x.new_full({options_.channels}, x.size(0) * x.size(2));
-    const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
-    // Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
-    const at::Tensor some = mask.defined() ? x : x.narrow(0, 0, divide_up(x.size(0), 8));
-    const at::Tensor guess = channel_sums({some, {}, mask}, {some})[0];
-    mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
-    const Shifted deviations{x, guess, mask};
-    const at::Tensor sums = channel_sums(deviations, deviations);
-    const at::Tensor error = sums[0].div(divisor);
-    const at::Tensor mean = guess.add(error);
-    const at::Tensor squares = sums[1].addcmul(sums[0], error, -1).clamp_min_(0);
-    Moments moments = call.batch_group == nullptr
-                          ? Moments{mean, squares.div(divisor), divisor}
-                          : merge_moments(*call.batch_group, at::stack({count, mean, squares}));
+    const at::Tensor mine = channel_moments(x, mask);
+    const at::Tensor divisor = mask.defined() ? mine[0].clamp_min(1) : mine[0];
+    Moments moments = call.batch_group == nullptr ? Moments{mine[1], mine[2].div(divisor), divisor}
+                                                  : merge_moments(*call.batch_group, mine);
     move_averages(call, moments);
     call.statistics = {moments.mean, moments.variance, moments.count};
     return moments;

@@ -1,8 +1,8 @@
 #include "train/layers/conv_operation.h"
 
 #include "kernels/matrix.h"
-#include "runtime/executor/threads.h"
-#include "train/layers/channels.h"
+#include "runtime/device/channels.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {

@@ -1,7 +1,7 @@
 #include "train/layers/products.h"
 
 #include "kernels/matmul.h"
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {

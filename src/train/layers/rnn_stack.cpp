@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/rnn.h"
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {

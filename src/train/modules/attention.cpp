@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels/attention.h"
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {

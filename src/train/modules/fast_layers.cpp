@@ -106,21 +106,25 @@ bool suits_cpu_kernels(const at::Tensor& tensor) {
 at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias) {
   const at::Tensor x = divided(input);
+  // Any axis but the last may hold the rows, as the second does in a Transformer.
+  const std::optional<sharding::Placement> rows = sharding::placement_of(x);
   const bool is_ours = is_plain_weight(weight) && weight.dim() == 2 && weight.is_contiguous() &&
-                       weight.numel() >= kLeastKernelElements && is_kernel_input(x) &&
-                       x.dim() > 1 && x.size(-1) == weight.size(1) && suits(bias, weight);
+                       weight.numel() >= kLeastKernelElements && suits_cpu_kernels(x) &&
+                       (rows ? rows->axis + 1 < x.dim() : is_plain_weight(x)) && x.dim() > 1 &&
+                       x.size(-1) == weight.size(1) && suits(bias, weight);
   if (!is_ours) return library::linear(x, weight, bias);
   static const auto linear = std::make_shared<const Linear>();
   OperationUse use{"linear", linear};
   use.plain = [](const Tensors& given) {
     return library::linear(given[0], given[1], given.size() > 2 ? given[2] : at::Tensor());
   };
-  use.samples = samples_of(x);
-  const auto on_rows = [&](const Tensors& rows) {
-    use.flops = flops_for(rows[0], weight.size(1), weight);
-    return Tensors{apply_differentiably(use, rows[0], with_bias(weight, bias))};
+  use.samples = rows;
+  const auto on_rows = [&](const Tensors& own) {
+    use.flops = flops_for(own[0], weight.size(1), weight);
+    return Tensors{apply_differentiably(use, own[0], with_bias(weight, bias))};
   };
-  return by_rows_if_any(use.samples, {x}, {0}, on_rows)[0];
+  const sharding::RowAxes axes{rows ? rows->axis : 0};
+  return by_rows_if_any(rows, {x}, axes, on_rows, axes)[0];
 }
 
 // This applies only with the channels last, since callers may count on the result having the
@@ -176,10 +180,13 @@ at::Tensor fast_attention(const at::Tensor& query, const at::Tensor& key, const 
         std::make_shared<const Attention>(scale.value_or(1 / std::sqrt(query.size(3))), is_causal);
     OperationUse use{"scaled_dot_product_attention", attention};
     use.plain = [=](const Tensors& given) { return attention->plain(given); };
-    return by_rows_if_any(samples, {query, key, value}, {0}, [&](const Tensors& own) {
-      use.flops = 4 * static_cast<double>(own[0].numel() * key.size(2));
-      return Tensors{apply_differentiably(use, own[0], {own[1], own[2]})};
-    })[0];
+    return by_rows_if_any(
+        samples, {query, key, value}, {0},
+        [&](const Tensors& own) {
+          use.flops = 4 * static_cast<double>(own[0].numel() * key.size(2));
+          return Tensors{apply_differentiably(use, own[0], {own[1], own[2]})};
+        },
+        {0}, sharding::Layouts::alike)[0];
   }
   const bool may_be_fused = samples && query.is_cuda() && query.dim() == 4 && key.dim() == 4 &&
                             value.dim() == 4 && key.size(0) == query.size(0) &&

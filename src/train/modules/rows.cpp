@@ -64,8 +64,8 @@ at::Tensor divided(const at::Tensor& input) {
 
 Tensors by_rows_if_any(const std::optional<sharding::Placement>& placement, const Tensors& inputs,
                        const sharding::RowAxes& axes, const sharding::TensorFunction& function,
-                       const sharding::RowAxes& result_axes) {
-  if (placement) return sharding::by_rows(*placement, inputs, axes, function, result_axes);
+                       const sharding::RowAxes& result_axes, sharding::Layouts layouts) {
+  if (placement) return sharding::by_rows(*placement, inputs, axes, function, result_axes, layouts);
   Tensors plain(inputs.size());
   std::ranges::transform(inputs, plain.begin(), sharding::gather_differentiably);
   const sharding::BatchScope undivided(nullptr);

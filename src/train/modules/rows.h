@@ -19,7 +19,8 @@ at::Tensor divided(const at::Tensor& input);
 // Calls `function` on this rank's rows, or on all of them if there is no placement.
 Tensors by_rows_if_any(const std::optional<sharding::Placement>& placement, const Tensors& inputs,
                        const sharding::RowAxes& axes, const sharding::TensorFunction& function,
-                       const sharding::RowAxes& result_axes = {0});
+                       const sharding::RowAxes& result_axes = {0},
+                       sharding::Layouts layouts = sharding::Layouts::unknown);
 
 // The same for a user's function, which is declared to treat the samples apart and returns tensors
 // with the samples first. What it draws depends on the shares.

@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "kernels/matrix.h"
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {

@@ -9,6 +9,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "runtime/comm/moments.h"
+#include "runtime/device/channels.h"
 #include "runtime/sharding/rule.h"
 
 namespace abreast::engine::sharding {
@@ -30,12 +31,64 @@ at::TensorOptions statistic_options(const at::Tensor& x) {
   return x.options().dtype(x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
 
-// (x - mean) * scale + shift in one pass, with the vectors in float32 if x is in half precision.
-at::Tensor scale_channels(const at::Tensor& x, const at::Tensor& mean, const at::Tensor& scale,
-                          const at::Tensor& shift) {
-  const at::Tensor ones = mean.new_ones(mean.sizes());
-  return std::get<0>(at::native_batch_norm(x, scale, shift, mean, ones, false, 0, 0));
-}
+// The passes over one rank's rows, of which there must be some. They are our own for dense float32
+// on a CPU. In LibTorch's, the vectors are float32 if the rows are in half precision.
+class ChannelPasses {
+ public:
+  explicit ChannelPasses(const at::Tensor& rows)
+      : rows_(rows),
+        is_last_(!rows.is_contiguous()),
+        are_ours_(rows.is_cpu() && rows.scalar_type() == at::kFloat &&
+                  (rows.is_contiguous() || rows.movedim(1, -1).is_contiguous())) {}
+
+  at::Tensor moments() const {
+    if (are_ours_) return channel_moments(folded(rows_), {});
+    const at::Tensor averages = at::zeros({2, rows_.size(1)}, statistic_options(rows_));
+    const auto [mean, variance] = at::batch_norm_update_stats(rows_, averages[0], averages[1], 0);
+    const int64_t count = rows_.numel() / rows_.size(1);
+    return at::stack({mean.new_full(mean.sizes(), count), mean, variance.mul(count)});
+  }
+
+  // Two rows: the sums of dy times the normalised input, and of dy.
+  at::Tensor gradient_sums(const at::Tensor& dy, const at::Tensor& mean,
+                           const at::Tensor& inverse) const {
+    if (are_ours_) {
+      const at::Tensor sums = channel_sums({folded(dy)}, {folded(rows_), mean});
+      return at::stack({sums[1].mul(inverse), sums[0]});
+    }
+    const auto [none, products, totals] = at::native_batch_norm_backward(
+        dy, rows_, inverse, {}, {}, mean, inverse, true, 0, {false, true, true});
+    return at::stack({products, totals});
+  }
+
+  // (rows - mean) * slope + shift, plus dy * factor if those are defined.
+  at::Tensor map(const at::Tensor& mean, const at::Tensor& slope, const at::Tensor& shift,
+                 const at::Tensor& dy = {}, const at::Tensor& factor = {}) const {
+    if (are_ours_) {
+      const at::Tensor result = map_gradient({folded(rows_), mean}, slope, shift,
+                                             dy.defined() ? folded(dy) : dy, factor, {});
+      return is_last_ ? result.view(rows_.movedim(1, -1).sizes()).movedim(-1, 1)
+                      : result.view(rows_.sizes());
+    }
+    const at::Tensor ones = mean.new_ones(mean.sizes());
+    at::Tensor result =
+        std::get<0>(at::native_batch_norm(rows_, slope, shift, mean, ones, false, 0, 0));
+    if (!dy.defined()) return result;
+    c10::DimVector along_channels(rows_.dim(), 1);
+    along_channels[1] = -1;
+    return result.addcmul_(dy, factor.view(along_channels));
+  }
+
+ private:
+  at::Tensor folded(const at::Tensor& x) const {
+    return is_last_ ? x.movedim(1, -1).reshape({-1, x.size(1), 1})
+                    : x.reshape({x.size(0), x.size(1), -1});
+  }
+
+  const at::Tensor& rows_;
+  bool is_last_;  // the channels are, in memory
+  bool are_ours_;
+};
 
 // A rank with no rows has no result to take the layout from, so all take the input's.
 at::Tensor laid_out_as(const at::Tensor& x, const Placement& placement, const at::Tensor& rows) {
@@ -55,13 +108,9 @@ std::optional<Results> normalize(const OpCall& call) {
   const at::Tensor rows = local_rows(x, *call.placement, kBatchNorm);
   const at::TensorOptions options = statistic_options(x);
   const int64_t channels = x.size(1);
-  const int64_t own = rows.numel() / channels;
-  at::Tensor mine = at::zeros({3, channels}, options);
-  if (own > 0) {
-    // With a running mean in float32, the statistics of a half-precision input are so too.
-    const auto [mean, variance] = at::batch_norm_update_stats(rows, mine[1], mine[2], 0);
-    mine = at::stack({mean.new_full({channels}, own), mean, variance.mul(own)});
-  }
+  const bool has_rows = rows.numel() > 0;
+  const ChannelPasses passes(rows);
+  const at::Tensor mine = has_rows ? passes.moments() : at::zeros({3, channels}, options);
   MeshCommunicator group = call.placement->partition->mesh().communicator(kBatchNorm);
   const Moments batch = merge_moments(group, mine);
 
@@ -74,9 +123,9 @@ std::optional<Results> normalize(const OpCall& call) {
   const at::Tensor weight = whole_argument(call, "weight");
   const at::Tensor bias = whole_argument(call, "bias");
   const at::Tensor y =
-      own == 0 ? rows
-               : scale_channels(rows, batch.mean, weight.defined() ? inverse.mul(weight) : inverse,
-                                bias.defined() ? bias.to(options) : bias);
+      !has_rows ? rows
+                : passes.map(batch.mean, weight.defined() ? inverse.mul(weight) : inverse,
+                             bias.defined() ? bias.to(options) : bias);
   Results results{laid_out_as(x, *call.placement, y), batch.mean, inverse};
   if (call.schema.returns().size() > results.size())
     results.emplace_back(at::empty({0}, x.options().dtype(at::kByte)));  // cuDNN's reserve
@@ -97,12 +146,10 @@ std::optional<Results> normalize_backward(const OpCall& call) {
   const at::Tensor weight = whole_argument(call, "weight");
   const at::Tensor scale = weight.defined() ? inverse.mul(weight) : inverse;
 
-  at::Tensor sums = at::zeros({2, x.size(1)}, options);
-  if (rows.numel() > 0) {
-    const auto [none, products, totals] = at::native_batch_norm_backward(
-        dy, rows, scale, {}, {}, mean, inverse, true, 0, {false, true, true});
-    sums = at::stack({products, totals});
-  }
+  const bool has_rows = rows.numel() > 0;
+  const ChannelPasses passes(rows);
+  const at::Tensor sums =
+      has_rows ? passes.gradient_sums(dy, mean, inverse) : at::zeros({2, x.size(1)}, options);
   const auto wants = [&](size_t index) {
     return !is_native || call["output_mask"].toListRef()[index].toBool();
   };
@@ -116,12 +163,8 @@ std::optional<Results> normalize_backward(const OpCall& call) {
 
   placement->partition->mesh().communicator(kBatchNorm).all_reduce(sums).wait();
   sums.mul_(scale).div_(-x.numel() / x.size(1));
-  c10::DimVector along_channels(x.dim(), 1);
-  along_channels[1] = -1;
-  const at::Tensor dx = rows.numel() == 0
-                            ? rows
-                            : scale_channels(rows, mean, sums[0].mul(inverse), sums[1])
-                                  .addcmul_(dy, scale.view(along_channels));
+  const at::Tensor dx =
+      has_rows ? passes.map(mean, sums[0].mul(inverse), sums[1], dy, scale) : rows;
   results[0] = laid_out_as(x, *placement, dx);
   return results;
 }

@@ -69,7 +69,8 @@ at::Tensor norm_of(const OpCall& call, const at::Tensor& x, at::IntArrayRef axes
 std::optional<Results> least_and_most(const OpCall& call) {
   if (!call.placement || !reduces_rows(call)) return std::nullopt;
   const std::vector<int64_t> axes = axes_in(call.named_axes(call.rank()));
-  return Results{call.tensor.amin(axes, keeps_axes(call)), call.tensor.amax(axes, keeps_axes(call))};
+  return Results{call.tensor.amin(axes, keeps_axes(call)),
+                 call.tensor.amax(axes, keeps_axes(call))};
 }
 
 // The deviations are from the whole batch's mean, so nothing cancels.

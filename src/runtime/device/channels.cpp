@@ -1,9 +1,9 @@
-#include "train/layers/channels.h"
+#include "runtime/device/channels.h"
 
 #include <ATen/ops/stack.h>
 
 #include "kernels/channels.h"
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 namespace abreast::engine {
 namespace {
@@ -76,6 +76,20 @@ at::Tensor channel_sums(const Shifted& u, const Shifted& v,
                                    arrays.of(rectifier)};
   arrays.in_parts([&](const kernels::Channels& shape) { kernels::sum_channels(shape, given); });
   return sums;
+}
+
+// Deviations from a guess at the mean need only one pass, and do not cancel as squares would.
+at::Tensor channel_moments(const at::Tensor& x, const at::Tensor& mask) {
+  const at::Tensor count = mask.defined() ? mask.sum().expand({x.size(1)})
+                                          : x.new_full({x.size(1)}, x.size(0) * x.size(2));
+  const at::Tensor divisor = mask.defined() ? count.clamp_min(1) : count;
+  const at::Tensor some = mask.defined() ? x : x.narrow(0, 0, divide_up(x.size(0), 8));
+  const at::Tensor guess = channel_sums({some, {}, mask}, {some})[0];
+  mask.defined() ? guess.div_(divisor) : guess.div_(some.size(0) * x.size(2));
+  const Shifted deviations{x, guess, mask};
+  const at::Tensor sums = channel_sums(deviations, deviations);
+  const at::Tensor error = sums[0].div(divisor);
+  return at::stack({count, guess.add(error), sums[1].addcmul(sums[0], error, -1).clamp_min_(0)});
 }
 
 at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,

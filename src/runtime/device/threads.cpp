@@ -1,4 +1,4 @@
-#include "runtime/executor/threads.h"
+#include "runtime/device/threads.h"
 
 #include <ATen/Parallel.h>
 

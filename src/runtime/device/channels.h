@@ -25,6 +25,9 @@ struct Rectifier {
 at::Tensor channel_sums(const Shifted& u, const Shifted& v,
                         const std::optional<Rectifier>& rectifier = {});
 
+// Three rows: the count, the mean and the sum of the squared deviations. The mask may be undefined.
+at::Tensor channel_moments(const at::Tensor& x, const at::Tensor& mask);
+
 // x slope + shift, and then the rectifier.
 at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
                         const std::optional<Rectifier>& rectifier = {});
