@@ -20,6 +20,7 @@ FOLDERS = {
     "runtime/device": True,
     "runtime/comm": True,
     "runtime/sharding": True,
+    "runtime/sharding/rules": True,
     "runtime/worker": True,
     "runtime/executor": True,
     "runtime/profiler": True,

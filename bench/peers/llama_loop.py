@@ -42,7 +42,7 @@ def train(
 
 def main(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    model: nn.Module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG))  # type: ignore[no-untyped-call,arg-type]
+    model: nn.Module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG))  # type: ignore[arg-type]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     batches = torch.load(arguments.x).split(arguments.batch_size)[: WARM_UP_STEPS + arguments.steps]
     if arguments.module == "Abreast":

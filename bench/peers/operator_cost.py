@@ -30,7 +30,7 @@ def added_microseconds(operator: Callable[[Tensor], Tensor], batch: Tensor) -> f
         [timeit.timeit(partial(operator, x), number=CALLS) for x in (batch, own)] for _ in range(25)
     ]
     sharded, plain = map(min, zip(*rounds, strict=True))
-    return (sharded - plain) / CALLS * 1e6
+    return float(sharded - plain) / CALLS * 1e6
 
 
 if __name__ == "__main__":

@@ -25,11 +25,14 @@ def descend(loss_of):
     return step
 
 
+descend_on_own_loss = descend(lambda model, batch: model(**batch).loss)
+
+
 @dataclass
 class Family:
     model: Callable
     batch: Callable
-    step: Callable = descend(lambda model, batch: model(**batch).loss)
+    step: Callable = descend_on_own_loss
     parts: Callable = lambda model: [model]  # Each has an optimizer.
 
 

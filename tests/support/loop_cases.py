@@ -7,6 +7,7 @@ the script would log.
 import copy
 import io
 import random
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -21,9 +22,7 @@ SIZES = (14, 14, 14, 2, 1)  # The last two leave some of three devices without a
 
 
 def mlp(*widths):
-    layers = [
-        x for a, b in zip(widths, widths[1:], strict=False) for x in (nn.Linear(a, b), nn.Tanh())
-    ]
+    layers = [x for a, b in pairwise(widths) for x in (nn.Linear(a, b), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -115,7 +114,7 @@ class Scaled(Case):
 
 
 class SecondDerivatives(Case):
-    """A gradient penalty through our kernel and a batch normalisation, and then MAML's inner step."""
+    """A gradient penalty through our kernel and a batch normalisation, and MAML's inner step."""
 
     sizes = (14, 14, 5)
 

@@ -12,6 +12,7 @@ A collate function may pad, mix or drop samples, so a batch is always loaded who
 Any other iterable is the script's own code, and so runs in every worker.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice, tee
@@ -150,9 +151,8 @@ class BatchLoader:
             if draws is not False:
                 self.before_batch()
                 indices = turns[0][1]
-                sharded, has_drawn = self.load_in_first(
-                    lambda: fetch(loader, indices), len(indices)
-                )  # noqa: B023
+                load = functools.partial(fetch, loader, indices)
+                sharded, has_drawn = self.load_in_first(load, len(indices))
                 draws = draws or has_drawn
                 yield sharded
                 continue

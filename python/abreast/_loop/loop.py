@@ -455,7 +455,7 @@ class Loop:
                 yield loaded.batch
 
     def _enter_own_step(self, step: ExitStack) -> None:
-        step.callback(lambda: self._manual_step and self._manual_step.pause())
+        step.callback(lambda: self._manual_step.pause() if self._manual_step else None)
         if self._makes_step_call is None:
             self._until_known = own_backward.on_first_use(
                 self._model.model, self._optimizers.optimizers, self._begin_manual_step

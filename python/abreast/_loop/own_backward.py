@@ -23,7 +23,7 @@ def watching_backward(before: Callable[[Tensor | None], None]) -> Iterator[None]
             before(amp.unscaled(tensors)[0] if is_loss else None)
         plain(tensors, grad_tensors, *arguments, **keywords)
 
-    torch.autograd.backward = backward  # type: ignore[assignment]
+    torch.autograd.backward = backward
     try:
         yield
     finally:

@@ -149,9 +149,9 @@ def pack(batch: Any, layout: Layout, note: Any) -> list[Tensor]:
 
 
 def unpack(message: Tensor) -> tuple[ShardedBatch, Any]:
-    (length,) = LENGTH.unpack(message[: LENGTH.size].cpu().numpy())
+    (length,) = LENGTH.unpack(message[: LENGTH.size].cpu().numpy().data)
     offset = LENGTH.size + length
-    header: Header = pickle.loads(message[LENGTH.size : offset].cpu().numpy())
+    header: Header = pickle.loads(message[LENGTH.size : offset].cpu().numpy().data)
     device, rows = message.device, []
     message = message.cpu() if header.needs_host else message
     for piece in header.pieces:

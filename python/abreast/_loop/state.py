@@ -144,7 +144,7 @@ class LoopState:
         self.script.check_iterators()
 
     def before_batch(self) -> None:
-        """Notes the generators, so that a batch that is drawn at random is the same after a resume."""
+        """Notes the generators, so that a randomly drawn batch is the same after a resume."""
         if self.stored is not None and self.progress.batches > 0 and self.target.batch_generators:
             self.set_generators(self.target.batch_generators)
         self.progress.batch_generators = self.generators()

@@ -145,7 +145,8 @@ class ScriptState:
     def save(self, is_final: bool) -> dict[str, Any]:
         """Returns the state, as a collective.
 
-        Values that differ between workers, such as sums over validation shares, are saved for each worker.
+        Values that differ between workers, such as sums over validation shares, are saved for each
+        worker.
         """
         scopes = introspection.scopes()
         if is_final:

@@ -21,8 +21,8 @@ def per_sample(function: Function, in_dims: Axes = 0) -> Function:
     """Declares that a function or module treats the samples of a batch apart.
 
     Each worker then calls it on plain tensors that hold its own samples, so it may be compiled or
-    read memory directly. As in torch.vmap, `in_dims` gives the axis of the samples in the tensors of
-    each positional argument, or None for one that all samples share. The results must have the
+    read memory directly. As in torch.vmap, `in_dims` gives the axis of the samples in the tensors
+    of each positional argument, or None for one that all samples share. The results must have the
     samples as their first axis. A module is changed in place, and returned.
     """
     if not isinstance(function, nn.Module):

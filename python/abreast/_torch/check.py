@@ -99,7 +99,7 @@ class ModuleCheck:
             return {}
         before = {name: weight.detach().clone() for name, weight in weights.items()}
         for seed, weight in enumerate(weights.values()):
-            # A fused optimizer takes the gradient and the state to lie in memory as the weight does.
+            # A fused optimizer expects the gradient and the state to have the weight's layout.
             weight.grad = torch.empty_like(weight).copy_(random_like(weight, seed))
         whole, optimizer.state = optimizer.state, defaultdict(dict)
         try:

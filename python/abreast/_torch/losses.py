@@ -33,7 +33,7 @@ def parse_loss(loss: Any) -> LossValue:
 def parameters_in(loss: Tensor, model: ModuleRunner) -> Parameters:
     """Returns the model's trainable parameters that the loss has read, with their ids."""
     leaves: set[int] = set()
-    waiting = [loss.grad_fn] if loss.grad_fn else []
+    waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen: set[Any] = {None}
     while waiting:
         node = waiting.pop()

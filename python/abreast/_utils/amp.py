@@ -34,7 +34,7 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
 
 
 def watch_scalers() -> None:
-    """Makes GradScaler.scale() record the unscaled loss, which is the one that the history shows."""
+    """Makes GradScaler.scale() record the unscaled loss, which is what the history shows."""
     plain = GradScaler.scale
 
     @functools.wraps(plain)

@@ -26,15 +26,17 @@ SCRIPT = """
             with meter:
                 FAMILIES[name].step(models[name], optimizers[name], batch)
         divided[name] = meter.divided_fraction()
-        print(name, *meter.describe(), sep="\\n  ", file=sys.stderr if abreast.rank() == 0 else None)
+        if abreast.rank() == 0:
+            print(name, *meter.describe(), sep="\\n  ", file=sys.stderr)
     loop.finish()
 
     alone, optimizers = build(names)
     alone.to(loop.device)
     for name in names:
-        for batch in batches_of(name):
-            FAMILIES[name].step(alone[name], optimizers[name], tree_map(lambda x: x.to(loop.device), batch))
-    torch.save({name: [x[name].cpu().state_dict() for x in (models, alone)] for name in names}, "states.pt")
+        for batch in tree_map(lambda x: x.to(loop.device), list(batches_of(name))):
+            FAMILIES[name].step(alone[name], optimizers[name], batch)
+    states = {name: [x[name].cpu().state_dict() for x in (models, alone)] for name in names}
+    torch.save(states, "states.pt")
     print(json.dumps(divided))
 """
 MOSTLY_DIVIDED = ("BERT", "Llama", "T5", "Whisper", "ViT", "ResNet")

@@ -13,7 +13,7 @@ SCRIPT = f"""
     log = open(f"case-{{abreast.rank()}}", "w")
     abreast.barrier()
     found = check_operators(lambda name: True, int(sys.argv[1]), log)
-    assert not found.failures, "\\n".join(f"{{name}}: {{text}}" for name, text in found.failures.items())
+    assert not found.failures, "\\n".join(map(": ".join, found.failures.items()))
     print(json.dumps([found.cases, sorted(found.divided)]))
 """
 

@@ -28,7 +28,8 @@ EVERY_CASE = """
     alone, optimizers = build(sys.argv[2:])
     expected = train_all(alone.to(loop.device), optimizers, plain_batches)
     runs = (cases, logs), (alone, expected)
-    torch.save({name: [x[name].cpu().state_dict() | {"log": log[name]} for x, log in runs] for name in cases}, "states.pt")
+    states = {n: [x[n].cpu().state_dict() | {"log": log[n]} for x, log in runs] for n in cases}
+    torch.save(states, "states.pt")
 """
 
 
@@ -91,7 +92,8 @@ LOADED_ONCE = f"""
         def __getitems__(self, indices):
             is_in_process = torch.utils.data.get_worker_info() is not None
             file = os.open("loaded", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-            os.write(file, "".join(f"{{i}} {{is_in_process}} {{rank}}\\n" for i in indices).encode())
+            lines = "".join(f"{{i}} {{is_in_process}} {{rank}}\\n" for i in indices)
+            os.write(file, lines.encode())
             return [(torch.full((i % 5 + 1,), float(i)), f"sample {{i}}") for i in indices]
 
     def padded(samples):
@@ -101,7 +103,8 @@ LOADED_ONCE = f"""
     model, rank = nn.Linear(1, 1), abreast.rank()
     loop = abreast.Loop(model, sgd(model))
     for workers in (0, 1):
-        for batch in loop.batches(DataLoader(Counting(), 7, collate_fn=padded, num_workers=workers)):
+        loader = DataLoader(Counting(), 7, collate_fn=padded, num_workers=workers)
+        for batch in loop.batches(loader):
             assert batch["names"] == tuple(f"sample {{i:.0f}}" for i in batch["x"][:, 0].tolist())
             model(batch["x"][:, :1]).mean().backward()
 """
@@ -182,12 +185,14 @@ COMPILED = f"""
 
     def backend(graph, inputs):
         def run(*given):
-            shapes.extend(len(x) for x in given if torch.is_tensor(x) and x.shape[1:] == (4,) and len(x) != 3)
+            tensors = filter(torch.is_tensor, given)
+            shapes.extend(len(x) for x in tensors if x.shape[1:] == (4,) and len(x) != 3)
             return graph(*given)
         return run
 
     def build():
-        return seeded(lambda: nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.BatchNorm1d(3), nn.Linear(3, 2)))
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.BatchNorm1d(3), nn.Linear(3, 2))
 
     model = build()
     model.compile(backend=backend)
