@@ -53,6 +53,13 @@ void bind_sharding(py::module_& module) {
     const std::optional<sharding::Placement> placement = sharding::placement_of(tensor);
     return placement ? std::optional(placement->axis) : std::nullopt;
   });
+  module.def("shard_sizes", [](const at::Tensor& tensor) {
+    const sharding::Placement placement = sharding::placement_of(tensor).value();
+    Shares sizes;
+    for (const Range rows : placement.partition->rows())
+      sizes.push_back(placement.size_for(rows.size()));
+    return sizes;
+  });
   module.def("whole", sharding::whole, Released());
   module.def("gather_differentiably", sharding::gather_differentiably, Released());
   module.def(
@@ -60,7 +67,10 @@ void bind_sharding(py::module_& module) {
       [](const Tensors& tensors, bool only_what_fits) {
         // A gather needs thrice its result for a moment, and workers may share their memory.
         const Worker& worker = ProgramWorker::join()->worker();
-        if (only_what_fits) worker.lift_memory_limit();
+        if (only_what_fits) {
+          ProgramWorker::join()->desync_check(SyncPoint::finish);
+          worker.lift_memory_limit();
+        }
         const double most_bytes =
             only_what_fits
                 ? static_cast<double>(worker.memory.available_bytes()) / (4 * worker.count)

@@ -111,7 +111,7 @@ def with_files(shell, first_run):
 
 def test_readme(shell):
     (diff,) = code_blocks((ROOT / "README.md").read_text(), "diff")
-    assert sum(line.startswith("+") for line in diff.splitlines()) == 5
+    assert sum(line.startswith("+") for line in diff.splitlines()) == 3
     save = "\nfrom safetensors.torch import save_model\nsave_model(model, 'plain.safetensors')"
     shell.python(side_of_diff(diff, "-") + save)
     shell.python(side_of_diff(diff, "+"))

@@ -163,7 +163,7 @@ def test_batch_norm_in_a_branch_sees_the_samples_that_take_it():
         Experts, lambda: nn.Sequential(nn.Linear(4, 2, bias=False), nn.BatchNorm1d(2, 0.1))
     )
     x, y = routed()
-    x[[4, 16], 0] = 2  # so that no expert has a single sample
+    x[6, 0] = 2  # so that no expert has a single sample
     expected = train_plainly(model, x, y, 12, loss=functional.mse_loss)
     how = {"loss": functional.mse_loss, "optimizer": sgd(model), "batch_size": 12}
     abreast.fit(model, x, y, shuffle=False, **how, **on(2))

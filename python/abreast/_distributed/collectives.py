@@ -43,16 +43,15 @@ class Gather(torch.autograd.Function):
 def all_gather(value: Number) -> list[Number]:
     """Returns every worker's value, in rank order.
 
-    Tensors may differ in their first dimension, and gradients flow through them.
+    Tensors may differ in their first dimension, and gradients flow through them. Of a tensor that
+    has the whole batch's rows, each worker's value is the rows that it holds.
     """
     if not launch.is_worker:
         return [value]
     if isinstance(value, torch.Tensor):
-        if engine.sharded_axis(value) is not None:
-            raise InputError(
-                "a collective was given a tensor that is the whole batch's already",
-                "use the tensor as it is",
-            )
+        if (axis := engine.sharded_axis(value)) is not None:
+            sizes = engine.shard_sizes(value)
+            return list(torch.split(engine.gather_differentiably(value), sizes, axis))
         value = engine.gather_differentiably(value)
         is_traced = value.requires_grad and torch.is_grad_enabled()
         return list(Gather.apply(value)) if is_traced else engine.gather(value)
@@ -69,6 +68,11 @@ def all_reduce(value: Number, op: Literal["sum", "min", "max"] = "sum") -> Numbe
         raise InputError(f"op must be 'sum', 'min' or 'max', not {op!r}")
     reduce = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}[op]
     if isinstance(value, torch.Tensor):
+        if launch.is_worker and engine.sharded_axis(value) is not None:
+            raise InputError(
+                "all_reduce was given a tensor that is the whole batch's already",
+                "use the tensor as it is",
+            )
         return reduce(torch.stack(all_gather(value)), 0)  # type: ignore[no-any-return,operator]
     # One worker's 0 may be an int where another's sum is a float.
     rows = torch.stack(

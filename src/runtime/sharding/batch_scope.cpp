@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <map>
 #include <mutex>
 
 namespace abreast::engine::sharding {
@@ -12,10 +13,10 @@ namespace {
 std::mutex scope_mutex;
 PartitionPtr scope_partition;
 std::thread::id scope_thread;
-std::weak_ptr<const Partition> last_batch;
-// The autograd nodes that were made while this batch's scope was suspended. Code that one of them
-// recomputes works on a rank's own rows.
-std::vector<Range> suspended_nodes;
+// The latest runs of autograd nodes that were made while a scope was suspended, by their ends. Code
+// that one of them recomputes works on a rank's own rows.
+std::map<int64_t, Range> suspended_nodes;
+constexpr size_t kMostSuspensions = 1 << 16;
 std::vector<int64_t> suspensions;  // the first node of each that is open
 
 int64_t next_node() {
@@ -24,17 +25,16 @@ int64_t next_node() {
 
 bool is_recomputing_batch() {
   const auto node = torch::autograd::get_current_node();
-  return node && std::ranges::none_of(suspended_nodes, [&](Range nodes) {
-           return nodes.contains(static_cast<int64_t>(node->sequence_nr()));
-         });
+  if (!node) return false;
+  const auto number = static_cast<int64_t>(node->sequence_nr());
+  const auto run = suspended_nodes.upper_bound(number);
+  return run == suspended_nodes.end() || !run->second.contains(number);
 }
 
 }  // namespace
 
 BatchScope::BatchScope(PartitionPtr partition) {
   const std::scoped_lock lock(scope_mutex);
-  if (partition && partition != last_batch.lock()) suspended_nodes.clear();
-  if (partition) last_batch = partition;
   suspensions.push_back(next_node());
   outer_ = std::exchange(scope_partition, std::move(partition));
   outer_thread_ = std::exchange(scope_thread, std::this_thread::get_id());
@@ -42,8 +42,10 @@ BatchScope::BatchScope(PartitionPtr partition) {
 
 BatchScope::~BatchScope() {
   const std::scoped_lock lock(scope_mutex);
-  if (outer_ && !scope_partition && !is_in_backward())
-    suspended_nodes.push_back({suspensions.back(), next_node()});
+  const Range nodes{suspensions.back(), next_node()};
+  if (outer_ && !scope_partition && !is_in_backward() && !nodes.empty())
+    suspended_nodes[nodes.end] = nodes;
+  if (suspended_nodes.size() > kMostSuspensions) suspended_nodes.erase(suspended_nodes.begin());
   suspensions.pop_back();
   scope_partition = std::move(outer_);
   scope_thread = outer_thread_;

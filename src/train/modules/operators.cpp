@@ -71,9 +71,10 @@ void with_divided_input(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   call_composite(op, stack);
 }
 
-// LibTorch reads these operands' memory before any operator has seen them.
+// LibTorch reads the operands from `first` on before any operator has seen them.
+template <size_t first>
 void with_whole_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  for (c10::IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
+  for (c10::IValue& argument : std::span(*stack).last(op.schema().arguments().size() - first)) {
     if (argument.isTensor()) argument = sharding::gather_differentiably(argument.toTensor());
   }
   call_composite(op, stack);
@@ -108,9 +109,9 @@ void take_over_operators() {
       add_boxed<with_divided_input>(
           kernels, {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
                     "conv_transpose3d.input", "matmul"});
-      add_boxed<with_whole_operands>(
-          kernels, {"nanquantile", "nanquantile.scalar", "quantile", "quantile.scalar",
-                    "tensor_split.tensor_indices_or_sections"});
+      add_boxed<with_whole_operands<0>>(
+          kernels, {"nanquantile", "nanquantile.scalar", "quantile", "quantile.scalar"});
+      add_boxed<with_whole_operands<1>>(kernels, {"tensor_split.tensor_indices_or_sections"});
     }
   });
 }

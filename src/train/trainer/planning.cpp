@@ -43,13 +43,17 @@ PlanRequest plan_request(const Job& job, const ModelSpec& model, const Objective
   return request;
 }
 
-// The job may have frozen some weights, and the objective may have left out some outputs.
+// The job may have frozen some weights or set a precision, and the objective may have left out some
+// outputs.
 Graph traced_graph(const ModelSpec& model) {
   const std::vector<ModelOutput>& outputs = model.architecture.outputs;
   Graph traced = model.hooks.trace();
-  traced.parameters = model.architecture.graph.parameters;
+  const Graph& whole = model.architecture.graph;
+  std::tie(traced.parameters, traced.loss, traced.has_half_gradients) =
+      std::tie(whole.parameters, whole.loss, whole.has_half_gradients);
+  for (Node& node : traced.nodes) node.precision = whole.nodes.front().precision;
   const std::vector<ValueId> all = std::exchange(traced.outputs, {});
-  for (const ValueId value : model.architecture.graph.outputs) {
+  for (const ValueId value : whole.outputs) {
     const auto is_it = [&](const ModelOutput& output) { return output.masked.value == value; };
     traced.outputs.push_back(all.at(std::ranges::find_if(outputs, is_it) - outputs.begin()));
   }

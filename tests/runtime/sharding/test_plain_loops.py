@@ -159,7 +159,7 @@ def test_the_report_names_what_ran_whole_and_the_batch_outlives_the_workers(scri
     ("mistake", "status", "words"),
     [
         ("if abreast.rank() == 0: print(output.mean())", 6, "all of them must run any code"),
-        ("abreast.all_gather(output)", 2, "is the whole batch's already"),
+        ("abreast.all_reduce(output)", 2, "is the whole batch's already"),
         ("abreast.per_sample(lambda h: h * model.bias)(x)", 6, "neither one of its arguments"),
     ],
 )
