@@ -140,9 +140,8 @@ def test_placed_modules_are_traced_into_stages():
         **on(2, None),
     )
     assert_same_state(model, expected)
-    assert report["history"][0]["val_loss"] == pytest.approx(
-        functional.cross_entropy(expected.eval()(x), y).item(), 1e-4
-    )
+    losses = map(functional.cross_entropy, expected.eval()(x).split(8), y.split(8))
+    assert report["history"][0]["val_loss"] == pytest.approx(sum(losses).item() / 2, 1e-4)
     ours, theirs = (set(device["layers"]) for device in report["devices"])
     assert {"embedding", "blocks.0.linear1", "head"} <= ours
     assert all(layer.startswith("blocks.1.") for layer in theirs)

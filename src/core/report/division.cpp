@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "base/text.h"
@@ -19,7 +20,10 @@ void Division::add(const WholeOperator& entry) {
   const auto known = std::ranges::find_if(undivided, [&](const WholeOperator& other) {
     return other.name == entry.name && other.source == entry.source;
   });
-  if (known == undivided.end()) return undivided.push_back(entry);
+  if (known == undivided.end()) {
+    undivided.push_back(entry);
+    return;
+  }
   known->flops += entry.flops;
   known->gathered_bytes += entry.gathered_bytes;
 }

@@ -60,7 +60,10 @@ void run_operator(const Operator& op, torch::jit::Stack& stack) {
   const Survey found = survey(arguments);
   const std::optional<Placement> placement =
       found.leads.empty() ? std::nullopt : std::optional(found.leads.front().placement);
-  if (found.is_all_whole && !op.rules.is_costly) return run_whole(op, placement, stack);
+  if (found.is_all_whole && !op.rules.is_costly) {
+    run_whole(op, placement, stack);
+    return;
+  }
   if (op.rules.decompose && found.tensor != nullptr) {
     const OpCall call{schema, arguments, found.first, *found.tensor, placement_of(*found.tensor)};
     if (std::optional<Results> results = op.rules.decompose(call)) {
@@ -156,7 +159,10 @@ void install(const c10::OperatorHandle& op) {
       !op.hasKernelForDispatchKey(Key::CPU)) {
     return;
   }
-  if (is_view(op)) return add(kKey, c10::KernelFunction::makeFallthrough());
+  if (is_view(op)) {
+    add(kKey, c10::KernelFunction::makeFallthrough());
+    return;
+  }
   add(kKey, c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<ShardedKernel>()));
   for (const Key key : {Key::SparseCPU, Key::SparseCUDA, Key::SparseCsrCPU, Key::SparseCsrCUDA}) {
     if (!op.hasKernelForDispatchKey(key) || !takes_several_tensors(op.schema())) continue;

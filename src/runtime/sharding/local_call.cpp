@@ -78,7 +78,8 @@ class RowCall {
     }
     if (op_.is_in_place) {
       stack.resize(first);
-      return stack.push_back(self);
+      stack.push_back(self);
+      return;
     }
     if (needs_model) follow_model(model, stack, first);
     for (size_t i = first; i < stack.size(); ++i) {
@@ -296,7 +297,7 @@ bool run_on_terms(const Operator& op, const PartitionPtr& partition, Stack& stac
   if (op.is_in_place) is_linear &= arguments[0].toTensor().is_floating_point();
   if (!is_linear) return false;
 
-  const c10::IValue self = arguments[0];
+  const c10::IValue self = op.is_in_place ? arguments[0] : c10::IValue();
   const size_t first = stack.size() - arguments.size();
   for (size_t i = 0; i < arguments.size(); ++i) {
     arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {

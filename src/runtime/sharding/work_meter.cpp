@@ -89,7 +89,7 @@ std::optional<double> current_factor() {
 
 void add_whole(WholeOperator entry) {
   const auto node = torch::autograd::get_current_node();
-  entry.source = node ? node->name() : meter().locate ? meter().locate() : "";
+  if (node || meter().locate) entry.source = node ? node->name() : meter().locate();
   if (entry.source.starts_with("torch::autograd::CppNode")) entry.source = "the backward pass";
   const std::scoped_lock lock(meter().mutex);
   if (Division* division = meter().division) division->add(entry);
@@ -98,7 +98,10 @@ void add_whole(WholeOperator entry) {
 void count_product(std::string_view operation, double flops) {
   if (meter().division == nullptr || product_depth > 0) return;
   const std::optional<double> factor = current_factor();
-  if (!factor) return add_whole({.name = std::string(operation), .flops = flops});
+  if (!factor) {
+    add_whole({.name = std::string(operation), .flops = flops});
+    return;
+  }
   const std::scoped_lock lock(meter().mutex);
   if (Division* division = meter().division) division->divided_flops += flops * *factor;
 }

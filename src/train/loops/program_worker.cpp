@@ -204,8 +204,11 @@ sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares)
   if (!mesh_ || mesh_->group != &group) {
     if (mesh_) mesh_->has_ended = true;
     const auto check = [this](std::optional<uint64_t> signature) {
-      if (!signature) return count_desync_check();
-      desync_check(SyncPoint::whole_batch, {}, RandomKey(*signature).uniform(0));
+      if (signature) {
+        desync_check(SyncPoint::whole_batch, {}, RandomKey(*signature).uniform(0));
+      } else {
+        count_desync_check();
+      }
     };
     mesh_ = std::make_shared<sharding::Mesh>(
         sharding::Mesh{.group = &group,

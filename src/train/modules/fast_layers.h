@@ -9,10 +9,10 @@ namespace abreast::engine {
 // Whether it is an ordinary float32 tensor in host memory.
 bool suits_cpu_kernels(const at::Tensor& tensor);
 
-at::Tensor fast_linear(const at::Tensor& x, const at::Tensor& weight,
+at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias);
 
-at::Tensor fast_conv2d(const at::Tensor& x, const at::Tensor& weight,
+at::Tensor fast_conv2d(const at::Tensor& input, const at::Tensor& weight,
                        const std::optional<at::Tensor>& bias, at::IntArrayRef strides,
                        at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups);
 

@@ -30,7 +30,7 @@ at::Tensor gru_layer(const at::Tensor& x, at::TensorList weights) {
     return library_rnn(form, given.front(), {given.begin() + 1, given.end()});
   };
   use.flops =
-      2.0 * static_cast<double>(x.numel() / x.size(2) * (weights[0].numel() + weights[1].numel()));
+      2.0 * static_cast<double>(x.size(0) * x.size(1) * (weights[0].numel() + weights[1].numel()));
   return apply_differentiably(use, x, converted);
 }
 
@@ -136,8 +136,10 @@ struct Recurrence {
 void recurrent_layer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   Tensors tensors{arguments[0].toTensor()};
-  if (!is_ordinary(tensors[0]) || tensors[0].dim() != 3)
-    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  if (!is_ordinary(tensors[0]) || tensors[0].dim() != 3) {
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+    return;
+  }
   const Tensors states =
       arguments[1].isTensor() ? Tensors{arguments[1].toTensor()} : arguments[1].toTensorVector();
   std::ranges::copy(states, std::back_inserter(tensors));

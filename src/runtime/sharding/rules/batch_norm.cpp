@@ -172,7 +172,7 @@ std::optional<Results> normalize_backward(const OpCall& call) {
 // With running statistics it is pointwise. And instance normalisation has the rows as its channels.
 std::optional<Split> without_collectives(const OpCall& call) {
   const bool is_backward = call.schema.name().ends_with("backward");
-  if (call.lead > (is_backward ? 1 : 0)) return std::nullopt;
+  if (call.lead > (is_backward ? 1U : 0U)) return std::nullopt;
   if (call.axis() != 1) {
     if (uses_batch(call)) return std::nullopt;
     Split split(call, {call.axis(), is_backward ? Split::kPartial : Split::kWhole});
