@@ -18,8 +18,8 @@ TENSORFLOW_VENV = ROOT / "build" / "tensorflow"
 REQUIREMENTS = {
     "programs": [],
     "build": ["package"],
-    "test": ["package", "test", "vision"],
-    "lint": ["package", "test", "vision", "lint"],
+    "test": ["package", "test", "models"],
+    "lint": ["package", "test", "models", "lint"],
     "bench": ["package", "test"],
 }
 
@@ -62,8 +62,8 @@ class Environment:
         file = ROOT / "tools" / f"requirements-{name}.txt"
         if self.done.get(name) != file.read_text():
             print(f"Installing {file.name} into {self.path.relative_to(ROOT)}", flush=True)
-            # torchvision would otherwise replace any PyTorch that is older than it asks for.
-            self.install(*["--no-deps"] * (name == "vision"), "--requirement", file)
+            # These would otherwise replace any PyTorch that is older than they ask for.
+            self.install(*["--no-deps"] * (name == "models"), "--requirement", file)
             self.note(name, file.read_text())
 
 

@@ -4,6 +4,7 @@
 
 #include "frontends/keras/trial.h"
 #include "runtime/executor/elements.h"
+#include "runtime/sharding/pooled_tensor.h"
 #include "train/loops/user_loop.h"
 
 namespace abreast::engine::python {
@@ -31,6 +32,12 @@ void bind_graph(py::module_& module) {
              return graph.add_parameter(
                  {.name = name, .shape = shape, .role = role, .is_buffer = is_buffer});
            })
+      .def("set_type",
+           [](Graph& graph, ParameterId id, const at::Tensor& like) {
+             graph.parameters.at(id).element = element_of(like.scalar_type());
+           })
+      .def("let_thaw",
+           [](Graph& graph, ParameterId id) { graph.parameters.at(id).may_thaw = true; })
       .def("add_node", [](Graph& graph, const Names& layers, const std::string& recipe,
                           const decltype(UserNode::bind)& bind, const decltype(UserNode::run)& run,
                           const Ids& inputs, const Ids& parameters, const Tensors& example_inputs,
@@ -43,6 +50,9 @@ void bind_graph(py::module_& module) {
 }
 
 using Adopt = std::function<void(const Tensors& values, const Tensors& gradients)>;
+// It makes a weight that takes no memory, from its shape and an empty tensor of its type.
+using MakeWeight = std::function<at::Tensor(const Shape&, const at::Tensor&)>;
+using Measure = std::function<std::pair<int64_t, Shape>(int64_t samples, const MakeWeight&)>;
 
 UserModel make_model(const std::string& name, const Graph& graph, const Names& layers,
                      const std::vector<std::pair<std::string, bool>>& outputs,
@@ -51,25 +61,42 @@ UserModel make_model(const std::string& name, const Graph& graph, const Names& l
                      const std::function<void(ParameterId, const at::Tensor&)>& initialize,
                      const Adopt& adopt, const decltype(UserModel::other_tensors)& other_tensors,
                      const std::function<void()>& run_gradient_hooks,
-                     const std::function<std::string()>& settings) {
-  return model_of(
-      {name, graph, layers, outputs, placement, guarded(trace), guarded(initialize), guarded(adopt),
-       guarded(other_tensors), guarded(run_gradient_hooks), guarded(settings)},
-      used_parameters());
+                     const std::function<std::string()>& settings, const Measure& measure,
+                     const decltype(ModelHooks::recompute)& recompute) {
+  const auto measure_activations = [measure = guarded(measure)](
+                                       int64_t samples, std::shared_ptr<sharding::Pool> pool) {
+    const auto made_up = [pool = std::move(pool)](const Shape& shape, const at::Tensor& like) {
+      const sharding::ShardLayout layout{pool, element_count(shape), {Range()}};
+      return sharding::make_pooled(std::make_shared<const sharding::ShardLayout>(layout), like,
+                                   shape, /*is_parameter=*/true);
+    };
+    const auto [peak, blocks] = measure(samples, made_up);
+    return Activations{peak, blocks};
+  };
+  return model_of({name, graph, layers, outputs, placement, guarded(trace), guarded(initialize),
+                   guarded(adopt), guarded(other_tensors), guarded(run_gradient_hooks),
+                   guarded(settings), measure_activations, guarded(recompute)},
+                  used_parameters());
 }
 
 std::shared_ptr<UserOptimizer> make_optimizer(
-    int state_copies, const std::function<void(double, const Ids& unused)>& step,
+    int state_copies, int scratch_copies,
+    const std::function<void(double, const Ids& unused)>& step,
     const std::function<std::string(ParameterId)>& save,
-    const std::function<void(ParameterId, const py::bytes&)>& load) {
-  const auto optimizer = std::make_shared<UserOptimizer>(
-      UserOptimizer{.state_copies = state_copies, .save = guarded(save)});
+    const std::function<Tensors(ParameterId)>& pooled_state,
+    const std::function<void(ParameterId, const py::bytes&, const std::string&)>& load) {
+  const auto optimizer =
+      std::make_shared<UserOptimizer>(UserOptimizer{.state_copies = state_copies,
+                                                    .scratch_copies = scratch_copies,
+                                                    .save = guarded(save),
+                                                    .pooled_state = guarded(pooled_state)});
   optimizer->step = [step = guarded(step)](double rate) {
     step(rate, unused_parameters(ProgramWorker::join()->worker(), *used_parameters()));
   };
-  optimizer->load = [load = guarded(load)](ParameterId id, const std::string& bytes) {
+  optimizer->load = [load = guarded(load)](ParameterId id, const std::string& bytes,
+                                           const std::string& path) {
     const py::gil_scoped_acquire held;
-    load(id, py::bytes(bytes));
+    load(id, py::bytes(bytes), path);
   };
   return optimizer;
 }

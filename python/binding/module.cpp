@@ -55,6 +55,7 @@ void throw_if_engines(py::handle exception) {
 
 void bind_errors(py::module_& module) {
   py::register_local_exception_translator(translate);
+  module.def("raise_if_engines", throw_if_engines);
   module.def("fail", [](py::handle exception, const std::string& traceback) {
     try {
       throw_if_engines(exception);

@@ -5,6 +5,8 @@
 #include "binding.h"
 #include "runtime/sharding/batch_scope.h"
 #include "runtime/sharding/dispatch.h"
+#include "runtime/sharding/host_copy.h"
+#include "runtime/sharding/pooled_tensor.h"
 #include "runtime/sharding/rule.h"
 #include "runtime/sharding/work_meter.h"
 #include "train/loops/program_worker.h"
@@ -36,9 +38,34 @@ struct MeteredScope {
   std::optional<sharding::WorkMeter> meter;
 };
 
+void bind_pooling(py::module_& module) {
+  using sharding::PooledStorage;
+  module.def("is_pooled", sharding::is_pooled);
+  module.def("covers_storage", sharding::covers_storage);
+  module.def("pooled_number", [](const at::Tensor& x) { return PooledStorage::of(x)->number(); });
+  module.def(
+      "copy_storage_to_host",
+      [](const at::Tensor& x) { return sharding::map_host_copy(*PooledStorage::of(x)); },
+      Released());
+  module.def("view_of_copy", [](const at::Tensor& x, const at::Tensor& copy) {
+    return sharding::view_of_copy(x, copy);
+  });
+  module.def(
+      "lend",
+      [](const at::Tensor& x) { return sharding::view_of_copy(x, PooledStorage::of(x)->lend()); },
+      Released());
+  // Libraries tell storages apart by their addresses, and must not cause a gather by that.
+  module.def("storage_address", [](uintptr_t handle) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto& storage = static_cast<PooledStorage&>(*reinterpret_cast<c10::StorageImpl*>(handle));
+    return storage.is_lent() ? reinterpret_cast<uintptr_t>(storage.data()) : handle;
+  });
+}
+
 }  // namespace
 
 void bind_sharding(py::module_& module) {
+  bind_pooling(module);
   module.def("from_rows", from_rows, Released());
   module.def("first_shares", [](int64_t size) {
     ProgramWorker& program = *ProgramWorker::join();

@@ -86,6 +86,7 @@ void bind_loops(py::module_& module) {
             step.add_loss({value, count});
           },
           Released())
+      .def("make_gradient", &ManualStep::make_gradient)
       .def("release", &ManualStep::release)
       .def("pause", &ManualStep::pause)
       .def("end", &ManualStep::end, Released());
@@ -122,7 +123,12 @@ void bind_worker(py::module_& module) {
     program().worker().announce(Event{"note", "", program().worker().step, message});
   });
   module.def("tick", [] { program().worker().heartbeat.tick(); });
-  module.def("set_memory_hint", [](const std::string& hint) { program().set_memory_hint(hint); });
+  module.def("memory_limit", [] {
+    return program().job().attempt.topology.ranks[program().worker().id].memory_limit;
+  });
+  module.def("used_bytes", [] { return program().worker().memory.used_bytes(); });
+  module.def("peak_bytes", [] { return program().worker().memory.peak_bytes(); });
+  module.def("reset_peak", [] { program().worker().memory.reset_peak(); });
   module.def(
       "gather", [](const at::Tensor& tensor) { return program().gather(tensor); }, Released());
   module.def(

@@ -233,9 +233,9 @@ def simple_loop(body, before="", **options):
             "ZeroDivisionError: division by zero",
         ),
         (
-            simple_loop("pass", "model = nn.Linear(2000, 2000)", memory_limit="40MiB"),
+            simple_loop("pass", "model = nn.Linear(2000, 2000)", memory_limit="20MiB"),
             3,
-            "+     loss = loop.step(",
+            "the model needs 46 MiB to train",
         ),
     ],
     ids=["leaving early", "exception", "too large"],

@@ -252,16 +252,13 @@ def test_gpt2_from_the_meta_device_under_a_limit_that_no_device_meets():
 
 
 @TWO_CORES
-def test_a_model_that_cannot_be_traced_says_why_it_does_not_fit():
-    model = Experts(
-        lambda: nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 2))
-    )
+def test_a_model_that_cannot_be_traced_says_why_it_cannot_be_placed():
+    first, second = on(2)["devices"]
+    place = {"experts.0": first, "experts.1": second}
     with pytest.raises(
-        abreast.OutOfMemoryError, match=r"(?s)needs .*cannot be split.*data-dependent.*torch\.where"
+        abreast.InputError, match=r"(?s)cannot be split.*data-dependent.*torch\.where"
     ):
-        abreast.fit(
-            model, *routed(), loss="mse", optimizer="sgd", memory_limit="20MiB", **on(2, None)
-        )
+        abreast.fit(Experts(), *routed(), loss="mse", optimizer="sgd", place=place, **on(2, None))
 
 
 def test_an_exception_shows_its_traceback_once_with_the_device(capfd):

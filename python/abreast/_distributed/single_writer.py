@@ -27,6 +27,7 @@ import torch
 
 from abreast._distributed.line_order import Recording, TextFile, plain_open, warn_of_loss
 from abreast._native import engine
+from abreast._sharding import pooled
 
 COUNT_BYTES = 8  # The shared file begins with the first worker's count of collectives.
 # Libraries expect several processes in these folders, and do their own locking.
@@ -265,8 +266,10 @@ class SingleWriter:
         os.rename, os.replace = self.renaming(os.rename), self.renaming(os.replace)
         shutil.rmtree = self.once(shutil.rmtree, 0, "path")  # type: ignore[assignment]
         # These two write files without calling Python's open().
-        torch.save = self.once(torch.save, 1, "f")
-        safetensors.torch.save_file = self.once(safetensors.torch.save_file, 1, "filename")
+        torch.save = pooled.gathering_for_pickle(self.once(torch.save, 1, "f"))
+        safetensors.torch.save_file = pooled.gathering_for_safetensors(
+            self.once(safetensors.torch.save_file, 1, "filename")
+        )
 
 
 writer = SingleWriter()

@@ -4,7 +4,7 @@ import atexit
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -25,10 +25,12 @@ from abreast._native import engine
 from abreast._script import introspection
 from abreast._sharding import tensors as sharded_tensors
 from abreast._sharding.compilation import compilation
+from abreast._sharding.pooled import host_copies
 from abreast._state import identity
 from abreast._torch import losses, state_dict
+from abreast._torch.activations import ActivationTrial
 from abreast._torch.identity import describe_module
-from abreast._torch.meta_init import Init
+from abreast._torch.meta_init import InitOrPath
 from abreast._torch.model_spec import model_spec
 from abreast._torch.optimizers import Optimizers
 from abreast._torch.outputs import tensors_in
@@ -38,8 +40,7 @@ from abreast.errors import InputError, UserCodeError
 
 Batch = TypeVar("Batch")
 
-USE_THE_STEP_CALL = """a loop that runs the model itself needs all of it on each device. \
-The step call can split it:
+USE_THE_STEP_CALL = """placement needs the step call:
     for x, y in loop.batches(loader):
   -     optimizer.zero_grad()
   -     loss_function(model(x), y).backward()
@@ -56,7 +57,7 @@ def plain(tensor: Tensor) -> Tensor:
     return engine.whole(tensor, "loop.step")
 
 
-def runner_for(model: torch.nn.Module, init: Init | None) -> ModuleRunner:
+def runner_for(model: torch.nn.Module, init: InitOrPath | None) -> ModuleRunner:
     if is_keras(model):
         from abreast._loop.keras_runner import KerasRunner  # Importing this loads Keras.
 
@@ -85,7 +86,7 @@ class Loop:
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         keep: Sequence[Any] = (),
-        init: Init | None = None,
+        init: InitOrPath | None = None,
         **options: Any,
     ) -> None:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
@@ -103,6 +104,9 @@ class Loop:
         if engine.was_given("out"):
             details = describe_module(model, related, launch.is_seeded)
         self._model = runner_for(model, init)
+        if self._model.pretrained and engine.was_given("out"):
+            details.code |= self._model.pretrained.facts()
+        self._trial = ActivationTrial(self._model)
         self._optimizers = Optimizers(optimizers, self._model.weights)
         self._model.after_binding = self._optimizers.rebind_parameters
         self._model.related, self._model.settings = related, self._optimizers.settings
@@ -125,10 +129,7 @@ class Loop:
         self._main_frame = next(iter(introspection.frames()), None)
         atexit.register(self._finish_at_exit)
         if not self._model.is_meta:
-            try:
-                self._model.move_to(self.device)
-            except torch.OutOfMemoryError:  # Loop.step() may still be able to split the model.
-                self._model.move_to_host()
+            self._model.move_if_it_fits()
 
     @property
     def device(self) -> torch.device:
@@ -173,7 +174,7 @@ class Loop:
 
     def step(self, loss: Callable[..., Any], x: Any, y: Any = None) -> Tensor:
         """Steps the optimizer on loss(model(x), y), under any plan, and returns that loss."""
-        if not self._is_in_pass or self._manual_step:
+        if not self._is_in_pass or self._makes_step_call is False:
             raise UserCodeError("loop.step() belongs inside `for ... in loop.batches(...)`")
         if amp.autocast_type(self.device.type) == torch.float16:
             raise InputError(
@@ -263,12 +264,19 @@ class Loop:
         Only one worker returns, so the rest of the script runs once, and its model has all the
         trained weights. A script that simply ends is finished automatically.
         """
+        return self._finish(script_goes_on=True)
+
+    def _finish(self, script_goes_on: bool) -> dict[str, Any]:
         if self._report is None:
             loop = self._prepare_finish()
             sharded_tensors.gather_all()
+            survivors = self._model.survivors() if script_goes_on else None
             text, weights = loop.finish()
             self._until_finish.close()
+            self._model.until_released.close()
             self._model.weights.load(weights)
+            if survivors:
+                survivors.move_to_copies()
             if any(weight.tensor.device != self.device for weight in self._model.weights.stored):
                 self._model.model.cpu()
             self._report = json.loads(text)
@@ -292,7 +300,7 @@ class Loop:
             if self._engine is None or self._report is not None:
                 return
             if self._main_frame is None or introspection.has_returned(self._main_frame):
-                self.finish()
+                self._finish(script_goes_on=False)
             else:
                 # A rerun from a final checkpoint would skip the rest of an unfinished pass.
                 is_whole = not self._is_in_pass
@@ -316,15 +324,13 @@ class Loop:
         model, optimizers = self._model, self._optimizers
         self._state.check()
         inputs, labels = self._flatten(*example) if loss else (None, [])
-        if loss is None:
-            engine.set_memory_hint(USE_THE_STEP_CALL)
-            if placed := placement.rules_for(model.layers):
-                raise InputError(f"'{placed[0][0]}' is placed on {placed[0][1]}", USE_THE_STEP_CALL)
+        if loss is None and (placed := placement.rules_for(model.layers)):
+            raise InputError(f"'{placed[0][0]}' is placed on {placed[0][1]}", USE_THE_STEP_CALL)
         model.related["loss"] = loss
         self._makes_step_call = loss is not None
         with rng.fork():
             self._engine = loop = engine.Loop(
-                model_spec(model, inputs, optimizers.ids),
+                model_spec(model, inputs, optimizers.ids, None if loss else self._trial),
                 optimizers.for_engine(lambda: model.gradients, lambda: self._state.data),
                 optimizers.rate,
                 self._progress.batch_size,
@@ -338,6 +344,11 @@ class Loop:
         if loss is None:
             self._manual_step = engine.ManualStep(loop, tensors)
             optimizers.saves_gradients = True
+            for index, gradient in optimizers.loaded_gradients.items():
+                tensors[index].grad = self._manual_step.make_gradient(index).copy_(gradient)
+            optimizers.loaded_gradients.clear()
+            self._progress.activations = self._trial.measured
+            self._until_finish.enter_context(optimizers.keeping_to_the_plan())
             self._until_finish.callback(self._manual_step.release)
         else:
             self._until_finish.enter_context(state_dict.gathered_state_dict(model.weights))
@@ -354,20 +365,25 @@ class Loop:
         if self._engine is None and self._state.stored is not None:
             target = self._state.target
             self._progress.example, self._progress.batch_size = target.example, target.batch_size
+            self._trial.measured = target.activations
             example = example_batch.from_plain(target.example)
             self._plan(None if example is None else any_loss, example)
             # The script's variables are restored later, since it may still count through the
             # completed passes.
             self._state.restore(with_script=False)
 
-    def _begin_manual_step(self) -> engine.ManualStep:
+    def _plan_own_backward(self, batch: ShardedBatch, call: own_backward.Repeat) -> None:
+        self._until_known.close()
+        self._progress.batch_size, self._trial.call = sum(batch.shares), call
+        self._model.autocast_type = amp.autocast_type(self.device.type)
+        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+            self._plan(None)
+
+    def _begin_manual_step(self, call: own_backward.Repeat = None) -> engine.ManualStep:
         """Begins the current batch's step, unless it has begun. The first one makes the plan."""
         assert self._batch is not None
         if self._manual_step is None:
-            self._until_known.close()
-            self._progress.batch_size = sum(self._batch.shares)
-            with torch.autocast(self.device.type, enabled=False):
-                self._plan(None)
+            self._plan_own_backward(self._batch, call)
         assert self._manual_step is not None
         if not self._is_in_manual_step:
             self._model.seed(self._manual_step.begin(self._batch.shares, self._batch.fingerprint))
@@ -380,6 +396,9 @@ class Loop:
         step = self._begin_manual_step()
         if loss is not None and not self._is_loss_counted:
             step.add_loss(loss, None)
+
+    def _before_step(self, *_: Any) -> None:
+        self._begin_manual_step()
 
     def _end_step(self) -> None:
         single_writer.writer.stop_recording()
@@ -456,25 +475,50 @@ class Loop:
 
     def _enter_own_step(self, step: ExitStack) -> None:
         step.callback(lambda: self._manual_step.pause() if self._manual_step else None)
-        if self._makes_step_call is None:
-            self._until_known = own_backward.on_first_use(
-                self._model.model, self._optimizers.optimizers, self._begin_manual_step
+        if self._manual_step is None:
+            # A script may call the model without gradients before the step call, but only if its
+            # weights are on the device.
+            self._until_known = own_backward.on_first_call(
+                self._model.model,
+                lambda: torch.is_grad_enabled() or not self._model.is_on_device,
+                self._begin_manual_step,
             )
+            for optimizer in self._optimizers.optimizers:
+                self._until_known.enter_context(optimizer.register_step_pre_hook(self._before_step))
         else:
             self._begin_manual_step()
         step.enter_context(own_backward.watching_backward(self._before_backward))
-        step.enter_context(compilation.suspended(engine.size() > 1))
+        step.enter_context(self._running_eagerly())
+
+    def _running_eagerly(self) -> AbstractContextManager[None]:
+        is_sharded = engine.size() > 1 or host_copies.are_needed or not self._model.is_on_device
+        return compilation.suspended(is_sharded)
 
     def _evaluation_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        if self._engine is None:
-            self._model.move_to(self.device)
+        needs_plan = self._engine is None and not all(
+            engine.gather(torch.tensor(self._model.move_if_it_fits(), device="cpu"))
+        )
+        if needs_plan and self._state.stored is not None:
+            self._resume()
         for loaded in self._loader().load(batches, 0):
-            with compilation.suspended(engine.size() > 1):
+            with ExitStack() as stack:
+                stack.enter_context(self._running_eagerly())
+                if needs_plan and self._engine is None:
+                    plan = functools.partial(self._plan_own_backward, loaded)
+                    self._until_known = own_backward.on_first_call(
+                        self._model.model, lambda: True, plan
+                    )
+                    stack.callback(self._until_known.close)
                 yield loaded.batch
 
     def _evaluation_shares(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         if self._engine is None:
             self._model.move_to(self.device)
+        if self._model.is_pooled:
+            raise InputError(
+                "the model's weights are sharded, so the workers cannot each run it on their own",
+                "validate with loop.batches(loader, training=False)",
+            )
         with single_writer.writer.validating() as begin_batch:
             for number, size, share in batch_shares.shares_of(batches):
                 begin_batch(number, size)

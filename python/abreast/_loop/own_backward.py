@@ -1,14 +1,18 @@
 """Watches a script that runs the model and the backward pass itself."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast._torch.recomputation import copied
 from abreast._utils import amp
+
+Repeat = Callable[[int], Any] | None
 
 
 @contextmanager
@@ -30,21 +34,30 @@ def watching_backward(before: Callable[[Tensor | None], None]) -> Iterator[None]
         torch.autograd.backward = plain
 
 
-def on_first_use(
-    model: nn.Module, optimizers: Iterable[torch.optim.Optimizer], notify: Callable[[], object]
+def repeat_of(module: nn.Module, args: Any) -> Repeat:
+    """Returns a function that makes the module's current call, on copies of its arguments."""
+
+    def fresh(tensor: Tensor) -> Tensor:
+        return tensor.detach().requires_grad_(tensor.requires_grad).clone()
+
+    # A global hook is not given the keyword arguments.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:
+            kwargs = frame.f_locals["kwargs"]
+            return lambda _: module(*copied(args, fresh), **copied(kwargs, fresh))
+    return None
+
+
+def on_first_call(
+    model: nn.Module, counts: Callable[[], bool], notify: Callable[[Repeat], object]
 ) -> ExitStack:
-    """Calls `notify` when the script trains the model itself, until the result is closed."""
+    """Calls `notify` when the script calls any part of the model, until the result is closed."""
     modules = set(map(id, model.modules()))
 
-    def before_forward(module: nn.Module, _: Any) -> None:
-        if id(module) in modules and torch.is_grad_enabled():
-            notify()
-
-    def before_step(*_: Any) -> None:
-        notify()
+    def before_forward(module: nn.Module, args: Any) -> None:
+        if id(module) in modules and counts():
+            notify(repeat_of(module, args))
 
     hooks = ExitStack()
     hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(before_forward))
-    for optimizer in optimizers:
-        hooks.enter_context(optimizer.register_step_pre_hook(before_step))
     return hooks

@@ -42,6 +42,7 @@ class Progress:
     # The loop was planned with these two.
     batch_size: int = 0
     example: Any = None  # This holds inputs and labels, if the loop uses Loop.step().
+    activations: list[int] = field(default_factory=list)  # See ActivationTrial.measured.
 
 
 def on_device_of(current: Any, stored: Any) -> Any:

@@ -17,6 +17,7 @@ from abreast._data.datasets import BatchSpec, EpochLength
 from abreast._model import pickling, self_check
 from abreast._model.weights import Weights
 from abreast._native import engine
+from abreast._sharding.pooled import host_copies
 from abreast._state import dataset_tracker
 from abreast._state.dataset_tracker import DatasetTracker
 from abreast._state.serialization import from_bytes, to_bytes
@@ -121,7 +122,9 @@ def object_state(
         before()
         kept = always()
         buffers = state.values(lambda _, value: id(value) in kept and is_small(value))
-        return to_bytes(dataset_tracker.with_changes(buffers | state.changes(), received))
+        changes = buffers | state.changes()
+        host_copies.keep(())
+        return to_bytes(dataset_tracker.with_changes(changes, received))
 
     def load(data: bytes) -> None:
         before()

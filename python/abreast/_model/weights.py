@@ -1,5 +1,6 @@
 """Lists a model's tensors by name, with the places where its modules hold them."""
 
+import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from abreast._native import engine
 from abreast.errors import InputError
 
 Slot = tuple[dict[str, Any], str]
@@ -37,6 +40,16 @@ def layers_of(model: Any) -> dict[str, Any]:
     }
 
 
+def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a tensor in NumPy's memory, which is outside a CPU device's budget."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(raw).view(dtype).view(tuple(shape))
+
+
+def copy_to_host(tensor: Tensor) -> Tensor:
+    return empty_on_host(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+
 def extras_of(tensor: Tensor) -> dict[str, Any]:
     """Returns a tensor's hooks and attributes, which a copy of its values lacks."""
     hooks = {name: list((getattr(tensor, name) or {}).values()) for name in HOOKS}
@@ -53,7 +66,7 @@ def set_extras(tensor: Tensor, extras: Mapping[str, Any]) -> None:
 
 def restore_storage(name: str, tensor: Tensor, storage: Tensor) -> None:
     """Moves a tensor back into the engine's memory after `tensor.data = ...` has rebound it."""
-    if tensor.data_ptr() == storage.data_ptr():
+    if tensor.is_set_to(storage):
         return
     if tensor.shape != storage.shape:
         raise InputError(
@@ -78,6 +91,11 @@ class Weight:
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.tensor.shape, self.tensor.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Its type in the engine, which averages a normalisation's count along with the rest."""
+        return torch.float32 if self.is_buffer and not self.dtype.is_floating_point else self.dtype
 
     def put(self, tensor: Tensor) -> None:
         for holder, key in [] if self.is_replaced else self.slots:
@@ -156,14 +174,11 @@ class Weights:
         tensor: Any = (module._buffers if is_buffer else module._parameters)[key]
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} has no shape yet", "call the model once first")
-        if not is_buffer and tensor.dtype != torch.float32:
-            raise InputError(f"{name} is {tensor.dtype}, and only float32 is supported")
         is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
         is_persistent = key not in module._non_persistent_buffers_set
         weight = Weight(name, tensor, [], is_buffer, is_buffer and is_norm, is_persistent)
-        is_kept = (
-            (is_norm or tensor.dtype == torch.float32) and tensor.numel() > 0 and is_persistent
-        )
+        is_engines = not is_buffer or is_norm or tensor.dtype == torch.float32
+        is_kept = is_engines and tensor.numel() > 0 and is_persistent
         (self.stored if is_kept else self.constants).append(weight)
         return weight
 
@@ -183,7 +198,7 @@ class Weights:
             if (weight := stored.get(id(tensor))) is None:
                 if key not in self.model.get_submodule(owner)._non_persistent_buffers_set:
                     found[name] = tensor.detach()
-            elif weight.dtype != torch.float32 and tensor.shape == weight.shape:
+            elif weight.dtype != weight.stored_dtype and tensor.shape == weight.shape:
                 found[name] = tensor.to(weight.dtype)
         for name, module in self.model.named_modules():
             has_extra = type(module).get_extra_state is not nn.Module.get_extra_state
@@ -210,7 +225,7 @@ class Weights:
         """Yields each weight whose `data` has been rebound, with the engine's memory for it."""
         for weight in self.stored:
             storage = None if weight.is_replaced else weight.storage
-            if storage is not None and weight.tensor.data_ptr() != storage.data_ptr():
+            if storage is not None and not weight.tensor.is_set_to(storage):
                 yield weight, storage
 
     def restore_storage(self) -> None:
@@ -233,14 +248,14 @@ class Weights:
     def load(self, file: Path | str) -> None:
         """Loads the weights.
 
-        A tensor that has no values here becomes a lazily read view of the file.
+        A tensor that is not whole here becomes a lazily read view of the file.
         """
         with safe_open(file, "pt") as stored, torch.no_grad():
             names = set(stored.keys())
             for weight in self.stored + [x for x in self.constants if x.name in names]:
                 value = stored.get_tensor(weight.name).to(weight.dtype)
                 tensor = weight.tensor
-                if tensor.is_meta or tensor.numel() == 0:
+                if tensor.is_meta or tensor.numel() == 0 or engine.is_pooled(tensor):
                     weight.move(value)
                 elif (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
                     weight.move(value.to(tensor.device))

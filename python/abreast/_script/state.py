@@ -18,6 +18,7 @@ from abreast._native import engine
 from abreast._script import introspection
 from abreast._script.introspection import Reference, TrainingLoop
 from abreast._script.iterators import Iterators
+from abreast._sharding.pooled import host_copies
 from abreast._state import identity, plain_values
 from abreast._state.object_graph import is_traversed, name_of
 from abreast._state.serialization import from_bytes, to_bytes
@@ -148,6 +149,10 @@ class ScriptState:
         Values that differ between workers, such as sums over validation shares, are saved for each
         worker.
         """
+        with host_copies.keeping(()):
+            return self.gather_state(is_final)
+
+    def gather_state(self, is_final: bool) -> dict[str, Any]:
         scopes = introspection.scopes()
         if is_final:
             self.iterators.begin_pass([])

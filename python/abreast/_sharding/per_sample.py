@@ -57,10 +57,11 @@ class PerSample:
         leaves, structure = pytree.tree_flatten((arguments, keywords))
         places = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
         axes = self.axes_of(arguments, keywords)
-        if not any(engine.is_sharded(leaves[place]) for place in places):
+        parameters = dict(self.module.named_parameters()) if self.module else {}
+        tensors = [*(leaves[place] for place in places), *parameters.values()]
+        if not any(map(engine.is_sharded, tensors)):
             with compilation.suspended(False), engine.UndividedScope():
                 return self.function(*arguments, **keywords)
-        parameters = dict(self.module.named_parameters()) if self.module else {}
         results: list[Any] = []
 
         def on_rows(tensors: list[Tensor]) -> list[Tensor]:
@@ -78,7 +79,7 @@ class PerSample:
         made = iter(
             engine.call_per_sample(
                 on_rows,
-                [*(leaves[place] for place in places), *parameters.values()],
+                tensors,
                 [*(axes[place] for place in places), *[None] * len(parameters)],
             )
         )

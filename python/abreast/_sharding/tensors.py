@@ -1,4 +1,4 @@
-"""Lets Python's own ways of reading a tensor work on one whose rows lie on several workers."""
+"""Lets Python's own ways of reading a tensor work on one that lies on several workers."""
 
 import functools
 import gc
@@ -13,12 +13,10 @@ from torch import Tensor
 
 from abreast._installation import PACKAGE_FOLDER
 from abreast._native import engine
+from abreast._sharding import pooled
 
 # These read a tensor's memory without going through an operator.
-READERS = (
-    *("__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map2_", "map_", "numpy", "tolist"),
-    "untyped_storage",
-)
+READERS = ("__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map2_", "map_", "numpy", "tolist")
 # These take a tensor's type from its dispatch keys, and do not know ours.
 MAKERS = ("new", "new_tensor")
 FRAMEWORKS = (f"{PACKAGE_FOLDER}/", f"{Path(torch.__file__).parent}/")
@@ -32,15 +30,35 @@ def whole(tensor: Tensor) -> Tensor:
     return engine.gather_differentiably(tensor)
 
 
+def readable(value: Any, operation: str) -> Any:
+    if not isinstance(value, Tensor) or engine.is_whole(value):
+        return value
+    if engine.is_pooled(value):
+        return engine.lend(value)
+    engine.whole(value, operation)
+    return value
+
+
 def gathering(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def read(tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        for each in (tensor, *arguments):
-            if isinstance(each, Tensor) and not engine.is_whole(each):
-                engine.whole(each, method.__name__)
-        return method(tensor, *arguments, **keywords)
+        return method(*(readable(x, method.__name__) for x in (tensor, *arguments)), **keywords)
 
     return read
+
+
+def identifying(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps untyped_storage(), which libraries call on every weight to find those that are tied."""
+
+    @functools.wraps(method)
+    def storage_of(tensor: Tensor) -> Any:
+        if not engine.is_pooled(tensor):
+            return method(readable(tensor, method.__name__))
+        storage = method(tensor)
+        storage.data_ptr = functools.partial(engine.storage_address, storage._cdata)
+        return storage
+
+    return storage_of
 
 
 def from_plain(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,9 +81,14 @@ def running_line() -> str:
 
 def install() -> None:
     """Prepares a worker's process."""
-    for names, wrap in ((READERS, gathering), (MAKERS, from_plain)):
+    for names, wrap in (
+        (READERS, gathering),
+        (["untyped_storage"], identifying),
+        (MAKERS, from_plain),
+    ):
         for name in filter(functools.partial(hasattr, Tensor), names):
             setattr(Tensor, name, wrap(getattr(Tensor, name)))
+    pooled.install()
     engine.set_source_locator(running_line)
 
 

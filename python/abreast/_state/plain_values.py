@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from abreast._native import engine
+from abreast._sharding.pooled import host_copies
 from abreast.errors import InputError
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
@@ -70,7 +71,8 @@ def is_plain(value: Any, hidden: Collection[int] = (), depth: int = 0) -> bool:
     if id(value) in hidden:
         return False
     if isinstance(value, Tensor):
-        return value.layout == torch.strided and not value.is_meta and engine.is_whole(value)
+        is_at_hand = engine.is_whole(value) or host_copies.has(value)
+        return value.layout == torch.strided and not value.is_meta and is_at_hand
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and not isinstance(value, np.memmap)
     if is_container(value):
@@ -102,9 +104,9 @@ def can_only_be_overwritten(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
-    """Returns a Keras variable as a tensor or an array, and anything else unchanged."""
+    """Returns a Keras variable as a tensor or an array, and a pooled tensor's copy."""
     if not is_variable(value):
-        return value
+        return host_copies.of(value) if isinstance(value, Tensor) else value
     return value.value if isinstance(value.value, Tensor) else value.numpy()
 
 
@@ -141,7 +143,7 @@ def encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Tensor):
-        return value.detach().clone()
+        return as_array(value).detach() if engine.is_pooled(value) else value.detach().clone()
     if isinstance(value, np.ndarray) or is_variable(value):
         return "array", torch.from_numpy(np.array(value.numpy() if is_variable(value) else value))
     if is_generator(value):
@@ -214,7 +216,8 @@ def overwrite(old: Any, new: Any) -> Any:
     elif isinstance(old, Tensor) and isinstance(new, Tensor):
         if (old.shape, old.dtype) != (new.shape, new.dtype) or old.grad_fn is not None:
             return new.to(old.device)
-        if not torch.equal(old, new.to(old.device)):  # The tensor may not be writable.
+        # A plain tensor may not be writable.
+        if engine.is_pooled(old) or not torch.equal(old, new.to(old.device)):
             old.data.copy_(new)
     elif isinstance(old, np.ndarray) and np.shape(new) == old.shape and old.flags.writeable:
         old[...] = new

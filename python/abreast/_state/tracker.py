@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from abreast._native import engine
+from abreast._sharding.pooled import host_copies
 from abreast._state import plain_values
 from abreast._state.object_graph import ObjectGraph, Scope, has_state_dict, name_of
 from abreast.errors import InputError
@@ -69,12 +70,17 @@ class StateTracker:
                 yield location, scope, value
 
     def gather(self, is_wanted: Callable[[Location, Any], bool] = lambda *_: True) -> None:
-        """Makes the wanted sharded tensors whole, so that they can be saved. It is a collective."""
-        if engine.size() > 1:
-            values = [
-                value for location, _, value, _ in self.entries() if is_wanted(location, value)
-            ]
-            engine.make_whole_together(list(plain_values.sharded_tensors(values)), False)
+        """Makes the wanted sharded tensors whole, so that they can be saved. It is a collective.
+
+        Pooled ones get host copies instead, which the caller must release.
+        """
+        if engine.size() == 1 and not host_copies.are_needed:
+            return
+        hidden = self.hidden()
+        values = [value for location, _, value, _ in self.entries() if is_wanted(location, value)]
+        tensors = [x for x in plain_values.sharded_tensors(values) if id(x) not in hidden]
+        engine.make_whole_together(tensors, False)
+        host_copies.keep(tensors)
 
     def replaced(self) -> Iterator[str]:
         """Yields the names of changes that another process cannot apply, such as a new module."""

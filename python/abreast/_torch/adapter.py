@@ -1,5 +1,6 @@
 """Sends a torch.nn.Module to the workers of fit(), and loads the results back into it."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -26,6 +27,7 @@ from abreast._torch import losses
 from abreast._torch.check import ModuleCheck
 from abreast._torch.identity import describe_module
 from abreast._torch.optimizers import Optimizers
+from abreast._torch.pretrained import Pretrained
 from abreast._torch.runner import check_module
 from abreast._utils import nested, rng
 from abreast.errors import InputError
@@ -117,6 +119,8 @@ class ModuleAdapter(ModelAdapter):
 
     def extract_objects(self, options: dict[str, Any], payload: Payload, has_loss: bool) -> None:
         payload.module, payload.init = self.model, options.pop("init", None)
+        if isinstance(payload.init, str | os.PathLike):
+            self.facts |= Pretrained(payload.init, self.model).facts()
         self.state = StateTracker(payload.objects, self.kept_by_engine)
         if not is_named(options.get("optimizer")):
             payload.optimizer = optimizer = options.pop("optimizer")
@@ -214,13 +218,13 @@ class ModuleAdapter(ModelAdapter):
             names = set(stored.keys())
             for index, weight in enumerate(self.tensors.stored):
                 if (name := f"own/state/{weight.name}") in names:
-                    self.user.load(index, stored.get_tensor(name).tobytes())
+                    self.user.load(index, stored.get_tensor(name).tobytes(), str(optimizer_state))
 
     def save_weights(self, file: Path) -> None:
         tensors = {}
         for index, weight in enumerate(self.tensors.stored):
             tensors[weight.name] = (
-                weight.tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+                weight.tensor.detach().to("cpu", weight.stored_dtype, copy=True).contiguous()
             )
             if self.user:
                 state = bytearray(self.user.save(index, even_if_empty=True))

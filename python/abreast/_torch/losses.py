@@ -45,10 +45,10 @@ def parameters_in(loss: Tensor, model: ModuleRunner) -> Parameters:
     for index, (weight, role) in enumerate(zip(model.weights.stored, model.roles, strict=True)):
         if id(weight.tensor) not in leaves or role != engine.Role.trainable:
             continue
-        if weight.tensor.shape != weight.shape:
+        if weight.tensor.shape != weight.shape or engine.is_pooled(weight.tensor):
             raise UserCodeError(
-                f"the loss reads the parameter {weight.name}, which the plan has put on another "
-                "device than the loss",
+                f"the loss reads the parameter {weight.name}, which the plan has put on other "
+                "devices than the loss",
                 "work that term out in forward(), and return it as one more output",
             )
         found.append((index, weight.tensor))

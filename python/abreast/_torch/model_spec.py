@@ -9,26 +9,27 @@ from torch import Tensor
 from abreast._model import placement
 from abreast._model.weights import Weight
 from abreast._native import engine
+from abreast._torch.activations import ActivationTrial
 from abreast._torch.runner import ModuleRunner
 
 
 def model_spec(
-    model: ModuleRunner, example: Sequence[Tensor] | None, optimized: Collection[int] | None
+    model: ModuleRunner,
+    example: Sequence[Tensor] | None,
+    optimized: Collection[int] | None,
+    trial: ActivationTrial | None = None,
 ) -> engine.Model:
     """Builds the engine's description of the module.
 
     `example` is None if the script runs the module itself. `optimized` has the ids of the
-    optimizer's tensors.
+    optimizer's tensors. A script that runs the module itself gives its own `trial`.
     """
     model.example = [x[:2].detach().cpu().clone() for x in example or [torch.zeros(2)]]
     found = model.dry_run(engine.trains()) if example else model.example
 
     def role(weight: Weight) -> engine.Role:
         is_optimized = optimized is None or id(weight.tensor) in optimized
-        requires_grad = weight.tensor.requires_grad
-        if not weight.is_buffer and (
-            requires_grad and is_optimized if example else requires_grad or is_optimized
-        ):
+        if not weight.is_buffer and weight.tensor.requires_grad and (is_optimized or not example):
             return engine.Role.trainable
         return engine.Role.statistic if weight.is_statistic else engine.Role.frozen
 
@@ -40,6 +41,14 @@ def model_spec(
     if example:
         shaped, names = model.outputs.flatten(found, 2), model.outputs.names
     graph, inputs = model.bare_graph()
+    for index, weight in enumerate([] if example else model.weights.stored):
+        is_optimized = id(weight.tensor) in (optimized or ()) and weight.dtype.is_floating_point
+        if is_optimized and not weight.tensor.requires_grad:
+            graph.let_thaw(index)
+    if trial is None:
+        trial = ActivationTrial(model)
+        # Batch normalisation refuses a single sample.
+        trial.call = lambda count: model.call_on(model.example, max(2, count), engine.trains())
     every = list(range(len(model.roles)))
     run = model.as_node(model.run)
     graph.outputs = graph.add_node(
@@ -65,6 +74,8 @@ def model_spec(
         model.weights.others,
         model.run_gradient_hooks if optimized is not None or any(model.hooks()) else None,
         lambda: model.settings(),
+        trial.measure,
+        model.recompute,
     )
 
 

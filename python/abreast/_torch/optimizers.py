@@ -2,21 +2,26 @@
 
 import copy
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
-from abreast._model.weights import Weights
+from abreast._model.weights import Weights, copy_to_host
 from abreast._native import engine
 from abreast._state.serialization import from_bytes, to_bytes
 from abreast._utils import rng
 from abreast.errors import InputError
 
 NO_PARAMETER = -1
+SHARDS = "own/shards/"  # The names of pooled tensors in a checkpoint begin with this.
+SCRATCH_COPIES = 2  # Adam makes this many temporaries of the weight that it is updating.
 
 
 def state_copies(optimizer: Optimizer) -> int:
@@ -63,6 +68,7 @@ class Optimizers:
         self.is_short_of_memory: bool | None = None  # It is None until the first step.
         self.after_step: Callable[[], object] = lambda: None
         self.saves_gradients = False  # A loop may be accumulating gradients.
+        self.loaded_gradients: dict[int, torch.Tensor] = {}  # These wait on the host.
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -101,14 +107,7 @@ class Optimizers:
                 tensor.grad = gradient
         for index in unused:
             self.known[index].grad = None
-        if self.is_short_of_memory is None:
-            self.is_short_of_memory = self.lacks_room_for_foreach()
-        # This choice is local to the worker, and must not be saved in a checkpoint.
-        undecided = [g for g in self.groups if g.get("foreach", 0) is None and not g.get("fused")]
-        with ExitStack() as stack:
-            for group in undecided if self.is_short_of_memory else []:
-                stack.callback(group.update, foreach=None)
-                group["foreach"] = False
+        with self.sparing_memory():
             rng.seed_torch(rng.derive_seed(engine.seed(), "update", engine.steps()))
             for optimizer in self.optimizers:
                 optimizer.step()
@@ -145,18 +144,74 @@ class Optimizers:
         limit: float = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
         return torch.cuda.memory_allocated() + (self.state_copies + 2) * held > 0.9 * limit
 
-    def save(self, index: int, even_if_empty: bool = False) -> bytes:
-        """Serializes each optimizer's state for a parameter, and then any gradient."""
+    def sparing_memory(self) -> ExitStack:
+        """Turns off foreach, if there is no room for it, until the result is closed."""
+        if self.is_short_of_memory is None:
+            is_pooled = any(map(engine.is_pooled, self.known))
+            self.is_short_of_memory = is_pooled or self.lacks_room_for_foreach()
+        # This choice is local to the worker, and must not be saved in a checkpoint.
+        stack = ExitStack()
+        for group in self.groups if self.is_short_of_memory else []:
+            if group.get("foreach", 0) is None and not group.get("fused"):
+                stack.callback(group.update, foreach=None)
+                group["foreach"] = False
+        return stack
+
+    def keeping_to_the_plan(self) -> ExitStack:
+        """Keeps a script's own calls of the optimizers within the plan's memory, until closed."""
+        hooks, during_step = ExitStack(), ExitStack()
+
+        def before_step(*_: Any) -> None:
+            during_step.enter_context(self.sparing_memory())
+
+        for optimizer in self.optimizers:
+            hooks.enter_context(optimizer.register_step_pre_hook(before_step))
+            hooks.enter_context(optimizer.register_step_post_hook(lambda *_: during_step.close()))
+            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(shard_loaded_state))
+        return hooks
+
+    def states_of(self, index: int) -> list[Any]:
+        """Returns each optimizer's state for a parameter, and then any gradient."""
         tensor = self.known[index]
         states = [optimizer.state.get(tensor) for optimizer in self.optimizers]
-        if self.saves_gradients and tensor.grad is not None:
-            states.append({"grad": tensor.grad.clone()})
+        if self.saves_gradients and (gradient := tensor.grad) is not None:
+            states.append({"grad": gradient if engine.is_pooled(gradient) else gradient.clone()})
+        return states
+
+    def pooled_state(self, index: int) -> list[torch.Tensor]:
+        leaves = filter(torch.is_tensor, pytree.tree_leaves(self.states_of(index)))
+        found = list(filter(engine.is_pooled, leaves))
+        if not all(engine.covers_storage(x) and x.is_contiguous() for x in found):
+            raise InputError(
+                f"the optimizer keeps a view of the sharded {self.weights[index].name} as its "
+                "state, which cannot be saved"
+            )
+        return found
+
+    def save(self, index: int, even_if_empty: bool = False) -> bytes:
+        """Serializes states_of(), with the names of its pooled tensors in their place."""
+        states, numbers = self.states_of(index), itertools.count()
+
+        def named(tensor: torch.Tensor) -> Any:
+            is_pooled = engine.is_pooled(tensor)
+            return f"{SHARDS}{self.weights[index].name}/{next(numbers)}" if is_pooled else tensor
+
+        states = pytree.tree_map_only(torch.Tensor, named, states)
         return to_bytes(states) if even_if_empty or any(states) else b""
 
-    def load(self, index: int, data: bytes) -> None:
+    def load(self, index: int, data: bytes, path: str) -> None:
+        def mapped(text: str) -> Any:
+            if not text.startswith(SHARDS):
+                return text
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(text)
+
         tensor, states = self.known[index], from_bytes(data)
         if states[-1] and states[-1].keys() == {"grad"}:
-            tensor.grad = states.pop()["grad"].to(tensor.device)
+            gradient = states.pop()["grad"]
+            on_host = mapped(gradient) if isinstance(gradient, str) else copy_to_host(gradient)
+            self.loaded_gradients[index] = on_host
+        states = pytree.tree_map_only(str, mapped, states)
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.state.pop(tensor, None)
             for group in optimizer.param_groups if state else []:
@@ -168,12 +223,25 @@ class Optimizers:
         gradients: Callable[[], Sequence[torch.Tensor | None]],
         rest: Callable[[], bytes] = bytes,
     ) -> engine.Optimizer:
+        is_fused = all(group.get("fused") for group in self.groups)
         return engine.Optimizer(
             self.state_copies,
+            0 if is_fused else SCRATCH_COPIES,
             lambda rate, unused: self.step(gradients(), rate, unused),
             lambda index: rest() if index == NO_PARAMETER else self.save(index),
-            lambda index, data: None if index == NO_PARAMETER else self.load(index, data),
+            self.pooled_state,
+            lambda index, *stored: None if index == NO_PARAMETER else self.load(index, *stored),
         )
+
+
+def shard_loaded_state(optimizer: Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
+    """Shards a state dict's tensors before load_state_dict() moves them to the device whole."""
+    states = dict(stored["state"])
+    for group, theirs in zip(optimizer.param_groups, stored["param_groups"], strict=False):
+        for weight, key in zip(group["params"], theirs["params"], strict=False):
+            if engine.is_pooled(weight) and key in states:
+                states[key] = state_on_device(states[key], weight, group)
+    return stored | {"state": states}
 
 
 def state_on_device(
@@ -186,6 +254,8 @@ def state_on_device(
     stays = () if group.get("fused") or group.get("capturable") else ("step",)
 
     def moved(value: torch.Tensor) -> torch.Tensor:
+        if engine.is_pooled(value):
+            return value
         if value.shape == weight.shape:
             return torch.empty_like(weight, dtype=value.dtype).copy_(value)
         return value.to(weight.device, copy=True, memory_format=torch.contiguous_format)

@@ -1,7 +1,7 @@
 """Runs a torch.nn.Module as a worker's model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from abreast._data import input_types
 from abreast._data.datasets import BatchSpec
-from abreast._model.weights import Weight, Weights, layers_of, restore_storage
+from abreast._model.weights import Weight, Weights, copy_to_host, layers_of, restore_storage
 from abreast._native import engine
 from abreast._sharding.compilation import compilation
+from abreast._sharding.pooled import Survivors, host_copies
 from abreast._state.tracker import StateTracker
-from abreast._torch.meta_init import Init, initial_value
+from abreast._torch.meta_init import InitOrPath, initial_value
 from abreast._torch.outputs import Outputs, tensors_in
+from abreast._torch.pretrained import Pretrained
+from abreast._torch.recomputation import recomputing
 from abreast._utils import amp, nested, rng
 from abreast.errors import InputError
 
@@ -30,8 +33,8 @@ def check_module(model: nn.Module) -> None:
 def placeholder_for(weight: Weight, device: torch.device) -> Tensor:
     """Returns a tensor to use for the weight in a dry run. For a parameter it takes no memory."""
     if weight.is_buffer and not weight.tensor.is_meta:
-        return weight.tensor.detach().to(device, torch.float32, copy=True)
-    value = torch.full((), 0.01, device=device).expand(weight.shape)
+        return weight.tensor.detach().to(device, weight.stored_dtype, copy=True)
+    value = torch.full((), 0.01, dtype=weight.stored_dtype, device=device).expand(weight.shape)
     return value.clone() if weight.is_buffer else value.requires_grad_(weight.tensor.requires_grad)
 
 
@@ -46,11 +49,10 @@ class ModuleRunner:
 
     may_replace_buffers = True
 
-    def __init__(self, model: nn.Module, batch_spec: BatchSpec, init: Init | None) -> None:
+    def __init__(self, model: nn.Module, batch_spec: BatchSpec, init: InitOrPath | None) -> None:
         check_module(model)
         self.model = model
         self.batch_spec = batch_spec
-        self.init = init
         self.device = torch.device(engine.device())
         self.layers = layers_of(model)
         self.weights = Weights(model)
@@ -58,6 +60,9 @@ class ModuleRunner:
         self.is_meta = any(weight.tensor.is_meta for weight in self.weights.stored)
         if init is not None and not self.is_meta:
             raise InputError("init= is for a model that was built on the meta device")
+        self.init = init if callable(init) else None
+        self.pretrained = None if init is None or callable(init) else Pretrained(init, model)
+        self.until_released = ExitStack()
         self.roles: list[engine.Role] = []
         self.gradients: list[Tensor | None] = []
         self.outputs: Outputs
@@ -66,7 +71,7 @@ class ModuleRunner:
         self.autocast_type: torch.dtype | None = None
         self.after_binding: Callable[[], None] = lambda: None
         for constant in self.weights.constants:
-            constant.move(self.initial_value(constant).to(self.device))
+            constant.move(self.initial_value(constant).to(self.device, constant.dtype))
 
         # These are objects, such as the loss, that planning also runs.
         self.related: dict[str, Any] = {}
@@ -89,30 +94,62 @@ class ModuleRunner:
         self.weights.bind(tensors)
 
     def initial_value(self, weight: Weight) -> Tensor:
-        if weight.tensor.is_meta:
-            return initial_value(self.model, weight, engine.seed(), self.init)
-        return weight.tensor.detach()
+        """Returns its first values, which may be in the type of the file that has them."""
+        if not weight.tensor.is_meta:
+            return weight.tensor.detach()
+        if self.pretrained and (stored := self.pretrained.get(weight.name)) is not None:
+            return stored
+        return initial_value(self.model, weight, engine.seed(), self.init)
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(engine.is_pooled(weight.tensor) for weight in self.weights.stored)
+
+    @property
+    def is_on_device(self) -> bool:
+        return all(weight.tensor.device == self.device for weight in self.weights.stored)
+
+    def recompute(self, blocks: list[int]) -> None:
+        self.until_released.enter_context(recomputing(self.model, blocks))
 
     def move_to(self, device: torch.device) -> None:
         """Moves the weights before there is a plan, for a script that runs the model itself."""
         for weight in self.weights.stored:
             if weight.tensor.device != device:
-                weight.move(self.initial_value(weight).to(device))
+                weight.move(self.initial_value(weight).to(device, weight.dtype))
         self.weights.bind([])
         if self.is_meta:  # Otherwise the optimizers' state moves only once the plan has made room.
             self.after_binding()
 
+    def move_if_it_fits(self) -> bool:
+        """Moves the weights to the device, or leaves them for the plan to divide."""
+        size = sum(weight.tensor.nbytes for weight in self.weights.stored)
+        if self.is_meta and 0 < engine.memory_limit() < size:
+            return False
+        try:
+            self.move_to(self.device)
+        except torch.OutOfMemoryError:
+            self.move_to_host()
+            self.after_binding()
+            return False
+        return True
+
+    def survivors(self) -> Survivors | None:
+        """Prepares for the other workers to leave. It is a collective."""
+        weights = [weight.tensor for weight in self.weights.stored]
+        gradients = [x for x in (*self.gradients, *(x.grad for x in weights)) if x is not None]
+        return Survivors(weights, gradients) if self.is_pooled else None
+
     def move_to_host(self) -> None:
-        """Moves the weights to NumPy's memory, which is outside a CPU device's budget."""
         for weight in self.weights.stored:
             weight.storage = None
             if not weight.tensor.is_meta and weight.tensor.untyped_storage().resizable():
-                weight.move(torch.from_numpy(weight.tensor.numpy(force=True).copy()))
+                weight.move(copy_to_host(weight.tensor))
 
     @contextmanager
     def in_step(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Surrounds the user's code, when the engine calls it on these tensors."""
-        is_sharded = any(map(engine.is_sharded, tensors))
+        is_sharded = host_copies.are_needed or any(map(engine.is_sharded, tensors))
         with amp.autocast(self.device, self.autocast_type), compilation.suspended(is_sharded):
             yield
 
@@ -249,7 +286,8 @@ class ModuleRunner:
         """Returns a graph that has only the parameters and the inputs, and the inputs' ids."""
         graph = engine.Graph()
         for weight, role in zip(self.weights.stored, self.roles, strict=True):
-            graph.add_parameter(weight.name, list(weight.shape), role, weight.is_buffer)
+            index = graph.add_parameter(weight.name, list(weight.shape), role, weight.is_buffer)
+            graph.set_type(index, torch.empty(0, dtype=weight.stored_dtype, device="cpu"))
         return graph, [graph.add_input(x) for x in self.example]
 
     def check_splittable(self) -> None:
@@ -270,6 +308,8 @@ class ModuleRunner:
         for weight, value in zip(self.weights.stored, values, strict=True):
             weight.move(torch.empty(0, device="cpu") if value is None else value)
             weight.storage = None if value is None else value.data
+        host_copies.are_needed = self.is_pooled
+        self.pretrained = None  # This unmaps its files.
         self.weights.bind([])
         self.after_binding()
 

@@ -5,11 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from abreast._model.weights import Weight, Weights
+from abreast._model.weights import Weight, Weights, empty_on_host
 from abreast._native import engine
 from abreast.errors import UserCodeError
 
@@ -21,10 +20,10 @@ def is_held(weight: Weight) -> bool:
 
 
 def gather_whole(weight: Weight, owner: int) -> Tensor:
-    """Gathers a weight into NumPy's memory, which does not count against a CPU device's budget."""
-    whole = torch.from_numpy(np.empty(weight.shape, np.float32))
+    whole = empty_on_host(weight.shape, weight.stored_dtype)
     for index, chunk in enumerate(torch.split(whole.view(-1), CHUNK)):
         local = weight.tensor.detach().view(-1)[index * CHUNK :][: CHUNK * (owner == engine.rank())]
+        local = local.to(weight.stored_dtype)
         chunk.copy_(engine.gather(local.cpu())[owner])
     return whole.to(weight.dtype)
 

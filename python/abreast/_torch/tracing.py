@@ -21,7 +21,7 @@ from abreast.errors import Error, InputError
 
 HINT = (
     "only a model that torch.export can trace is split: replace branches on tensors' values with "
-    "torch.where, and keep the batch's size out of Python. Else it must fit each device whole"
+    "torch.where, and keep the batch's size out of Python"
 )
 
 
@@ -55,7 +55,14 @@ def export(model: ModuleRunner, training: bool) -> torch.export.ExportedProgram:
 
     with FakeTensorMode():
         empty = functools.partial(torch.empty, device=model.device)
-        weights = [empty(w.shape, requires_grad=not w.is_buffer) for w in stored]
+        weights = [
+            empty(
+                w.shape,
+                dtype=w.stored_dtype,
+                requires_grad=w.dtype.is_floating_point and not w.is_buffer,
+            )
+            for w in stored
+        ]
         inputs = [empty((3, *x.shape[1:]), dtype=x.dtype) for x in model.example]
     shapes = ([None] * len(weights), [{0: torch.export.Dim.DYNAMIC}] * len(inputs))
     # torch.export logs pages of text on a failure.

@@ -12,7 +12,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr int64_t kFloat = sizeof(float);
 constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kMostHeaderBytes = 100'000'000;  // the format's own limit
 
@@ -29,10 +28,8 @@ TensorFile TensorFile::create(int descriptor, std::string name, const std::vecto
   for (const Tensor& tensor : aligned) {
     const auto& [key, shape, is_bytes, element] = tensor;
     const int64_t begin = std::exchange(end, end + element_count(shape) * tensor.element_bytes());
-    header[key] = {{"dtype", is_bytes ? element.first : "F32"},
-                   {"shape", shape},
-                   {"data_offsets", {begin, end}}};
-    if (!file.places_.emplace(key, Place{shape, is_bytes, begin}).second) {
+    header[key] = {{"dtype", tensor.type()}, {"shape", shape}, {"data_offsets", {begin, end}}};
+    if (!file.places_.emplace(key, Place{shape, tensor.type(), begin}).second) {
       throw internal_error("two tensors are named {}", key);
     }
   }
@@ -42,6 +39,7 @@ TensorFile TensorFile::create(int descriptor, std::string name, const std::vecto
   text.insert(0, reinterpret_cast<const char*>(&length), kLengthBytes);
   write_at(descriptor, 0, text, file.name_);
   file.header_bytes_ = std::ssize(text);
+  if (end > 0) write_at(descriptor, file.header_bytes_ + end - 1, {"", 1}, file.name_);
   return file;
 }
 
@@ -62,12 +60,10 @@ TensorFile TensorFile::open(int descriptor, std::string name) {
       for (const auto& [topic, note] : field.entries()) file.notes_[topic] = note.text();
       continue;
     }
-    const std::string type = field["dtype"].text();
-    if (type != "F32" && type != "U8") continue;  // whoever asks for it is refused
     const std::vector<Field> offsets = field["data_offsets"].items();
     if (offsets.size() != 2) throw field["data_offsets"].error("must be two numbers");
     Place& place = file.places_[key];
-    place.is_bytes = type == "U8";
+    place.type = field["dtype"].text();
     place.offset = offsets[0].integer(0, file_size(descriptor));
     for (const Field& size : field["shape"].items()) place.shape.push_back(size.integer(0));
   }
@@ -77,7 +73,10 @@ TensorFile TensorFile::open(int descriptor, std::string name) {
 std::vector<TensorFile::Tensor> TensorFile::tensors() const {
   std::vector<Tensor> all;
   all.reserve(places_.size());
-  for (const auto& [name, place] : places_) all.push_back({name, place.shape, place.is_bytes});
+  for (const auto& [name, place] : places_) {
+    if (place.type == "F32" || place.type == "U8")
+      all.push_back({name, place.shape, place.type == "U8"});
+  }
   std::ranges::stable_sort(all, {},
                            [&](const Tensor& tensor) { return places_.at(tensor.name).offset; });
   return all;
@@ -86,19 +85,23 @@ std::vector<TensorFile::Tensor> TensorFile::tensors() const {
 bool TensorFile::contains(const Tensor& tensor) const {
   const auto place = places_.find(tensor.name);
   return place != places_.end() && place->second.shape == tensor.shape &&
-         place->second.is_bytes == tensor.is_bytes;
+         place->second.type == tensor.type();
 }
 
 int64_t TensorFile::offset_of(const Tensor& tensor, int64_t element) const {
   if (!contains(tensor)) {
     throw bad_input("{} has no tensor {} of shape {} in {}", name_, tensor.name,
-                    format_shape(tensor.shape), tensor.is_bytes ? "bytes" : "float32");
+                    format_shape(tensor.shape), tensor.is_bytes ? tensor.type() : "float32");
   }
-  return header_bytes_ + places_.at(tensor.name).offset + element * (tensor.is_bytes ? 1 : kFloat);
+  return header_bytes_ + places_.at(tensor.name).offset + element * tensor.element_bytes();
 }
 
 void TensorFile::write_bytes(const Tensor& tensor, int64_t first, std::string_view bytes) const {
   write_at(descriptor_, offset_of(tensor, first), bytes, name_);
+}
+
+void TensorFile::read_bytes(const Tensor& tensor, int64_t first, std::span<char> bytes) const {
+  read_at(descriptor_, offset_of(tensor, first), bytes, name_);
 }
 
 std::string TensorFile::read_bytes(const std::string& name) const {

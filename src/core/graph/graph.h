@@ -50,6 +50,15 @@ struct Constraint {
   double rate = 1;
 };
 
+// What a value or a parameter is made of. Built-in layers work on float32 alone.
+struct Element {
+  int code = 6;  // LibTorch's number for the type
+  int bytes = 4;
+  bool is_real = true;  // and so can have a gradient
+
+  bool operator==(const Element&) const = default;
+};
+
 // A named array in its logical layout, which is Keras' for built-in layers.
 struct Parameter {
   enum class Role {
@@ -73,15 +82,10 @@ struct Parameter {
   std::optional<Part> part;
   bool decays = true;      // if the optimizer has weight decay
   bool is_buffer = false;  // a module's, which its code may change on each replica apart
+  bool may_thaw = false;   // it is frozen, but the user's loop has given it to an optimizer
+  Element element;
 
-  int64_t bytes() const { return element_count(shape) * int64_t{sizeof(float)}; }
-};
-
-// What a value is made of. Built-in layers get it as float32, and give that alone.
-struct Element {
-  int code = 6;  // LibTorch's number for the type
-  int bytes = 4;
-  bool is_real = true;  // and so can have a gradient
+  int64_t bytes() const { return element_count(shape) * element.bytes; }
 };
 
 // What a user's code sends between the devices in one step, as a trial has shown.

@@ -53,11 +53,13 @@ ABREAST_SERIALIZE(MonitorState, best, plateau, rate_factor)
 ABREAST_SERIALIZE(MonitorState::Record, score, step, waited)
 ABREAST_SERIALIZE(PlaceRule, layers, device)
 ABREAST_SERIALIZE(Plan, batch_size, micro_batch_size, stages, eager, shard_optimizer, batch_norm,
-                  bucket_bytes, overlap)
+                  bucket_bytes, overlap, pooling)
 ABREAST_SERIALIZE(PlanReport, committed, summary, devices, events, plan_json, profile_json,
                   explanation_text, explanation_json, classes_json, predictions,
                   has_local_statistics, predicted_samples_per_second, profile_seconds, links,
                   layout)
+ABREAST_SERIALIZE(Pooling, residences, groups, fractions, piece_bytes, window_bytes,
+                  recomputed_blocks)
 ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor,
                   loss_scale)
 ABREAST_SERIALIZE(Progress, title, step, steps, samples_per_second, seconds, scores)

@@ -66,14 +66,15 @@ class Bucketing {
   // Stages must come last first.
   void add(const Stage& stage) {
     const Group devices = stage.devices();
-    Bucket open{.devices = devices};
-    Bucket statistics{.devices = devices};
-    int64_t bytes = 0;
-    NodeId final_at = 0;
-    const auto close = [&] {
-      if (open.parameters.empty()) return;
-      push(std::exchange(open, {.devices = devices}), plan_.overlap ? final_at : -1);
-      bytes = 0;
+    // A bucket has one type of element, so there is one of each open.
+    std::map<int, OpenBucket> open;
+    std::map<int, Bucket> statistics;
+    const auto close_those_of = [&](int64_t least_bytes) {
+      std::erase_if(open, [&](const auto& entry) {
+        const auto& [parameters, bytes, final_at] = entry.second;
+        if (bytes >= least_bytes) push({parameters, devices}, plan_.overlap ? final_at : -1);
+        return bytes >= least_bytes;
+      });
     };
     for (auto node = static_cast<NodeId>(stage.nodes.end); node-- > stage.nodes.begin;) {
       // A whole module may be one node. Its gradients come roughly in reverse, over several
@@ -82,29 +83,41 @@ class Bucketing {
       const bool is_module = parameters.size() > kMostInLayer;
       if (is_module) std::ranges::reverse(parameters);
       for (const ParameterId id : parameters) {
-        if (is_module && bytes >= plan_.bucket_bytes) close();
+        if (is_module) close_those_of(plan_.bucket_bytes);
         const Parameter& parameter = graph_.parameters[id];
         if (--uses_left_[id] > 0) continue;
         if (parameter.role == Parameter::Role::frozen) {
           comm_plan_.frozen.push_back({.parameters = {id}, .devices = holders_[id]});
         } else if (parameter.role == Parameter::Role::statistic) {
-          statistics.parameters.push_back(id);
+          statistics[parameter.element.code].parameters.push_back(id);
+        } else if (plan_.pooling.residence(id) != Residence::whole) {
+          sharded_.push_back(id);
         } else if (holders_[id] != devices) {  // tied to a stage on other devices
           push({.parameters = {id}, .devices = holders_[id]}, -1);
         } else {
-          open.parameters.push_back(id);
-          bytes += parameter.bytes();
-          final_at = node;
+          OpenBucket& bucket = open[parameter.element.code];
+          bucket.parameters.push_back(id);
+          bucket.bytes += parameter.bytes();
+          bucket.final_at = node;
         }
       }
-      if (bytes >= plan_.bucket_bytes) close();
+      close_those_of(plan_.bucket_bytes);
     }
-    close();
-    if (!statistics.parameters.empty()) comm_plan_.statistics.push_back(statistics);
+    close_those_of(0);
+    for (const auto& [type, bucket] : statistics)
+      comm_plan_.statistics.push_back({bucket.parameters, devices});
+    for (const ParameterId id : std::exchange(sharded_, {}))
+      comm_plan_.buckets.push_back({{id}, devices});
   }
 
  private:
   static constexpr size_t kMostInLayer = 8;
+
+  struct OpenBucket {
+    std::vector<ParameterId> parameters;
+    int64_t bytes = 0;
+    NodeId final_at = 0;
+  };
 
   void push(Bucket bucket, NodeId early_after) {
     const auto index = static_cast<int>(comm_plan_.buckets.size());
@@ -121,6 +134,7 @@ class Bucketing {
   CommPlan& comm_plan_;
   std::vector<Group> holders_;
   std::vector<int> uses_left_;
+  std::vector<ParameterId> sharded_;
 };
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 namespace abreast::engine {
 
-// Parameters that the same devices hold, side by side.
+// Parameters of one type that the same devices hold, side by side.
 struct Bucket {
   std::vector<ParameterId> parameters;
   Group devices;
@@ -31,7 +31,8 @@ struct CommPlan {
   std::vector<std::vector<ValueId>> last_uses;  // by node: what its stage needs no more after it
 
   // Trainable parameters, in the order in which their gradients become final. Every device reduces
-  // in this order, never in the order in which things happen to finish.
+  // in this order, never in the order in which things happen to finish. Each sharded parameter
+  // has a bucket of its own at the end, which is neither early nor late: its pool reduces it.
   std::vector<Bucket> buckets;
   // The buckets to reduce as soon as a node has gone backward for the last time in a step.
   std::multimap<NodeId, int> early_buckets;

@@ -16,6 +16,39 @@ void add_layers(const Graph& graph, Range nodes, std::vector<std::string>& layer
   }
 }
 
+std::vector<std::string> describe_pooling(const Graph& graph, const Pooling& pooling,
+                                          const std::vector<std::string>& devices) {
+  const auto weights_from = [&](Residence least) {
+    int64_t bytes = 0;
+    for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id)
+      bytes += pooling.residence(id) >= least ? graph.parameters[id].bytes() : 0;
+    return bytes;
+  };
+  std::vector<std::string> lines;
+  if (pooling.fractions.size() > 1) {
+    std::vector<std::string> parts;
+    for (const int device : pooling.groups.front()) {
+      parts.push_back(
+          fmt::format("{:.0f}% on {}", 100 * pooling.fractions[parts.size()], devices[device]));
+    }
+    lines.push_back(
+        fmt::format("  {} of the {} of weights are sharded: {}{}",
+                    format_bytes(weights_from(Residence::sharded)),
+                    format_bytes(weights_from(Residence::whole)), list_some(parts),
+                    pooling.groups.size() > 1 ? "; each other host holds a replica of them" : ""));
+  }
+  if (const int64_t bytes = weights_from(Residence::state_on_host); bytes > 0) {
+    const int64_t own = weights_from(Residence::on_host);
+    lines.push_back(fmt::format(
+        "  host memory holds the optimizer's state for {} of weights{}", format_bytes(bytes),
+        own > 0 ? fmt::format(", and {} of the weights with their gradients", format_bytes(own))
+                : ""));
+  }
+  if (const auto count = std::ssize(pooling.recomputed_blocks); count > 0)
+    lines.push_back("  the backward pass recomputes " + format_count(count, "block"));
+  return lines;
+}
+
 }  // namespace
 
 std::vector<std::string> layers_in(const Graph& graph, Range nodes) {
@@ -73,7 +106,8 @@ std::vector<std::string> describe_plan(const Graph& graph, const Plan& plan,
   head += plan.stages.size() == 1 ? " = " + describe_shares(plan.stages[0], devices)
                                   : fmt::format(" through {} stages", plan.stages.size());
   if (plan.shard_optimizer) head += ", the optimizer's state sharded";
-  std::vector lines{head};
+  std::vector<std::string> lines = describe_pooling(graph, plan.pooling, devices);
+  lines.insert(lines.begin(), head);
   for (const Stage& stage : plan.stages) {
     if (plan.stages.size() == 1) break;
     const std::string& first = graph.nodes[stage.nodes.begin].name;

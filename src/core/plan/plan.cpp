@@ -169,6 +169,11 @@ void check_plan(const Plan& plan, const Graph& graph, int device_count) {
   if (plan.stages.empty() || plan.stages.back().nodes.end != std::ssize(graph.nodes)) {
     throw bad_input("the stages do not cover the model's {} nodes", graph.nodes.size());
   }
+  if (plan.pooling.shards() &&
+      (plan.stages.size() > 1 || plan.micro_batches() > 1 || plan.shard_optimizer)) {
+    throw bad_input("sharded parameters need one stage, one micro-batch, and no shard_optimizer");
+  }
+  check_pooling(plan.pooling, graph, plan.devices());
 }
 
 }  // namespace abreast::engine

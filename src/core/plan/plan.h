@@ -6,13 +6,11 @@
 
 #include "base/shape.h"
 #include "core/graph/graph.h"
+#include "core/plan/pooling.h"
 
 namespace abreast::engine {
 
 enum class BatchNorm { global, local };
-
-// Device ids, which are indices into the job's or the profile's list.
-using Group = std::vector<int>;
 
 // Where a device is in an ascending group.
 int rank_in(const Group& group, int device);
@@ -46,6 +44,7 @@ struct Plan {
   BatchNorm batch_norm = BatchNorm::global;
   int64_t bucket_bytes = int64_t{8} << 20;  // gradients are reduced in buckets of about this size
   bool overlap = false;  // whether a bucket is reduced while the backward pass still runs
+  Pooling pooling;
 
   int64_t micro_batches() const { return divide_up(batch_size, micro_batch_size); }
   // The positions of a micro-batch within a batch of `size`, which may be a short one.

@@ -1,11 +1,53 @@
 #include "core/plan/plan_file.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "core/plan/describe.h"
 
 namespace abreast::engine {
+namespace {
+
+constexpr std::array<std::string_view, 4> kResidences{"whole", "sharded", "state_on_host",
+                                                      "on_host"};
+
+Json pooling_json(const Pooling& pooling) {
+  Json residences = Json::array();
+  for (const Residence residence : pooling.residences)
+    residences.push_back(kResidences[static_cast<size_t>(residence)]);
+  return {{"residences", residences},
+          {"groups", pooling.groups},
+          {"fractions", pooling.fractions},
+          {"piece_bytes", pooling.piece_bytes},
+          {"window_bytes", pooling.window_bytes},
+          {"recomputed_blocks", pooling.recomputed_blocks}};
+}
+
+std::vector<int> read_numbers(const Field& list) {
+  std::vector<int> numbers;
+  for (const Field& item : list.items()) numbers.push_back(static_cast<int>(item.integer(0)));
+  return numbers;
+}
+
+Pooling read_pooling(const Field& field) {
+  field.with_keys(
+      {"residences", "groups", "fractions", "piece_bytes", "window_bytes", "recomputed_blocks"});
+  Pooling pooling{.piece_bytes = field["piece_bytes"].integer(1, INT64_MAX),
+                  .window_bytes = field["window_bytes"].integer(1, INT64_MAX),
+                  .recomputed_blocks = read_numbers(field["recomputed_blocks"])};
+  for (const Field& item : field["residences"].items()) {
+    const auto* const found = std::ranges::find(kResidences, item.text());
+    if (found == kResidences.end())
+      throw item.error(fmt::format("must be one of {}", fmt::join(kResidences, ", ")));
+    pooling.residences.push_back(static_cast<Residence>(found - kResidences.begin()));
+  }
+  for (const Field& group : field["groups"].items()) pooling.groups.push_back(read_numbers(group));
+  for (const Field& item : field["fractions"].items()) pooling.fractions.push_back(item.amount());
+  return pooling;
+}
+
+}  // namespace
 
 Json rewrites_json(const Rewrites& rewrites) {
   Json json{{"kept_apart", rewrites.kept_apart}, {"splits", rewrites.splits}};
@@ -50,17 +92,19 @@ Json plan_json(const StoredPlan& stored, const Graph& graph) {
     }
     stages.push_back(entry);
   }
-  return {{"format", kPlanFormat},
-          {"devices", stored.devices},
-          {"batch_size", plan.batch_size},
-          {"micro_batch_size", plan.micro_batch_size},
-          {"batch_norm", plan.batch_norm == BatchNorm::global ? "global" : "local"},
-          {"shard_optimizer", plan.shard_optimizer},
-          {"eager", plan.eager},
-          {"overlap", plan.overlap},
-          {"bucket_bytes", plan.bucket_bytes},
-          {"rewrites", rewrites_json(stored.rewrites)},
-          {"stages", stages}};
+  Json json{{"format", kPlanFormat},
+            {"devices", stored.devices},
+            {"batch_size", plan.batch_size},
+            {"micro_batch_size", plan.micro_batch_size},
+            {"batch_norm", plan.batch_norm == BatchNorm::global ? "global" : "local"},
+            {"shard_optimizer", plan.shard_optimizer},
+            {"eager", plan.eager},
+            {"overlap", plan.overlap},
+            {"bucket_bytes", plan.bucket_bytes},
+            {"rewrites", rewrites_json(stored.rewrites)},
+            {"stages", stages}};
+  if (plan.pooling != Pooling()) json["pooling"] = pooling_json(plan.pooling);
+  return json;
 }
 
 std::string plan_text(const StoredPlan& stored, const Graph& graph) {
@@ -73,7 +117,7 @@ PlanFile read_plan(std::string_view text, const std::string& name) {
   file.check_format(kPlanFormat);
   // The second line is what `abreast plan --json` adds for the reader.
   file.with_keys({"format", "devices", "batch_size", "micro_batch_size", "batch_norm", "stages",
-                  "shard_optimizer", "eager", "overlap", "bucket_bytes", "rewrites",  //
+                  "shard_optimizer", "eager", "overlap", "bucket_bytes", "rewrites", "pooling",  //
                   "kind", "predicted", "rejected", "idle", "advice"});
   const std::string batch_norm = file["batch_norm"].text();
   if (batch_norm != "global" && batch_norm != "local") {
@@ -88,6 +132,7 @@ PlanFile read_plan(std::string_view text, const std::string& name) {
                       .batch_norm = batch_norm == "global" ? BatchNorm::global : BatchNorm::local,
                       .bucket_bytes = file["bucket_bytes"].integer(1),
                       .overlap = file["overlap"].flag()};
+  if (file.has("pooling")) read.stored.plan.pooling = read_pooling(file["pooling"]);
   for (const Field& device : file["devices"].items()) read.stored.devices.push_back(device.text());
   for (const Field& entry : file["stages"].items()) {
     entry.with_keys({"layers", "recompute", "nodes", "replicas"});

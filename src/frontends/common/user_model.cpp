@@ -39,12 +39,12 @@ class SafetensorsSerializer final : public ModelSerializer {
     const std::vector<Parameter>& all = spec.architecture.graph.parameters;
     std::vector<std::string> missing;
     for (const Parameter& parameter : all) {
-      if (!pretrained_->contains({parameter.name, parameter.shape}))
-        missing.push_back(parameter.name);
+      if (!pretrained_->contains(file_entry(parameter))) missing.push_back(parameter.name);
     }
     if (missing.size() == all.size()) {
       throw bad_input("{} has none of the weights of {}", file.name, spec.name)
-          .with_hint("they must be float32, under names such as " + list_some(missing, 3));
+          .with_hint("they must have the model's types, and names such as " +
+                     list_some(missing, 3));
     }
     spec.notes.push_back(fmt::format("{} of {} arrays come from {}", all.size() - missing.size(),
                                      all.size(), file.name));
@@ -61,8 +61,8 @@ class SafetensorsSerializer final : public ModelSerializer {
       part.worker().heartbeat.enter(Phase::setting_up, "loading the weights");
       const std::optional<Parameter::Part>& piece = graph.parameters[id].part;
       const Parameter& whole = graph.parameters[piece ? piece->whole : id];
-      if (pretrained_ && pretrained_->contains({whole.name, whole.shape})) {
-        read_parameter(*pretrained_, whole.name, graph, id, {.tensor = value});
+      if (pretrained_ && pretrained_->contains(file_entry(whole))) {
+        read_parameter(*pretrained_, whole.name, graph, id, part.store().own_run(id));
       } else if (piece || !model_.initialize || !model_.initialize(id, value)) {
         fill_from_host(value, [&](std::span<float> host) {
           initialize(whole, seed_, at::from_blob(host.data(), value.sizes()),
@@ -85,15 +85,16 @@ class SafetensorsSerializer final : public ModelSerializer {
 
   void load_from_callbacks(const ModelPart& part, Optimizer& optimizer,
                            int descriptor) const override {
-    const TensorFile file = TensorFile::open(descriptor, "a callback's weights");
+    const SharedFile shared{"a callback's weights", descriptor};
+    const TensorFile file = TensorFile::open(descriptor, shared.name);
     const Graph& graph = part.graph();
     for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
       const Parameter& parameter = graph.parameters[id];
-      const at::Tensor& value = part.store().value(id);
-      if (value.defined() && file.contains({parameter.name, parameter.shape}))
-        read_parameter(file, parameter.name, graph, id, {.tensor = value});
+      const StateRun own = part.store().own_run(id);
+      if (own.tensor.defined() && file.contains(file_entry(parameter)))
+        read_parameter(file, parameter.name, graph, id, own);
     }
-    if (optimizer.spec().user) UserOptimizerState::load(file, part, *optimizer.spec().user);
+    if (optimizer.spec().user) UserOptimizerState::load(shared, part, *optimizer.spec().user);
   }
 
  private:

@@ -114,7 +114,7 @@ class Saver {
                      });
   }
   void save_weight(const std::string& path, ParameterId whole) {
-    save(path, whole, [&](ParameterId id) { return std::vector{model_.store.run(id)}; });
+    save(path, whole, [&](ParameterId id) { return model_.store.runs(id); });
   }
   void save_slot(const std::string& path, const Slot& slot) {
     save(path, slot.parameter, [&](ParameterId id) { return optimizer_.runs(slot.index, id); });

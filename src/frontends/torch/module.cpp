@@ -5,7 +5,10 @@ namespace abreast::engine {
 UserModel model_of(const TorchModule& module, std::shared_ptr<UsedParameters> used) {
   UserModel model{.name = module.name,
                   .architecture = {.graph = module.graph, .layers = module.layers},
-                  .hooks = {.trace = module.trace, .settings = module.settings},
+                  .hooks = {.trace = module.trace,
+                            .settings = module.settings,
+                            .measure_activations = module.measure_activations,
+                            .recompute = module.recompute},
                   .other_tensors = module.other_tensors,
                   .run_gradient_hooks = module.run_gradient_hooks};
   std::vector<ModelOutput>& outputs = model.architecture.outputs;

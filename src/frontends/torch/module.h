@@ -21,6 +21,8 @@ struct TorchModule {
   std::function<std::map<std::string, at::Tensor>()> other_tensors;
   std::function<void()> run_gradient_hooks;
   std::function<std::string()> settings;
+  decltype(ModelHooks::measure_activations) measure_activations;
+  decltype(ModelHooks::recompute) recompute;
 };
 
 // The module's nodes note in `used` which parameters each backward pass has reached.

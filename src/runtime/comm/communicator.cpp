@@ -63,4 +63,15 @@ std::vector<std::vector<double>> gather_numbers(Communicator& group, c10::Device
   return rows;
 }
 
+std::vector<std::string> gather_texts(Communicator& group, c10::Device device,
+                                      std::string_view mine) {
+  const auto sizes = gather_numbers(group, device, {static_cast<double>(mine.size())});
+  std::vector<double> letters(mine.begin(), mine.end());
+  letters.resize(static_cast<size_t>(std::ranges::max(sizes).front()) + 1);
+  std::vector<std::string> texts;
+  for (const std::vector<double>& row : gather_numbers(group, device, letters))
+    texts.emplace_back(row.begin(), std::ranges::find(row, 0));
+  return texts;
+}
+
 }  // namespace abreast::engine

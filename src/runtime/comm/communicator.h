@@ -85,5 +85,8 @@ using Connect = std::function<Communicator&(const Group&)>;
 // Every member's numbers, by rank. This waits for the device.
 std::vector<std::vector<double>> gather_numbers(Communicator& group, c10::Device device,
                                                 const std::vector<double>& mine);
+// The same for short texts.
+std::vector<std::string> gather_texts(Communicator& group, c10::Device device,
+                                      std::string_view mine);
 
 }  // namespace abreast::engine

@@ -12,9 +12,17 @@ inline at::ScalarType type_of(const Graph& graph, ValueId value) {
   return static_cast<at::ScalarType>(graph.element(value).code);
 }
 
+inline at::ScalarType type_of(const Parameter& parameter) {
+  return static_cast<at::ScalarType>(parameter.element.code);
+}
+
+inline Element element_of(at::ScalarType type) {
+  return {static_cast<int>(type), static_cast<int>(c10::elementSize(type)),
+          c10::isFloatingType(type)};
+}
+
 inline void set_type(Graph& graph, ValueId value, at::ScalarType type) {
-  graph.elements[value] = {static_cast<int>(type), static_cast<int>(c10::elementSize(type)),
-                           c10::isFloatingType(type)};
+  graph.elements[value] = element_of(type);
 }
 
 // The tensor type that holds all values of the NumPy type of this name, or the nearest to that.

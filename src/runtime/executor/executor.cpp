@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/sharding/pool.h"
+
 namespace abreast::engine {
 namespace {
 
@@ -14,6 +16,17 @@ std::map<Group, Communicator*> connect_all(const CommPlan& comm_plan, int id,
     if (std::ranges::binary_search(group, id)) groups[group] = &connect(group);
   }
   return groups;
+}
+
+// The transports sum neither float16 nor complex numbers as they are.
+Work start_summing(Communicator& group, const at::Tensor& flat, bool in_bfloat16 = false) {
+  const at::Tensor values = flat.view(c10::toRealValueType(flat.scalar_type()));
+  if (!in_bfloat16 && values.dtype() != at::kHalf) return group.all_reduce(values);
+  const at::Tensor sent = values.to(in_bfloat16 ? at::kBFloat16 : at::kFloat);
+  return Work([values, sent, sum = group.all_reduce(sent)]() mutable {
+    sum.wait();
+    values.copy_(sent);
+  });
 }
 
 }  // namespace
@@ -236,18 +249,11 @@ void Executor::start_early_buckets(NodeId node, std::optional<ParameterId> compl
 
 void Executor::start_reducing(int bucket) {
   const ParameterStore::Flat& flat = store_.buckets()[bucket];
-  if (!flat.gradients.defined()) return;
+  if (!flat.gradients.defined() || flat.devices.size() == 1) return;
   Communicator& group = *groups_.at(flat.devices);
-  if (graph_.has_half_gradients && group.size() > 1) {
-    const at::Tensor half = flat.gradients.to(at::kBFloat16);
-    reductions_.emplace_back([&flat, half, sum = group.all_reduce(half)]() mutable {
-      sum.wait();
-      flat.gradients.copy_(half);
-    });
-    return;
-  }
-  reductions_.push_back(store_.is_sharded() ? group.reduce_scatter(flat.gradients)
-                                            : group.all_reduce(flat.gradients));
+  reductions_.push_back(store_.is_sharded() && !graph_.has_half_gradients
+                            ? group.reduce_scatter(flat.gradients)
+                            : start_summing(group, flat.gradients, graph_.has_half_gradients));
 }
 
 void Executor::reduce() {
@@ -267,6 +273,7 @@ void Executor::average_statistics(double share) {
 
 void Executor::finish_reductions() {
   for (Work& reduction : std::exchange(reductions_, {})) reduction.wait();
+  if (store_.pool() != nullptr) store_.pool()->finish_reductions();
 }
 
 // The fraction of this step's batch that this worker runs in the stage that has these replicas.
@@ -288,7 +295,7 @@ void Executor::start_averaging(const std::function<double(const Group&)>& share)
   for (const ParameterStore::Flat& flat : store_.statistics()) {
     if (!flat.values.defined() || flat.devices.size() == 1) continue;
     flat.values.mul_(share(flat.devices));
-    reductions_.push_back(groups_.at(flat.devices)->all_reduce(flat.values));
+    reductions_.push_back(start_summing(*groups_.at(flat.devices), flat.values));
   }
 }
 

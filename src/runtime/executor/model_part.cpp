@@ -3,15 +3,38 @@
 #include <sys/resource.h>
 
 #include "core/plan/describe.h"
+#include "runtime/sharding/pool.h"
 
 namespace abreast::engine {
+namespace {
+
+std::shared_ptr<sharding::Pool> make_pool(const Plan& plan, const Worker& worker) {
+  const Pooling& pooling = plan.pooling;
+  if (!pooling.shards()) return nullptr;
+  const Group devices = plan.devices();
+  const auto first_neighbour =
+      std::ranges::find_if(devices, [&](int id) { return worker.are_neighbours(id, worker.id); });
+  return std::make_shared<sharding::Pool>(sharding::Pool::Options{
+      .device = worker.device,
+      .piece_bytes = pooling.piece_bytes,
+      .window_bytes = pooling.window_bytes,
+      .group = &worker.connect(pooling.group_of(worker.id)),
+      .replicas =
+          pooling.groups.size() > 1 ? &worker.connect(pooling.replicas_of(worker.id)) : nullptr,
+      .everyone = &worker.connect(devices),
+      .first_neighbour = static_cast<int>(first_neighbour - devices.begin())});
+}
+
+}  // namespace
 
 ModelPart::ModelPart(const Graph& graph, Plan plan, Worker& worker, bool training)
     : graph_(graph),
       plan_(std::move(plan)),
       worker_(worker),
       comm_plan_(make_comm_plan(graph, plan_)),
-      store_(graph, comm_plan_, {worker.id, worker.device, training, plan_.shard_optimizer}),
+      store_(graph, comm_plan_,
+             {worker.id, worker.device, training, plan_.shard_optimizer, plan_.pooling,
+              make_pool(plan_, worker)}),
       executor_(graph, plan_, comm_plan_, store_, worker.connect, worker.heartbeat),
       peers_(worker.connect(plan_.devices())) {}
 
@@ -24,8 +47,15 @@ void ModelPart::agree_on_weights() const {
        {&comm_plan_.buckets, &comm_plan_.statistics, &comm_plan_.frozen}) {
     for (const auto& [parameters, devices] : *buckets) {
       if (!std::ranges::binary_search(devices, worker_.id)) continue;
-      for (const ParameterId id : parameters)
-        worker_.connect(devices).broadcast(store_.value(id), 0).wait();
+      for (const ParameterId id : parameters) {
+        const Group holders =
+            store_.is_pooled(id) ? plan_.pooling.replicas_of(worker_.id) : devices;
+        if (holders.size() == 1) continue;
+        const at::Tensor own = store_.own_run(id).tensor;
+        const at::Tensor sent = own.to(worker_.device);
+        worker_.connect(holders).broadcast(sent.view(at::kByte), 0).wait();
+        own.copy_(sent);
+      }
     }
   }
 }

@@ -6,6 +6,9 @@
 #include <algorithm>
 
 #include "kernels/matrix.h"
+#include "runtime/executor/elements.h"
+#include "runtime/sharding/pool.h"
+#include "runtime/sharding/pooled_tensor.h"
 
 namespace abreast::engine {
 namespace {
@@ -19,12 +22,21 @@ int64_t elements_of(const Graph& graph, const Bucket& bucket) {
   return round_up(count, kernels::kColumnMultiple * std::ssize(bucket.devices));
 }
 
-int64_t held_elements(const Graph& graph, const std::vector<Bucket>& buckets, int device) {
-  int64_t count = 0;
+int64_t held_bytes(const Graph& graph, const std::vector<Bucket>& buckets,
+                   const ParameterStore::Options& options) {
+  const Pooling& pooling = options.pooling;
+  int64_t bytes = 0;
   for (const Bucket& bucket : buckets) {
-    if (std::ranges::binary_search(bucket.devices, device)) count += elements_of(graph, bucket);
+    const ParameterId first = bucket.parameters.front();
+    const Residence residence = pooling.residence(first);
+    if (!std::ranges::binary_search(bucket.devices, options.id) || residence == Residence::on_host)
+      continue;
+    int64_t count = elements_of(graph, bucket);
+    if (residence != Residence::whole)
+      count = pooling.ranges(count)[rank_in(pooling.group_of(options.id), options.id)].size();
+    bytes += count * graph.parameters[first].element.bytes;
   }
-  return count;
+  return bytes;
 }
 
 }  // namespace
@@ -32,8 +44,8 @@ int64_t held_elements(const Graph& graph, const std::vector<Bucket>& buckets, in
 ParameterStore::ParameterStore(const Graph& graph, const CommPlan& comm_plan,
                                const Options& options)
     : options_(options), entries_(graph.parameters.size()) {
-  reserve(held_elements(graph, comm_plan.buckets, id()) * (options.with_gradients ? 2 : 1) +
-          held_elements(graph, comm_plan.frozen, id()));
+  reserve(held_bytes(graph, comm_plan.buckets, options) * (options.with_gradients ? 2 : 1) +
+          held_bytes(graph, comm_plan.frozen, options));
   for (const Bucket& bucket : comm_plan.buckets) {
     buckets_.push_back(allocate(graph, bucket, options.with_gradients));
   }
@@ -42,8 +54,37 @@ ParameterStore::ParameterStore(const Graph& graph, const CommPlan& comm_plan,
   for (const Bucket& bucket : comm_plan.frozen) allocate(graph, bucket, false);
 }
 
+ParameterStore::Flat ParameterStore::allocate_shard(const Graph& graph, ParameterId id,
+                                                    bool with_gradients) {
+  const Parameter& parameter = graph.parameters[id];
+  const Residence residence = pooling().residence(id);
+  const int64_t size = element_count(parameter.shape);
+  const auto layout = std::make_shared<const sharding::ShardLayout>(sharding::ShardLayout{
+      options_.pool, size, pooling().ranges(size), residence >= Residence::state_on_host});
+  const Range own = layout->own();
+  const at::TensorOptions kind =
+      at::TensorOptions(type_of(parameter))
+          .device(residence == Residence::on_host ? c10::Device(c10::kCPU) : options_.device);
+
+  Flat flat{.devices = {options_.id}, .size = kernels::padded(own.size())};
+  if (!parameter.decays) flat.undecayed.push_back({0, own.size()});
+  Entry& entry = entries_[id];
+  entry.place = {.bucket = buckets_.size(), .elements = {0, own.size()}};
+  flat.values = at::zeros({flat.size}, kind);
+  entry.own = {options_.id, own, flat.values.narrow(0, 0, own.size())};
+  entry.value =
+      sharding::make_pooled(layout, entry.own.tensor, parameter.shape, /*is_parameter=*/true);
+  if (!with_gradients) return flat;
+  flat.gradients = at::zeros({flat.size}, kind);
+  entry.gradient =
+      sharding::make_pooled(layout, flat.gradients.narrow(0, 0, own.size()), parameter.shape);
+  return flat;
+}
+
 ParameterStore::Flat ParameterStore::allocate(const Graph& graph, const Bucket& bucket,
                                               bool with_gradients) {
+  if (is_pooled(bucket.parameters.front()))
+    return allocate_shard(graph, bucket.parameters.front(), with_gradients);
   Flat flat{.devices = bucket.devices};
   flat.size = elements_of(graph, bucket);
   int64_t first = 0;
@@ -56,8 +97,9 @@ ParameterStore::Flat ParameterStore::allocate(const Graph& graph, const Bucket& 
   }
   if (!std::ranges::binary_search(bucket.devices, id())) return flat;
 
-  flat.values = at::zeros({flat.size}, options());
-  if (with_gradients) flat.gradients = at::zeros({flat.size}, options());
+  const at::TensorOptions kind = options().dtype(type_of(graph.parameters[bucket.parameters[0]]));
+  flat.values = at::zeros({flat.size}, kind);
+  if (with_gradients) flat.gradients = at::zeros({flat.size}, kind);
   for (const ParameterId id : bucket.parameters) {
     Entry& entry = entries_[id];
     const auto view = [&](const at::Tensor& whole) {
@@ -65,19 +107,21 @@ ParameterStore::Flat ParameterStore::allocate(const Graph& graph, const Bucket& 
           .view(graph.parameters[id].shape);
     };
     entry.value = view(flat.values);
+    entry.own = {options_.id, {0, entry.value.numel()}, entry.value.view(-1)};
     if (with_gradients) entry.gradient = view(flat.gradients);
   }
   return flat;
 }
 
 // The tensor goes straight back to the allocator's cache, from which the buckets are then cut.
-void ParameterStore::reserve(int64_t elements) const {
-  if (!options_.device.is_cpu()) at::empty({elements}, options());
+void ParameterStore::reserve(int64_t bytes) const {
+  if (!options_.device.is_cpu()) at::empty({bytes}, options().dtype(at::kByte));
 }
 
 int64_t ParameterStore::weight_bytes() const {
   size_t bytes = 0;
-  for (const Entry& entry : entries_) bytes += entry.value.defined() ? entry.value.nbytes() : 0;
+  for (const Entry& entry : entries_)
+    bytes += entry.value.defined() ? entry.own.tensor.nbytes() : 0;
   return static_cast<int64_t>(bytes);
 }
 
@@ -87,11 +131,37 @@ void ParameterStore::clear_gradients() const {
   }
 }
 
-StateRun ParameterStore::run(ParameterId id) const {
+void ParameterStore::before_update() const {
+  if (pool() != nullptr) pool()->before_update();
+}
+
+StateRun ParameterStore::own_run(ParameterId id) const {
+  before_update();
+  return entries_[id].own;
+}
+
+bool ParameterStore::answers_for(ParameterId id) const {
+  return is_pooled(id) ? std::ranges::binary_search(pooling().groups.front(), options_.id)
+                       : entries_[id].first_holder == options_.id;
+}
+
+std::vector<StateRun> ParameterStore::runs(ParameterId id) const {
   const Entry& entry = entries_[id];
-  return {.device = entry.first_holder,
-          .elements = {0, entry.place.elements.size()},
-          .tensor = entry.first_holder == options_.id ? entry.value.view(-1) : at::Tensor()};
+  if (is_pooled(id)) return runs(entry.value);
+  return {{entry.first_holder,
+           {0, entry.place.elements.size()},
+           answers_for(id) ? entry.own.tensor : at::Tensor()}};
+}
+
+std::vector<StateRun> ParameterStore::runs(const at::Tensor& pooled) const {
+  sharding::PooledStorage& storage = *sharding::PooledStorage::of(pooled);
+  const at::Tensor& shard = storage.read();
+  std::vector<StateRun> runs;
+  for (const int device : pooling().groups.front()) {
+    runs.push_back({device, storage.layout()->ranges[runs.size()],
+                    device == options_.id ? shard : at::Tensor()});
+  }
+  return runs;
 }
 
 Range ParameterStore::updated_by(const Flat& bucket, int device) const {

@@ -9,6 +9,10 @@
 
 namespace abreast::engine {
 
+namespace sharding {
+class Pool;
+}
+
 // A run of the elements of a parameter, or of state like it, and one device that has them.
 struct StateRun {
   int device = 0;
@@ -18,6 +22,9 @@ struct StateRun {
 
 // One worker's copy of the parameters that its stages use, all zero at first. They lie side by side
 // in flat buckets, so that one collective reduces, and one kernel updates, a whole bucket.
+//
+// Of a parameter that is pooled, it has this worker's shard, in a bucket that is this worker's
+// alone. So whatever works on buckets need not know of the pool.
 class ParameterStore {
  public:
   struct Options {
@@ -25,6 +32,8 @@ class ParameterStore {
     c10::Device device = c10::kCPU;
     bool with_gradients = true;
     bool shard_optimizer = false;
+    Pooling pooling;
+    std::shared_ptr<sharding::Pool> pool;  // null unless that shards any parameter
   };
 
   // The tensors are undefined unless this worker is among the devices.
@@ -51,14 +60,27 @@ class ParameterStore {
   bool is_sharded() const { return options_.shard_optimizer; }
   int64_t weight_bytes() const;
   void clear_gradients() const;
-  // Call this before making long-lived tensors with that many values in all. A GPU's allocator
+  // Call this before making long-lived tensors with that many bytes in all. A GPU's allocator
   // would otherwise put buckets of 8 MiB into segments of 20, and lose a fifth of the memory.
-  void reserve(int64_t elements) const;
+  void reserve(int64_t bytes) const;
 
-  // Views in the logical layout; undefined if this worker has none.
+  sharding::Pool* pool() const { return options_.pool.get(); }
+  const Pooling& pooling() const { return options_.pooling; }
+  bool is_pooled(ParameterId id) const { return pooling().residence(id) != Residence::whole; }
+  // Call this before writing to the buckets.
+  void before_update() const;
+
+  // Views in the logical layout, or pooled tensors; undefined if this worker has none.
   const at::Tensor& value(ParameterId id) const { return entries_[id].value; }
   const at::Tensor& gradient(ParameterId id) const { return entries_[id].gradient; }
-  StateRun run(ParameterId id) const;
+  // The elements that this worker holds, to read or to write, and runs that cover them all once.
+  // All workers of a pool must call these together.
+  StateRun own_run(ParameterId id) const;
+  std::vector<StateRun> runs(ParameterId id) const;
+  // Those of any contiguous pooled tensor.
+  std::vector<StateRun> runs(const at::Tensor& pooled) const;
+  // Whether this worker has one of those runs, and so counts its elements in a sum over all.
+  bool answers_for(ParameterId id) const;
   const Place& place(ParameterId id) const { return entries_[id].place; }
 
   // As the communication plan lists them.
@@ -72,11 +94,13 @@ class ParameterStore {
   struct Entry {
     at::Tensor value;
     at::Tensor gradient;
+    StateRun own;
     Place place;
     int first_holder = 0;
   };
 
   Flat allocate(const Graph& graph, const Bucket& bucket, bool with_gradients);
+  Flat allocate_shard(const Graph& graph, ParameterId id, bool with_gradients);
 
   Options options_;
   std::vector<Entry> entries_;

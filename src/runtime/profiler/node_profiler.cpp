@@ -126,9 +126,9 @@ class NodeProfiler {
     return text;
   }
 
-  // The default value is a valid index, label and probability, and is far from any denormal.
-  at::Tensor made_up(const Shape& shape, double value = 0.01) const {
-    return at::full(shape, value, at::TensorOptions(at::kFloat).device(device_));
+  // The value is a valid index, label and probability, and is far from any denormal.
+  at::Tensor made_up(const Shape& shape, at::ScalarType type = at::kFloat) const {
+    return at::full(shape, 0.01, at::TensorOptions(type).device(device_));
   }
 
   // From the example, if there is one.
@@ -168,8 +168,8 @@ class NodeProfiler {
     for (const ParameterId parameter : node.parameters) {
       const Parameter& declared = graph_.parameters[parameter];
       const bool learns = training_ && declared.role == Parameter::Role::trainable;
-      fresh.parameters.push_back(made_up(declared.shape));
-      fresh.gradients.push_back(learns ? made_up(declared.shape) : at::Tensor());
+      fresh.parameters.push_back(made_up(declared.shape, type_of(declared)));
+      fresh.gradients.push_back(learns ? fresh.parameters.back().clone() : at::Tensor());
     }
     for (const ValueId input : node.inputs) fresh.wants_gradient.push_back(needs_gradient_[input]);
     return typical([&] { return run_node(node, fresh, holdings_[id]); });

@@ -8,6 +8,7 @@
 
 #include "runtime/sharding/local_call.h"
 #include "runtime/sharding/operands.h"
+#include "runtime/sharding/pooled_storage.h"
 
 namespace abreast::engine::sharding {
 namespace {
@@ -24,6 +25,7 @@ struct Survey {
   // The operands whose rows the others might follow, with the one that saves most gathers first.
   c10::SmallVector<Lead, 3> leads;
   PartitionPtr partial;
+  Pool* pool = nullptr;  // of any operand that is pooled
   bool is_all_whole = true;
   size_t first = 0;  // of the arguments that are not plain
   const at::Tensor* tensor = nullptr;
@@ -34,7 +36,10 @@ Survey survey(std::span<const c10::IValue> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     visit_tensors(arguments[i], [&](const at::Tensor& tensor) {
       const ShardedStorage* storage = ShardedStorage::of(tensor);
-      if (storage == nullptr) return;
+      if (storage == nullptr) {
+        if (const PooledStorage* pooled = PooledStorage::of(tensor)) found.pool = &pooled->pool();
+        return;
+      }
       found.is_all_whole &= storage->is_whole();
       if (found.tensor == nullptr) std::tie(found.first, found.tensor) = std::pair(i, &tensor);
       if (storage->state() == ShardedStorage::State::partial) found.partial = storage->partition();
@@ -58,6 +63,10 @@ void run_operator(const Operator& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.handle.schema();
   const auto arguments = std::span(stack).last(schema.arguments().size());
   const Survey found = survey(arguments);
+  if (found.pool != nullptr) {
+    run_pooled(op, *found.pool, stack);
+    return;
+  }
   const std::optional<Placement> placement =
       found.leads.empty() ? std::nullopt : std::optional(found.leads.front().placement);
   if (found.is_all_whole && !op.rules.is_costly) {
@@ -108,8 +117,13 @@ class SparseKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    keys.has(kKey) ? run_whole(Operator(op), std::nullopt, *stack)
-                   : original_.callBoxed(op, keys, stack);
+    if (!keys.has(kKey)) {
+      original_.callBoxed(op, keys, stack);
+    } else if (Pool* pool = survey(std::span(*stack).last(op.schema().arguments().size())).pool) {
+      run_pooled(Operator(op), *pool, *stack);
+    } else {
+      run_whole(Operator(op), std::nullopt, *stack);
+    }
   }
 
  private:

@@ -227,10 +227,6 @@ class RowCall {
   const Split& split_;
 };
 
-bool is_written(const c10::Argument& argument) {
-  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-}
-
 // An operator has written to `alias`, which it may also have resized or given other memory.
 void follow_alias(const at::Tensor& tensor, const at::Tensor& alias) {
   ShardedStorage* storage = ShardedStorage::of(tensor);
@@ -254,7 +250,10 @@ at::Tensor divided_again(const Operator& op, const at::Tensor& result, const Pla
 }  // namespace
 
 Operator::Operator(const c10::OperatorHandle& op)
-    : handle(op), name(op.schema().name()), rules(rule_table().find(op)) {
+    : handle(op),
+      name(op.schema().name()),
+      rules(rule_table().find(op)),
+      pooled_rule(pooled_rule_of(op)) {
   if (name.starts_with("aten::")) name.erase(0, name.rfind(':') + 1);
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   const auto written = std::ranges::count_if(arguments, is_written);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "runtime/sharding/pooled_call.h"
 #include "runtime/sharding/rule.h"
 
 // The three ways to run an operator that has a sharded or partial operand. Each takes the arguments
@@ -13,6 +14,7 @@ struct Operator {
   c10::OperatorHandle handle;
   std::string name;  // without "aten::"
   OperatorRules rules;
+  PooledRule pooled_rule;
   bool is_in_place = false;  // it writes to its first argument, and returns that
 
   explicit Operator(const c10::OperatorHandle& op);

@@ -1,9 +1,14 @@
 #pragma once
 
+#include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
 // The tensors in a boxed argument, which may be one tensor, a list of them, or neither.
 namespace abreast::engine::sharding {
+
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
 
 inline bool is_tensor_list(const c10::IValue& value) {
   return value.isList() && std::ranges::any_of(value.toListRef(), &c10::IValue::isTensor);

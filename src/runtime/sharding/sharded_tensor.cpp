@@ -10,38 +10,13 @@
 #include <map>
 
 #include "runtime/sharding/dispatch.h"
+#include "runtime/sharding/geometry.h"
+#include "runtime/sharding/pooled_tensor.h"
 
 namespace abreast::engine::sharding {
 namespace {
 
 using State = ShardedStorage::State;
-
-struct Geometry {
-  c10::DimVector sizes;
-  c10::DimVector strides;
-  int64_t offset = 0;
-
-  explicit Geometry(const at::Tensor& tensor) : Geometry(tensor.sizes(), tensor.strides()) {
-    offset = tensor.storage_offset();
-  }
-  Geometry(at::IntArrayRef given_sizes, at::IntArrayRef given_strides) {
-    sizes.append(given_sizes.begin(), given_sizes.end());
-    strides.append(given_strides.begin(), given_strides.end());
-  }
-};
-
-at::Tensor tensor_on(c10::Storage storage, c10::DispatchKeySet keys, caffe2::TypeMeta type,
-                     const Geometry& geometry) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides,
-                                                      geometry.offset);
-  return tensor;
-}
-
-at::Tensor plain_alias(const at::Tensor& tensor, const c10::Storage& storage,
-                       const Geometry& geometry) {
-  return tensor_on(storage, tensor.key_set().remove(kKey), tensor.dtype(), geometry);
-}
 
 at::Tensor wrap_memory(State state, const at::Tensor& memory, const PartitionPtr& partition,
                        int64_t row_elements, const Geometry& geometry) {
@@ -196,12 +171,13 @@ bool is_partial(const at::Tensor& tensor) {
 
 bool is_whole(const at::Tensor& tensor) {
   const ShardedStorage* storage = ShardedStorage::of(tensor);
-  return storage == nullptr || storage->is_whole() || tensor.numel() == 0;
+  return (storage != nullptr ? storage->is_whole() : !is_pooled(tensor)) || tensor.numel() == 0;
 }
 
 at::Tensor whole(const at::Tensor& tensor, std::string_view operation) {
   if (!tensor.key_set().has(kKey)) return tensor;
   ShardedStorage* storage = ShardedStorage::of(tensor);
+  if (is_pooled(tensor)) return gathered(tensor, operation);
   if (storage == nullptr) return plain_alias(tensor, tensor.storage(), Geometry(tensor));
   if (tensor.numel() > 0) storage->make_whole(operation);
   return plain_alias(tensor, storage->memory().storage(), Geometry(tensor));
@@ -241,7 +217,7 @@ void make_whole_together(const std::vector<at::Tensor>& tensors, Communicator& g
   std::map<double, ShardedStorage*> storages;
   for (const at::Tensor& tensor : tensors) {
     ShardedStorage* storage = ShardedStorage::of(tensor);
-    if (!is_whole(tensor) && storage->partition()->mesh().group == &group)
+    if (storage != nullptr && !is_whole(tensor) && storage->partition()->mesh().group == &group)
       storages.emplace(storage->number(), storage);
   }
   std::vector<double> numbers;

@@ -35,7 +35,8 @@ bool is_partial(const at::Tensor& tensor);
 // Whether this rank has all of its values.
 bool is_whole(const at::Tensor& tensor);
 
-// A plain alias of all of any tensor. It is a collective, unless the tensor is whole already.
+// A plain alias of all of any tensor, or a copy of a pooled one. It is a collective, unless the
+// tensor is whole already.
 at::Tensor whole(const at::Tensor& tensor, std::string_view operation);
 // This rank's rows of any tensor. It is gathered first if it lies otherwise.
 at::Tensor local_rows(const at::Tensor& tensor, const Placement& placement,

@@ -2,56 +2,15 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <csignal>
-#include <mutex>
 
 #include "base/random.h"
+#include "runtime/sharding/absent_memory.h"
 #include "runtime/sharding/work_meter.h"
 
 namespace abreast::engine::sharding {
 namespace {
-
-// A storage that is not whole claims an address in this range, at which nothing is ever mapped.
-// LibTorch refuses a null pointer before it would ask the storage to gather itself.
-constexpr uintptr_t kAbsentBegin = uintptr_t{0xab} << 36;
-constexpr uintptr_t kAbsentEnd = kAbsentBegin + (uintptr_t{1} << 40);
-
-// LibTorch has no hook for a read-only pointer, so all that can be done is to explain the crash.
-void explain_absent_reads() {
-  static struct sigaction earlier = {};
-  struct sigaction action = {};
-  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
-  action.sa_sigaction = [](int, siginfo_t* info, void*) {
-    constexpr std::string_view kMessage =
-        "error: compiled code read the memory of a tensor whose rows lie on several devices\n"
-        "hint: call that code through abreast.per_sample, or give it abreast.whole(tensor)\n";
-    const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
-    if (address >= kAbsentBegin && address < kAbsentEnd)
-      std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
-    sigaction(SIGSEGV, &earlier, nullptr);
-    std::raise(SIGSEGV);
-  };
-  sigaction(SIGSEGV, &action, &earlier);
-}
-
-// Older releases of LibTorch cannot be told to call back before they hand out a pointer.
-template <typename Storage>
-constexpr bool kHasMaterializer = requires(Storage& storage) { storage.clear_materializer(); };
-
-template <typename Storage>
-void set_materializer(Storage& storage, void (*materialize)(c10::StorageImpl*)) {
-  if constexpr (kHasMaterializer<Storage>)
-    materialize != nullptr ? storage.set_materializer(materialize) : storage.clear_materializer();
-}
-
-at::DataPtr absent_pointer(c10::Device device) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {kHasMaterializer<c10::StorageImpl> ? reinterpret_cast<void*>(kAbsentBegin) : nullptr,
-          device};
-}
 
 at::Tensor flat_view(const at::Tensor& dense) {
   return dense.as_strided({dense.numel()}, {1});
@@ -68,7 +27,6 @@ ShardedStorage::ShardedStorage(State state, at::Tensor memory, PartitionPtr part
       row_bytes_(row_bytes) {
   static std::atomic<int64_t> count = 0;
   if (!is_whole()) number_ = ++count;
-  if (number_ == 1) explain_absent_reads();
   is_whole() ? follow_memory() : gather_for_pointers();
 }
 

@@ -39,7 +39,13 @@ struct Worker {
   int64_t step = 0;
   std::optional<int64_t> planned_bytes;
 
+  std::vector<int> tasks;  // by worker, or empty if one supervisor has started them all
+
   Group everyone() const;
+  // Whether two workers can open each other's files.
+  bool are_neighbours(int first, int second) const {
+    return tasks.empty() || tasks[first] == tasks[second];
+  }
   // Every member's numbers, by rank. This waits for the device.
   std::vector<std::vector<double>> gather(const Group& group,
                                           const std::vector<double>& mine) const {

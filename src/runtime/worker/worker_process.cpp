@@ -116,6 +116,7 @@ void WorkerProcess::open_device(int id) {
   if (job_.task == Task::train)
     worker_->traced_steps = job_.training.traces ? kTracedSteps : kOutlinedSteps;
   worker_->active = worker_->everyone();
+  for (const RankInfo& info : job_.attempt.topology.ranks) worker_->tasks.push_back(info.task);
   worker_->connect = [this](const Group& group) -> Communicator& { return communicator(group); };
   worker_->buffer_bytes = [this] {
     int64_t bytes = 0;

@@ -16,7 +16,7 @@ class BestWeights {
 
   // Flat and on the host; undefined if this worker has none.
   const at::Tensor& value(ParameterId id) const { return values_[id]; }
-  StateRun run(ParameterId id) const;
+  std::vector<StateRun> runs(ParameterId id) const;
 
  private:
   const ParameterStore& store_;

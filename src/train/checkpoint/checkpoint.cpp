@@ -1,10 +1,11 @@
 #include "train/checkpoint/checkpoint.h"
 
+#include <ATen/ops/empty_like.h>
 #include <fcntl.h>
 
 #include <cmath>
 
-#include "runtime/executor/state_transfer.h"
+#include "runtime/executor/elements.h"
 #include "runtime/worker/broadcast.h"
 #include "train/checkpoint/user_optimizer_state.h"
 
@@ -26,7 +27,7 @@ std::vector<Stored> stored_tensors(const Graph& graph, const Optimizer& optimize
     if (parameter.part) continue;
     const auto add = [&](const std::string& prefix, std::optional<int> slot) {
       Stored& stored = all.emplace_back(Stored{.whole = id, .slot = slot});
-      stored.tensor = {prefix + parameter.name, parameter.shape};
+      stored.tensor = file_entry(prefix + parameter.name, parameter.shape, type_of(parameter));
     };
     add("model/", std::nullopt);
     if (best != nullptr) {
@@ -39,23 +40,6 @@ std::vector<Stored> stored_tensors(const Graph& graph, const Optimizer& optimize
     }
   }
   return all;
-}
-
-// Calls visit(first element in the whole parameter, values) for each piece of `values` that is
-// contiguous there. They begin at the element `first` of the parameter `id`, which may be a part.
-template <typename Float, typename Visit>
-void for_each_piece(const Graph& graph, ParameterId id, int64_t first, std::span<Float> values,
-                    const Visit& visit) {
-  const std::optional<Parameter::Part>& part = graph.parameters[id].part;
-  if (!part) return visit(first, values);
-  const int64_t width = part->columns.size();
-  const int64_t whole_width = graph.parameters[part->whole].shape.back();
-  while (!values.empty()) {
-    const int64_t count = std::min(width - first % width, std::ssize(values));
-    visit(first / width * whole_width + part->columns.begin + first % width, values.first(count));
-    values = values.subspan(count);
-    first += count;
-  }
 }
 
 // Keras numbers its layers anew each time that a process builds a model, so the same model may come
@@ -73,17 +57,13 @@ void adopt_names(const TensorFile& file, std::vector<Stored>& all) {
   for (size_t i = 0; i < all.size(); ++i) all[i].tensor = found[i];
 }
 
-TensorFile::Tensor describe(const std::string& name, const at::Tensor& tensor) {
-  static const std::map<at::ScalarType, std::string> kNames{
-      {at::kBool, "BOOL"},  {at::kByte, "U8"},         {at::kChar, "I8"},
-      {at::kShort, "I16"},  {at::kInt, "I32"},         {at::kLong, "I64"},
-      {at::kHalf, "F16"},   {at::kBFloat16, "BF16"},   {at::kFloat, "F32"},
-      {at::kDouble, "F64"}, {at::kUInt16, "U16"},      {at::kUInt32, "U32"},
-      {at::kUInt64, "U64"}, {at::kComplexFloat, "C64"}};
-  const auto type = kNames.find(tensor.scalar_type());
-  if (type == kNames.end())
-    throw bad_input("{} is {}, which safetensors cannot hold", name, tensor.dtype().name());
-  return {name, tensor.sizes().vec(), /*is_bytes=*/true, {type->second, tensor.element_size()}};
+// For each parameter, whether a tensor has its name.
+std::vector<double> flags_of(const Graph& graph, const std::map<std::string, at::Tensor>& tensors) {
+  std::vector<double> flags;
+  flags.reserve(graph.parameters.size());
+  for (const Parameter& parameter : graph.parameters)
+    flags.push_back(tensors.contains(parameter.name) ? 1 : 0);
+  return flags;
 }
 
 std::vector<DeviceUsage> gather_usage(const ModelPart& model) {
@@ -108,9 +88,11 @@ void check_finite(const ModelPart& model) {
   const std::vector<Parameter>& parameters = model.graph().parameters;
   const auto is_finite = [&](ParameterId id) {
     // A module's buffer, such as a mask, may be infinite on purpose.
-    const at::Tensor& value = model.store().value(id);
-    if (!value.defined() || parameters[id].role == Parameter::Role::frozen) return true;
-    const auto [least, most] = value.aminmax();  // these take no memory, and pass NaN on
+    const at::Tensor value = model.store().own_run(id).tensor;
+    if (!value.defined() || value.numel() == 0 || parameters[id].role == Parameter::Role::frozen)
+      return true;
+    // These take no memory, and pass NaN on.
+    const auto [least, most] = value.view(c10::toRealValueType(value.scalar_type())).aminmax();
     return std::isfinite(least.item<double>()) && std::isfinite(most.item<double>());
   };
   ParameterId own = 0;
@@ -137,63 +119,57 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
   if (!optimizer.spec().user) adopt_names(tensors, all);
   for (const Stored& stored : all) {
     for (const ParameterId id : model.graph().parts_of(stored.whole)) {
-      const StateRun run =
-          stored.slot
-              ? optimizer.own_run(*stored.slot, id)
-              : StateRun{.tensor = stored.is_best ? best->value(id) : model.store().value(id)};
+      StateRun run = stored.slot ? optimizer.own_run(*stored.slot, id) : model.store().own_run(id);
+      if (stored.is_best) run.tensor = best->value(id);
       if (!run.tensor.defined()) continue;
       model.worker().heartbeat.enter(Phase::setting_up, "reading a checkpoint");
       read_parameter(tensors, stored.tensor.name, model.graph(), id, run);
     }
   }
-  if (optimizer.spec().user) UserOptimizerState::load(tensors, model, *optimizer.spec().user);
+  if (optimizer.spec().user) UserOptimizerState::load(file, model, *optimizer.spec().user);
+}
+
+TensorFile::Tensor file_entry(const Parameter& parameter) {
+  return file_entry(parameter.name, parameter.shape, type_of(parameter));
 }
 
 void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
                     ParameterId id, const StateRun& run) {
   const std::optional<Parameter::Part>& part = graph.parameters[id].part;
-  const TensorFile::Tensor stored{name, graph.parameters[part ? part->whole : id].shape};
-  fill_from_host(run.tensor, [&](std::span<float> values) {
-    for_each_piece(graph, id, run.elements.begin, values,
-                   [&](int64_t first, std::span<float> piece) { file.read(stored, first, piece); });
-  });
+  TensorFile::Tensor stored = file_entry(graph.parameters[part ? part->whole : id]);
+  stored.name = name;
+  const at::Tensor host = run.tensor.is_cpu() ? run.tensor : at::empty_like(run.tensor, at::kCPU);
+  for_each_piece(
+      graph, id, run.elements.begin, {static_cast<char*>(host.data_ptr()), host.nbytes()},
+      [&](int64_t first, std::span<char> piece) { file.read_bytes(stored, first, piece); });
+  run.tensor.copy_(host);
 }
 
 void save_model(const ModelPart& part, const std::map<std::string, at::Tensor>& others,
                 const TensorFile::Notes& notes, const UserOptimizer* optimizer, int descriptor) {
   const Graph& graph = part.graph();
   const UserOptimizerState own(part, optimizer);
+  const auto entry_of = [](const std::string& name, const at::Tensor& tensor) {
+    return file_entry(name, tensor.sizes().vec(), tensor.scalar_type());
+  };
   std::vector<TensorFile::Tensor> tensors = own.tensors();
-  for (const auto& [name, tensor] : others) tensors.push_back(describe(name, tensor));
-  for (const Parameter& parameter : graph.parameters) {
-    if (!parameter.part && !others.contains(parameter.name))
-      tensors.push_back({parameter.name, parameter.shape});
+  for (const auto& [name, tensor] : others) tensors.push_back(entry_of(name, tensor));
+  // A worker of a pipeline lists only its own of the others, and the leader's list counts.
+  const auto listed = part.worker().gather(part.plan().devices(), flags_of(graph, others)).front();
+  std::vector<ParameterId> ids;
+  for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
+    if (graph.parameters[id].part || listed[id] > 0) continue;
+    ids.push_back(id);
+    tensors.push_back(file_entry(graph.parameters[id]));
   }
-  StateGatherer gatherer = part.gatherer();
-  std::optional<TensorFile> file;
-  if (gatherer.is_receiver()) file = TensorFile::create(descriptor, "the weights", tensors, notes);
-  for (ParameterId whole = 0; whole < std::ssize(graph.parameters); ++whole) {
-    const Parameter& parameter = graph.parameters[whole];
-    if (parameter.part) continue;
-    const auto write = [&](int64_t first, std::span<const float> piece) {
-      if (!others.contains(parameter.name))
-        file->write({parameter.name, parameter.shape}, first, piece);
-    };
-    gatherer.gather(
-        whole, [&](ParameterId id) { return std::vector{part.store().run(id)}; },
-        [&](ParameterId id, Range elements, std::span<const float> values) {
-          for_each_piece(graph, id, elements.begin, values, write);
-        });
+  StateWriter writer(part, descriptor, {"the weights", tensors, notes});
+  for (const ParameterId whole : ids) {
+    for (const ParameterId id : graph.parts_of(whole))
+      writer.write(file_entry(graph.parameters[whole]), part.store().runs(id), id);
   }
-  own.gather([&](const TensorFile::Tensor& tensor, int64_t first, std::string_view bytes) {
-    file->write_bytes(tensor, first, bytes);
-  });
-  if (!file) return;
-  for (const auto& [name, tensor] : others) {
-    const at::Tensor host = tensor.cpu().contiguous();
-    file->write_bytes(describe(name, host), 0,
-                      {static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
-  }
+  own.write(writer);
+  for (const auto& [name, tensor] : others) writer.write_leaders(entry_of(name, tensor), tensor);
+  if (const std::string problem = writer.finish(); !problem.empty()) throw bad_input("{}", problem);
 }
 
 Descriptor save_to_supervisor(Worker& worker, const StagingFileRequest& wanted,
@@ -223,46 +199,34 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
 
   const std::vector<Stored> all = stored_tensors(graph, optimizer, best);
   const UserOptimizerState own(model, optimizer.spec().user.get());
-  StateGatherer gatherer = model.gatherer();
   const StagingFile staging_file =
-      gatherer.is_receiver() ? worker.ask_for_staging_file({position, usage}) : StagingFile();
+      worker.id == worker.leader ? worker.ask_for_staging_file({position, usage}) : StagingFile();
   Saved saved;
-  // After a failure the leader still takes what the others send.
-  const auto try_to = [&](const auto& write) {
-    try {
-      if (!staging_file.path.empty() && saved.problem.empty()) write();
-    } catch (const Error& error) {
-      saved.problem = error.what();
-    }
-  };
   Descriptor descriptor;
-  std::optional<TensorFile> file;
-  try_to([&] {
-    std::vector<TensorFile::Tensor> tensors(all.size());
-    std::ranges::transform(all, tensors.begin(), &Stored::tensor);
-    tensors.insert(tensors.end(), own.tensors().begin(), own.tensors().end());
-    for (const auto& [name, bytes] : others) tensors.push_back({name, {std::ssize(bytes)}, true});
-    descriptor = open_staging_file(staging_file);
-    file = TensorFile::create(descriptor.get(), "its tensors", tensors);
-    for (const auto& [name, bytes] : others)
-      file->write_bytes({name, {std::ssize(bytes)}, true}, 0, bytes);
-  });
-  for (const Stored& stored : all) {
-    const auto runs_of = [&](ParameterId id) {
-      return stored.slot ? optimizer.runs(*stored.slot, id)
-                         : std::vector{stored.is_best ? best->run(id) : model.store().run(id)};
-    };
-    const auto write = [&](int64_t first, std::span<const float> piece) {
-      try_to([&] { file->write(stored.tensor, first, piece); });
-    };
-    gatherer.gather(stored.whole, runs_of,
-                    [&](ParameterId id, Range elements, std::span<const float> values) {
-                      for_each_piece(graph, id, elements.begin, values, write);
-                    });
+  try {
+    if (!staging_file.path.empty()) descriptor = open_staging_file(staging_file);
+  } catch (const Error& error) {
+    saved.problem = error.what();
   }
-  own.gather([&](const TensorFile::Tensor& tensor, int64_t first, std::string_view bytes) {
-    try_to([&] { file->write_bytes(tensor, first, bytes); });
-  });
+  std::vector<TensorFile::Tensor> tensors(all.size());
+  std::ranges::transform(all, tensors.begin(), &Stored::tensor);
+  std::ranges::copy(own.tensors(), std::back_inserter(tensors));
+  for (const auto& [name, bytes] : others) tensors.push_back({name, {std::ssize(bytes)}, true});
+
+  StateWriter writer(model, descriptor.get(), {"its tensors", tensors});
+  for (const Stored& stored : all) {
+    for (const ParameterId id : graph.parts_of(stored.whole)) {
+      if (stored.slot) {
+        writer.write(stored.tensor, optimizer.runs(*stored.slot, id), id);
+      } else {
+        writer.write(stored.tensor, stored.is_best ? best->runs(id) : model.store().runs(id), id);
+      }
+    }
+  }
+  own.write(writer);
+  for (const auto& [name, bytes] : others)
+    writer.write_leaders({name, {std::ssize(bytes)}, true}, as_tensor(bytes));
+  saved.problem += writer.finish();
   descriptor = Descriptor();  // on a network's file system, closing is what sends the data
   if (!staging_file.path.empty()) worker.send(saved);
 }

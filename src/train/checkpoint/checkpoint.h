@@ -23,17 +23,18 @@ void check_finite(const ModelPart& model);
 void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& optimizer,
                      const BestWeights* best);
 
-// Every worker of the plan calls it. The leader writes into the page cache, and leaves the rest to
+// Every worker of the plan calls it. They write into the page cache, and leave the rest to
 // the supervisor, so training goes on while the disk works unless memory is short. A disk that is
 // full costs the checkpoint, but not the run.
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
                      Position position, const ByteTensors& others = {});
 
 // Saves the model's tensors under their own names, `others` in place of any of the same names, and
-// the state of `optimizer` unless that is null. Every worker of the plan calls it, and the leader
-// writes.
+// the state of `optimizer` unless that is null. Every worker of the plan calls it, and only the
+// leader has a descriptor.
 void save_model(const ModelPart& part, const std::map<std::string, at::Tensor>& others,
                 const TensorFile::Notes& notes, const UserOptimizer* optimizer, int descriptor);
+TensorFile::Tensor file_entry(const Parameter& parameter);
 // Fills a run of the parameter `id`, which may be a part of the tensor `name`.
 void read_parameter(const TensorFile& file, const std::string& name, const Graph& graph,
                     ParameterId id, const StateRun& run);

@@ -1,7 +1,5 @@
 #include "train/checkpoint/user_optimizer_state.h"
 
-#include <ATen/ops/from_blob.h>
-
 namespace abreast::engine {
 namespace {
 
@@ -14,7 +12,7 @@ std::string name_of(const Graph& graph, ParameterId id) {
 }  // namespace
 
 int UserOptimizerState::holder(ParameterId id) const {
-  return id == kNone ? model_.worker().leader : model_.store().run(id).device;
+  return id == kNone ? model_.worker().leader : model_.store().runs(id).front().device;
 }
 
 // The bytes are made twice, because keeping them all would double the state's memory.
@@ -26,48 +24,50 @@ UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimiz
   std::vector<double> sizes;
   for (ParameterId id = kNone; id < count; ++id, worker.heartbeat.tick()) {
     sizes.push_back(holder(id) == worker.id ? static_cast<double>(optimizer->save(id).size()) : 0);
+    if (id == kNone || !model.store().is_pooled(id)) continue;
+    int number = 0;
+    for (const at::Tensor& tensor : optimizer->pooled_state(id)) {
+      const std::string name =
+          fmt::format("own/shards/{}/{}", model.graph().parameters[id].name, number++);
+      pooled_.emplace_back(file_entry(name, tensor.sizes().vec(), tensor.scalar_type()), tensor);
+    }
   }
   const auto rows = worker.gather(worker.active, sizes);
   for (ParameterId id = kNone; id < count; ++id) {
     const int64_t size = std::llround(rows[rank_in(worker.active, holder(id))][id - kNone]);
-    if (size == 0) continue;
-    owners_.push_back(id);
-    tensors_.push_back({name_of(model.graph(), id), {size}, /*is_bytes=*/true});
+    if (size > 0)
+      serialized_.emplace_back(file_entry(name_of(model.graph(), id), {size}, at::kByte), id);
   }
 }
 
-void UserOptimizerState::gather(const Write& write) const {
-  constexpr int64_t kChunkBytes = 1 << 18;
-  const Worker& worker = model_.worker();
-  for (size_t i = 0; i < owners_.size(); ++i, worker.heartbeat.tick()) {
-    const int from = holder(owners_[i]);
-    if (worker.id != from && worker.id != worker.leader) continue;
-    const int64_t size = tensors_[i].shape.front();
-    std::string bytes = worker.id == from ? optimizer_->save(owners_[i]) : std::string(size, '\0');
-    if (std::ssize(bytes) != size)
-      throw Error(Failure::user, "{} changed while it was being saved", tensors_[i].name);
-    for (int64_t done = 0; from != worker.leader && done < size; done += kChunkBytes) {
-      const at::Tensor host =
-          at::from_blob(&bytes[done], {std::min(kChunkBytes, size - done)}, at::kByte);
-      const at::Tensor chunk = host.to(worker.device);
-      if (worker.id == from) {
-        model_.peers().exchange({{0, chunk}}, {}).wait();
-      } else {
-        model_.peers().exchange({}, {{rank_in(worker.active, from), chunk}}).wait();
-        host.copy_(chunk);
-      }
-    }
-    if (worker.id == worker.leader) write(tensors_[i], 0, bytes);
-  }
+std::vector<TensorFile::Tensor> UserOptimizerState::tensors() const {
+  std::vector<TensorFile::Tensor> all;
+  all.reserve(serialized_.size() + pooled_.size());
+  for (const auto& [tensor, id] : serialized_) all.push_back(tensor);
+  for (const auto& [tensor, values] : pooled_) all.push_back(tensor);
+  return all;
 }
 
-void UserOptimizerState::load(const TensorFile& file, const ModelPart& model,
+void UserOptimizerState::write(StateWriter& writer) const {
+  for (const auto& [tensor, id] : serialized_) {
+    const int from = holder(id);
+    const int64_t size = tensor.shape.front();
+    const std::string bytes = model_.worker().id == from ? optimizer_->save(id) : "";
+    if (model_.worker().id == from && std::ssize(bytes) != size)
+      throw Error(Failure::user, "{} changed while it was being saved", tensor.name);
+    writer.write(tensor, {{from, {0, size}, as_tensor(bytes)}});
+  }
+  for (const auto& [tensor, values] : pooled_) writer.write(tensor, model_.store().runs(values));
+}
+
+void UserOptimizerState::load(const SharedFile& file, const ModelPart& model,
                               const UserOptimizer& optimizer) {
+  const TensorFile tensors = TensorFile::open(file.descriptor, file.name);
   for (ParameterId id = kNone; id < std::ssize(model.graph().parameters); ++id) {
     if (id != kNone && !model.store().value(id).defined()) continue;
     model.worker().heartbeat.tick();
-    if (const std::string bytes = file.read_bytes(name_of(model.graph(), id)); !bytes.empty())
-      optimizer.load(id, bytes);
+    if (const std::string bytes = tensors.read_bytes(name_of(model.graph(), id)); !bytes.empty())
+      optimizer.load(id, bytes, descriptor_path(file.descriptor));
   }
 }
 

@@ -1,7 +1,10 @@
 #include "train/loops/gradient_reducer.h"
 
+#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/variable.h>
+
+#include "runtime/sharding/pooled_tensor.h"
 
 namespace abreast::engine {
 
@@ -19,8 +22,12 @@ class GradientReducer::Sink final : public sharding::GradientSink {
     return false;
   }
   bool is_only_rank() const override { return reducer_.ranks_->rows().size() == 1; }
-  at::Tensor terms() override { return reducer_.terms(id_); }
-  void add(const at::Tensor& gradient) override { reducer_.add(id_, gradient); }
+  at::Tensor terms() override {
+    return reducer_.is_in_bucket(id_) ? reducer_.terms(id_) : at::Tensor();
+  }
+  void add(const at::Tensor& gradient) override {
+    reducer_.is_in_bucket(id_) ? reducer_.add(id_, gradient) : reducer_.add_directly(id_, gradient);
+  }
 
  private:
   GradientReducer& reducer_;
@@ -38,8 +45,12 @@ GradientReducer::GradientReducer(ModelPart& model, Tensors tensors, sharding::Pa
       members_(store_.buckets().size()),
       stages_(members_.size()) {
   for (ParameterId id = 0; id < std::ssize(tensors_); ++id) {
-    if (store_.gradient(id).defined()) members_[store_.place(id).bucket].push_back(id);
+    if (is_in_bucket(id)) members_[store_.place(id).bucket].push_back(id);
   }
+}
+
+bool GradientReducer::is_in_bucket(ParameterId id) const {
+  return store_.gradient(id).defined() && !store_.is_pooled(id);
 }
 
 void GradientReducer::prepare() {
@@ -48,14 +59,6 @@ void GradientReducer::prepare() {
   std::tie(next_bucket_, task_) = std::pair(0, std::nullopt);
   for (ParameterId id = 0; id < std::ssize(tensors_); ++id) {
     if (slots_[id].diversion || !tensors_[id].requires_grad()) continue;
-    if (!store_.gradient(id).defined()) {
-      throw bad_input(
-          "{} needs gradients now, but was frozen and in no optimizer when the loop began",
-          model_.graph().parameters[id].name)
-          .with_hint(
-              "give it to the optimizer from the start; it stays as it is for as long as it is "
-              "frozen");
-    }
     slots_[id].diversion = divert_gradients(tensors_[id], std::make_shared<Sink>(*this, id));
   }
 }
@@ -64,16 +67,19 @@ void GradientReducer::release() {
   for (Slot& slot : slots_) slot.diversion.reset();
 }
 
+void GradientReducer::begin_pass() {
+  if (task_) return;
+  task_ = torch::autograd::get_current_graph_task_id();
+  before_pass_();
+  torch::autograd::Engine::get_default_engine().queue_callback([this] { finish(); });
+}
+
 // Reentrant checkpointing runs one pass inside another, and may come back to a bucket that has
 // begun.
 GradientReducer::Slot& GradientReducer::open(ParameterId id) {
   const size_t bucket = store_.place(id).bucket;
   if (stages_[bucket] == Stage::reducing) finish();
-  if (!task_) {
-    task_ = torch::autograd::get_current_graph_task_id();
-    before_pass_();
-    torch::autograd::Engine::get_default_engine().queue_callback([this] { finish(); });
-  }
+  begin_pass();
   if (stages_[bucket] == Stage::idle) open_bucket(bucket);
   return slots_[id];
 }
@@ -122,6 +128,26 @@ void GradientReducer::add(ParameterId id, const at::Tensor& gradient) {
          std::ranges::all_of(members_[next_bucket_], is_full)) {
     start(next_bucket_++);
   }
+}
+
+void GradientReducer::add_directly(ParameterId id, const at::Tensor& gradient) {
+  begin_pass();
+  if (!gradient.defined()) return;
+  at::Tensor& sum = tensors_[id].mutable_grad();
+  if (!sum.defined()) sum = new_gradient(id);
+  sharding::accumulate(sum, gradient);
+}
+
+// As in lend() and take_back(), a program that has kept the last one goes on with a copy.
+at::Tensor GradientReducer::new_gradient(ParameterId id) {
+  const at::Tensor& planned = store_.gradient(id);
+  if (!planned.defined()) return at::zeros_like(tensors_[id].detach());
+  if (const auto kept = slots_[id].lent.lock())
+    static_cast<sharding::PooledStorage&>(*kept).copy_shard();
+  at::Tensor gradient =
+      sharding::pooled_like(planned, sharding::PooledStorage::of(planned)->write().zero_());
+  slots_[id].lent = gradient.storage().getWeakStorageImpl();
+  return gradient;
 }
 
 void GradientReducer::start(size_t bucket) {

@@ -10,6 +10,9 @@ namespace abreast::engine {
 // overlap, a bucket is reduced as soon as it and all before it are full, and the rest as the pass
 // ends.
 //
+// A pooled parameter's terms are reduce-scattered by its pool instead. Those of one that has thawed
+// since the plan was made are reduced at once.
+//
 // Every rank runs the same autograd graph, so all of them come to the same calls in the same order.
 class GradientReducer {
  public:
@@ -24,6 +27,10 @@ class GradientReducer {
   void prepare();
   // Leaves the gradients to autograd from now on.
   void release();
+  // A tensor to be a parameter's .grad, in the memory that the plan has set aside for that.
+  at::Tensor make_gradient(ParameterId id) {
+    return is_in_bucket(id) ? lend(id) : new_gradient(id);
+  }
 
  private:
   class Sink;
@@ -37,10 +44,14 @@ class GradientReducer {
   };
   enum class Stage { idle, filling, reducing };
 
+  bool is_in_bucket(ParameterId id) const;
+  void begin_pass();
   Slot& open(ParameterId id);
   void open_bucket(size_t bucket);
   at::Tensor terms(ParameterId id);
   void add(ParameterId id, const at::Tensor& gradient);
+  void add_directly(ParameterId id, const at::Tensor& gradient);
+  at::Tensor new_gradient(ParameterId id);
   void start(size_t bucket);
   void finish();
   at::Tensor lend(ParameterId id);

@@ -60,8 +60,7 @@ void ManualStep::end() {
   // The program may have given a parameter other memory, as `p.data = p.data.clamp(...)` does.
   for (ParameterId id = 0; id < std::ssize(tensors_); ++id) {
     const at::Tensor& value = model_.store().value(id);
-    if (tensors_[id].const_data_ptr() != value.const_data_ptr())
-      tensors_[id].set_data(value.copy_(tensors_[id].detach()));
+    if (!tensors_[id].is_set_to(value)) tensors_[id].set_data(value.copy_(tensors_[id].detach()));
   }
   model_.executor().average_statistics(static_cast<double>(batch_->own().size()) /
                                        static_cast<double>(batch_->size()));

@@ -24,6 +24,7 @@ class ManualStep {
   // The first makes no collective, and so may come as an exception passes.
   void pause();
   void end();
+  at::Tensor make_gradient(ParameterId id) { return reducer_.make_gradient(id); }
   // After this the model is an ordinary one.
   void release() { reducer_.release(); }
 

@@ -20,11 +20,27 @@ constexpr std::string_view kWholeBatchHint =
     "a batch lies on all the workers, so all of them must run any code that reads it, or what is "
     "computed from it. Leave out tests of the rank: only the first worker's output and files show";
 
+constexpr std::string_view kWeightsHint =
+    "the model's weights are sharded over the workers, so all of them must run any code that reads "
+    "or saves those. Leave out tests of the rank: only the first worker's output and files show";
+
+std::string hint_for(double first, double second) {
+  const auto is_at = [&](SyncPoint point) {
+    return first == static_cast<double>(point) || second == static_cast<double>(point);
+  };
+  if (is_at(SyncPoint::weights)) return std::string(kWeightsHint);
+  if (is_at(SyncPoint::whole_batch)) return std::string(kWholeBatchHint);
+  return "every worker must take the same steps and call the same collectives; to stop early, "
+         "agree on it with all_reduce";
+}
+
 std::string describe(const std::vector<double>& row) {
-  constexpr std::array kDoings{"is beginning the step after", "is computing on the whole batch at",
-                               "is at the backward pass of",  "is predicting after",
-                               "is in a collective after",    "has left the loop after",
-                               "has finished training after", "is loading a batch after"};
+  constexpr std::array kDoings{
+      "is beginning the step after",    "is computing on the whole batch at",
+      "is at the backward pass of",     "is predicting after",
+      "is in a collective after",       "has left the loop after",
+      "has finished training after",    "is loading a batch after",
+      "is gathering sharded weights at"};
   return fmt::format("{} step {}", kDoings.at(static_cast<size_t>(row[0])), row[1]);
 }
 
@@ -33,6 +49,10 @@ Error disagreement(SyncPoint point, const std::string& first, const std::string&
     return Error(Failure::user, "{} and {} are computing different things from the batch", first,
                  second)
         .with_hint(std::string(kWholeBatchHint));
+  }
+  if (point == SyncPoint::weights) {
+    return Error(Failure::user, "{} and {} are reading different weights", first, second)
+        .with_hint(std::string(kWeightsHint));
   }
   if (point == SyncPoint::gather)
     return {Failure::user, "{} and {} gave a collective tensors of different types or shapes",
@@ -131,7 +151,7 @@ void ProgramWorker::fail() {
         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
         dynamic_cast<const c10::AcceleratorError*>(&error) != nullptr ||
         gpu_memory_problem(error.what())) {
-      process_.fail(memory_hint_);
+      process_.fail();
     }
     try {
       throw Error(Failure::user, "{}",
@@ -153,21 +173,26 @@ std::vector<ProgramWorker::Numbers> ProgramWorker::desync_check(SyncPoint point,
   std::vector<Numbers> all;
   for (const std::vector<double>& row : rows) {
     const std::vector<double>& first = rows.front();
-    constexpr auto kWholeBatch = static_cast<double>(SyncPoint::whole_batch);
     const bool is_apart = row[0] != first[0] || row[1] != first[1];
     if (is_apart) {
       throw Error(Failure::user, "{} {}, while {} {}", name(0), describe(first), name(all.size()),
                   describe(row))
-          .with_hint(row[0] == kWholeBatch || first[0] == kWholeBatch
-                         ? std::string(kWholeBatchHint)
-                         : "every worker must take the same steps and call the same collectives; "
-                           "to stop early, "
-                           "agree on it with all_reduce");
+          .with_hint(hint_for(row[0], first[0]));
     }
     if (row[2] != first[2]) throw disagreement(point, name(0), name(all.size()));
     all.push_back({row[3], row[4], row[5]});
   }
   return all;
+}
+
+std::function<void(std::optional<uint64_t>)> ProgramWorker::checker(SyncPoint point) {
+  return [this, point](std::optional<uint64_t> signature) {
+    if (signature && worker().active.size() > 1) {
+      desync_check(point, {}, RandomKey(*signature).uniform(0));
+    } else {
+      count_desync_check();
+    }
+  };
 }
 
 Tensors ProgramWorker::gather(const at::Tensor& tensor) {
@@ -203,19 +228,12 @@ sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares)
     throw internal_error("a batch needs a share for each worker");
   if (!mesh_ || mesh_->group != &group) {
     if (mesh_) mesh_->has_ended = true;
-    const auto check = [this](std::optional<uint64_t> signature) {
-      if (signature) {
-        desync_check(SyncPoint::whole_batch, {}, RandomKey(*signature).uniform(0));
-      } else {
-        count_desync_check();
-      }
-    };
     mesh_ = std::make_shared<sharding::Mesh>(
         sharding::Mesh{.group = &group,
                        .rank = group.rank(),
                        .device = self.device,
                        .has_local_batch_norm = job().devices.batch_norm == BatchNorm::local,
-                       .before_collective = check});
+                       .before_collective = checker(SyncPoint::whole_batch)});
   }
   return std::make_shared<sharding::Partition>(mesh_, sharding::ranges_of(shares));
 }

@@ -9,7 +9,17 @@
 namespace abreast::engine {
 
 // The places at which the workers of a program check that they are in step.
-enum class SyncPoint { step, whole_batch, backward, predict, gather, end_epoch, finish, load };
+enum class SyncPoint {
+  step,
+  whole_batch,
+  backward,
+  predict,
+  gather,
+  end_epoch,
+  finish,
+  load,
+  weights
+};
 
 // A worker that is a user's own program. There is one in a process, and it lasts until the exit,
 // which it reports.
@@ -25,6 +35,8 @@ class ProgramWorker {
   // compare what they are about to do, and `agreed`. Returns each one's `own` numbers.
   using Numbers = std::array<double, 3>;
   std::vector<Numbers> desync_check(SyncPoint point, const Numbers& own = {}, double agreed = 0);
+  // The same, for a mesh or a pool to call before each of its collectives.
+  std::function<void(std::optional<uint64_t> signature)> checker(SyncPoint point);
 
   // Every worker's tensor, on the device of this one's. They may differ in their first size.
   Tensors gather(const at::Tensor& tensor);
@@ -64,7 +76,6 @@ class ProgramWorker {
   [[noreturn]] void leave() { process_.finish(); }
   // With the exception that is being handled.
   [[noreturn]] void fail();
-  void set_memory_hint(std::string hint) { memory_hint_ = std::move(hint); }
 
  private:
   explicit ProgramWorker(const WorkerEnv& env);
@@ -75,7 +86,6 @@ class ProgramWorker {
   Descriptor standard_output_;
   Descriptor weights_;
   std::shared_ptr<sharding::Mesh> mesh_;
-  std::string memory_hint_;
   int shared_file_;
   int64_t desync_checks_ = 0;
   bool has_trained_ = false;

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "runtime/executor/elements.h"
+#include "runtime/sharding/pool.h"
 #include "train/checkpoint/user_optimizer_state.h"
 #include "train/trainer/replica_check.h"
 
@@ -17,6 +18,27 @@ FetchSlice slices_of(const Batch& batch, c10::Device device) {
     return rows;
   };
 }
+
+// A batch that is larger than the planned one is cut into micro-batches. If the plan has made no
+// provision for those, and they would change the result, this keeps it in one piece.
+class WholeBatchScope {
+ public:
+  WholeBatchScope(ModelPart& model, int64_t size, bool training)
+      : plan_(model.plan()), planned_(plan_.micro_batch_size) {
+    const bool must_be_whole =
+        training ? plan_.pooling.shards() || needs_whole_batch(model.graph(), plan_.batch_norm)
+                 : model.graph().mixes_samples();
+    if (must_be_whole && plan_.micro_batches() == 1)
+      plan_.micro_batch_size = std::max(size, planned_);
+  }
+  WholeBatchScope(const WholeBatchScope&) = delete;
+  WholeBatchScope& operator=(const WholeBatchScope&) = delete;
+  ~WholeBatchScope() { plan_.micro_batch_size = planned_; }
+
+ private:
+  Plan& plan_;
+  int64_t planned_;
+};
 
 void refuse_unused_options(const Job& job, bool runs_model_itself) {
   for (const char* name : {"epochs", "steps", "no-shuffle", "loss", "loss-weights", "metrics",
@@ -47,6 +69,7 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
       [this](const Tensors& outputs, const Tensors& labels) { return loss_(outputs, labels); },
       setup.takes_plain_tensors};
   ModelSpec spec = setup.make_model(job_, loss);
+  spec.batches_may_grow = static_cast<bool>(loss_);
   if (!spec.architecture.graph.sequences.values.empty())
     throw bad_input("a model with a sequence() needs fit(), and not a loop");
 
@@ -55,6 +78,8 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
   if (!trainer_->announce()) program.leave();
   program.follow_leader();
   trainer_->start();
+  if (sharding::Pool* pool = trainer_->model().store().pool())
+    pool->check_collective = program.checker(SyncPoint::weights);
   trainer_->on_checkpoint([before_saving = std::move(setup.before_saving)] {
     if (before_saving) before_saving();
     return ByteTensors();
@@ -102,7 +127,10 @@ at::Tensor UserLoop::step(Loss loss, const Batch& batch, bool may_save) {
   const int64_t size = size_of(batch);
   loss_ = std::move(loss);
   begin_step(fingerprint(batch.inputs.front()), may_save);
-  const at::Tensor sums = trainer_->train_step({size}, slices_of(batch, worker_.device));
+  const at::Tensor sums = [&] {
+    const WholeBatchScope scope(trainer_->model(), size, /*training=*/true);
+    return trainer_->train_step({size}, slices_of(batch, worker_.device));
+  }();
   end_step(size);
   return sums[0].div(sums[1].masked_fill(sums[1].eq(0), 1)).to(at::kFloat);
 }
@@ -112,11 +140,15 @@ Tensors UserLoop::predict(const Tensors& inputs) {
   const int64_t size = size_of(batch);
   program_.desync_check(SyncPoint::predict, {}, fingerprint(inputs.front()));
   worker_.clock.switch_to(Activity::uncounted);
+  const WholeBatchScope scope(trainer_->model(), size, /*training=*/false);
   const ModelPart& model = trainer_->model();
   const Graph& graph = model.graph();
   Tensors outputs;
-  for (const ValueId output : graph.outputs)
-    outputs.push_back(at::zeros(batched(size, graph.values[output]), model.store().options()));
+  for (const ValueId output : graph.outputs) {
+    const at::ScalarType wide = c10::promoteTypes(type_of(graph, output), at::kFloat);
+    outputs.push_back(
+        at::zeros(batched(size, graph.values[output]), model.store().options().dtype(wide)));
+  }
   trainer_->runner().predict(
       {size}, slices_of(batch, worker_.device), [&](const Executor::Part& part) {
         for (size_t i = 0; i < outputs.size(); ++i) {
@@ -162,7 +194,10 @@ Descriptor UserLoop::save_result(bool with_checkpoint) {
 }
 
 ProgramWorker::Result UserLoop::finish() {
-  return program_.conclude(save_result(/*with_checkpoint=*/true));
+  Descriptor weights = save_result(/*with_checkpoint=*/true);
+  if (sharding::Pool* pool = trainer_->model().store().pool())
+    pool->has_ended = worker_.active.size() > 1;
+  return program_.conclude(std::move(weights));
 }
 
 void UserLoop::finish_if_exit_is_clean(bool with_checkpoint) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/plan/memory_planner.h"
 #include "runtime/executor/model_part.h"
 #include "train/loss/objective.h"
 #include "train/model/architecture.h"
@@ -57,6 +58,10 @@ struct ModelHooks {
   // Lists what must be the same in all workers, beside the weights; see check_replicas().
   std::function<std::string()> settings;
   ObjectState objects;
+  // A model that has these two can pool its memory. The first tries it on this many samples, with
+  // weights that are made up in the pool that it is given; a peak below 0 means that it cannot.
+  std::function<Activations(int64_t samples, std::shared_ptr<sharding::Pool>)> measure_activations;
+  std::function<void(const std::vector<int>& blocks)> recompute;
 };
 
 struct ModelSpec {
@@ -69,6 +74,8 @@ struct ModelSpec {
   std::vector<HeadSpec> heads;
   std::vector<UserMetric> user_metrics;
   std::optional<OptimizerSpec> optimizer;  // only if the job trains
+
+  bool batches_may_grow = false;  // beyond the size that the plan is made for
 
   std::unique_ptr<ModelSerializer> serializer;
   ModelHooks hooks;

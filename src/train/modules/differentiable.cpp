@@ -18,6 +18,12 @@ struct Kept final : torch::CustomClassHolder {
   size_t weights = 0;
 };
 
+Tensors gathered(std::string_view operation, at::TensorList weights) {
+  Tensors plain;
+  for (const at::Tensor& weight : weights) plain.push_back(sharding::whole(weight, operation));
+  return plain;
+}
+
 Tensors differentiate_again(const OperationUse& use, Tensors given, const at::Tensor& gradient) {
   const sharding::RowAxes shared{std::nullopt};
   if (use.samples) {
@@ -44,7 +50,7 @@ Tensors differentiate_again(const OperationUse& use, Tensors given, const at::Te
 struct Applied final : torch::autograd::Function<Applied> {
   static at::Tensor forward(AutogradContext* context, at::TensorList tensors, OperationUse* use) {
     Call& call = use->call;
-    call.parameters = tensors.slice(1).vec();
+    call.parameters = gathered(use->name, tensors.slice(1));
     const sharding::OwnProduct counted(use->name, use->flops);
     const at::Tensor output = use->operation->forward(call, {tensors.front()}).front();
 
@@ -80,7 +86,7 @@ struct Applied final : torch::autograd::Function<Applied> {
                                const Tensors& weights, const Tensors& saved,
                                const at::Tensor& gradient) {
     Call call = use.call;
-    std::tie(call.parameters, call.saved) = std::tie(weights, saved);
+    std::tie(call.parameters, call.saved) = std::pair(gathered(use.name, weights), saved);
     Tensors gradients(1 + weights.size());
     const bool learns = std::ranges::any_of(weights, &at::Tensor::requires_grad);
     for (size_t i = 0; i < weights.size(); ++i) {

@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "runtime/sharding/pieces.h"
 #include "train/layers/conv_operation.h"
 #include "train/layers/products.h"
 #include "train/modules/attention.h"
@@ -21,7 +22,13 @@ namespace {
 namespace library = at::compositeimplicitautograd;
 
 bool is_plain_weight(const at::Tensor& tensor) {
-  return suits_cpu_kernels(tensor) && sharding::ShardedStorage::of(tensor) == nullptr;
+  return suits_cpu_kernels(tensor) && !tensor.key_set().has(sharding::kKey);
+}
+
+// A pooled one is gathered for each pass.
+bool is_linear_weight(const at::Tensor& tensor) {
+  return is_plain_weight(tensor) || (suits_cpu_kernels(tensor) && sharding::is_pooled(tensor) &&
+                                     !sharding::is_used_in_pieces(tensor));
 }
 
 // The kernels take all of an input, or this rank's samples.
@@ -36,7 +43,7 @@ double flops_for(const at::Tensor& input, int64_t width, const at::Tensor& weigh
 
 bool suits(const std::optional<at::Tensor>& bias, const at::Tensor& weight) {
   return !bias || !bias->defined() ||
-         (is_plain_weight(*bias) && bias->is_contiguous() &&
+         (is_linear_weight(*bias) && bias->is_contiguous() &&
           bias->sizes() == at::IntArrayRef{weight.size(0)});
 }
 
@@ -108,7 +115,7 @@ at::Tensor fast_linear(const at::Tensor& input, const at::Tensor& weight,
   const at::Tensor x = divided(input);
   // Any axis but the last may hold the rows, as the second does in a Transformer.
   const std::optional<sharding::Placement> rows = sharding::placement_of(x);
-  const bool is_ours = is_plain_weight(weight) && weight.dim() == 2 && weight.is_contiguous() &&
+  const bool is_ours = is_linear_weight(weight) && weight.dim() == 2 && weight.is_contiguous() &&
                        weight.numel() >= kLeastKernelElements && suits_cpu_kernels(x) &&
                        (rows ? rows->axis + 1 < x.dim() : is_plain_weight(x)) && x.dim() > 1 &&
                        x.size(-1) == weight.size(1) && suits(bias, weight);

@@ -44,7 +44,8 @@ void run_node(const Graph& graph, NodeId id, const Step& step, c10::Device devic
   for (const ParameterId used : node.parameters) {
     const Parameter& parameter = graph.parameters[used];
     const bool learns = parameter.role == Parameter::Role::trainable;
-    const at::Tensor value = at::full({}, 0.01, at::TensorOptions(device)).expand(parameter.shape);
+    const at::Tensor value = at::full({}, 0.01, at::TensorOptions(device).dtype(type_of(parameter)))
+                                 .expand(parameter.shape);
     const bool is_real =
         parameter.role == Parameter::Role::statistic || parameter.bytes() <= kMostRealBytes;
     call.parameters.push_back(is_real ? value.clone() : value);

@@ -9,6 +9,7 @@
 #include "runtime/executor/elements.h"
 #include "runtime/executor/sharing.h"
 #include "runtime/sharding/gradient_hook.h"
+#include "runtime/sharding/pooled_tensor.h"
 #include "runtime/sharding/sharded_tensor.h"
 
 namespace abreast::engine {
@@ -26,14 +27,17 @@ class StoreSink final : public sharding::GradientSink {
 
   bool is_only_rank() const override { return !partition_; }
   at::Tensor terms() override {
-    has_terms_ = sum_.numel() > 0;
+    has_terms_ = sum_.numel() > 0 && !sharding::is_pooled(sum_);
     return has_terms_ ? sum_ : at::Tensor();
   }
   void add(const at::Tensor& gradient) override {
-    const at::Tensor term = gradient.defined() && partition_
-                                ? sharding::local_term(gradient, *partition_, "a gradient")
-                                : gradient;
-    if (term.defined() && sum_.numel() > 0) sum_.add_(term.detach());
+    if (gradient.defined() && sharding::is_pooled(sum_)) {
+      sharding::accumulate(sum_, gradient.detach());
+    } else if (gradient.defined()) {
+      const at::Tensor term =
+          partition_ ? sharding::local_term(gradient, *partition_, "a gradient") : gradient;
+      if (term.defined() && sum_.numel() > 0) sum_.add_(term.detach());
+    }
     after_adding_(has_terms_ || gradient.defined());
   }
 

@@ -89,10 +89,12 @@ Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
       spec_(std::move(spec)),
       store_(store),
       slots_(spec_.slot_count()) {
-  int64_t elements = 0;
-  for (const ParameterStore::Flat& bucket : store.buckets())
-    elements += bucket.values.defined() ? store.updated_by(bucket, store.id()).size() : 0;
-  store.reserve(elements * std::ssize(slots_));
+  int64_t bytes = 0;
+  for (const ParameterStore::Flat& bucket : store.buckets()) {
+    if (bucket.values.defined() && !bucket.values.is_cpu())
+      bytes += store.updated_by(bucket, store.id()).size() * bucket.values.element_size();
+  }
+  store.reserve(bytes * std::ssize(slots_));
   for (std::vector<at::Tensor>& slot : slots_) {
     for (const ParameterStore::Flat& bucket : store.buckets()) {
       const bool is_held = bucket.values.defined();
@@ -111,9 +113,10 @@ void Optimizer::step() {
     store_.clear_gradients();
     return;
   }
+  store_.before_update();
   for (size_t i = 0; i < store_.buckets().size(); ++i) {
     const ParameterStore::Flat& bucket = store_.buckets()[i];
-    if (!bucket.values.defined()) continue;
+    if (!bucket.values.defined() || bucket.size == 0) continue;
     const Range mine = store_.updated_by(bucket, store_.id());
     Update update{.weights = bucket.values.slice(0, mine.begin, mine.end),
                   .gradients = bucket.gradients.slice(0, mine.begin, mine.end),
@@ -123,8 +126,8 @@ void Optimizer::step() {
     if (update.decay != 0 && !bucket.undecayed.empty())
       decay_apart(bucket, mine, std::exchange(update.decay, 0));
     for (const std::vector<at::Tensor>& slot : slots_) update.slots.push_back(slot[i]);
-    if (!update.weights.is_cpu()) {
-      spec_.rule->apply_on_accelerator(update);
+    if (!update.weights.is_cpu() || update.weights.dtype() != at::kFloat) {
+      spec_.rule->apply_with_libtorch(update);
       bucket.gradients.zero_();
       continue;
     }
@@ -164,8 +167,19 @@ StateRun Optimizer::run_on(int device, int slot, ParameterId id) const {
   return run;
 }
 
+StateRun Optimizer::own_run(int slot, ParameterId id) const {
+  StateRun run = run_on(store_.id(), slot, id);
+  if (store_.is_pooled(id)) run.elements = store_.own_run(id).elements;
+  return run;
+}
+
 std::vector<StateRun> Optimizer::runs(int slot, ParameterId id) const {
   std::vector<StateRun> runs;
+  if (store_.is_pooled(id)) {
+    runs = store_.runs(id);
+    for (StateRun& run : runs) run.tensor = run_on(run.device, slot, id).tensor;
+    return runs;
+  }
   for (const int device : store_.buckets()[store_.place(id).bucket].devices) {
     runs.push_back(run_on(device, slot, id));
     if (!store_.is_sharded()) break;

@@ -19,10 +19,14 @@ struct UserOptimizer {
 
   double learning_rate = 0;  // at first
   int state_copies = 0;      // of the weights
+  int scratch_copies = 0;    // of a weight, while it updates that
   std::function<void(double rate)> step;
   // Its state as bytes: that of one parameter, or all that belongs to none.
   std::function<std::string(ParameterId)> save;
-  std::function<void(ParameterId, const std::string&)> load;
+  // The pooled tensors of a parameter's state, which those bytes leave out and only number.
+  std::function<std::vector<at::Tensor>(ParameterId)> pooled_state;
+  // It finds such tensors in the file that the bytes came from.
+  std::function<void(ParameterId, const std::string& bytes, const std::string& path)> load;
 };
 
 struct OptimizerSpec {
@@ -68,7 +72,7 @@ class Optimizer {
   void set_iterations(int64_t iterations) { iterations_ = iterations; }
   // The state that it keeps for a trainable parameter: this worker's, which may be none, and runs
   // that cover it all once.
-  StateRun own_run(int slot, ParameterId id) const { return run_on(store_.id(), slot, id); }
+  StateRun own_run(int slot, ParameterId id) const;
   std::vector<StateRun> runs(int slot, ParameterId id) const;
 
   LossScale loss_scale;  // used if the graph needs one

@@ -41,7 +41,7 @@ class Sgd final : public UpdateRule {
                                             .velocity = slot_if(momentum_ != 0, update, 0)});
   }
 
-  void apply_on_accelerator(const Update& update) const override {
+  void apply_with_libtorch(const Update& update) const override {
     decay_weights(update);
     if (momentum_ == 0) {
       update.weights.sub_(update.gradients, update.rate);
@@ -80,9 +80,9 @@ class Adam final : public UpdateRule {
 
   // Keras adds epsilon before it corrects for bias, and LibTorch after. Told that the step is a
   // very late one, LibTorch corrects nothing, and Keras' correction can go into the rate.
-  void apply_on_accelerator(const Update& update) const override {
+  void apply_with_libtorch(const Update& update) const override {
     const double rate = corrected_rate(update);
-    const at::Tensor late_step = update.weights.new_full({}, 1e30);
+    const at::Tensor late_step = update.weights.new_full({}, 1e30, at::kFloat);
     at::_fused_adamw_(update.weights, update.gradients, update.slots[0], update.slots[1],
                       at::TensorList(update.slots).slice(2), late_step, rate, beta_1_, beta_2_,
                       /*weight_decay=*/rate == 0 ? 0 : update.decay / rate, epsilon_, amsgrad_,
@@ -124,7 +124,7 @@ class Rmsprop final : public UpdateRule {
   }
 
   // LibTorch has no fused RMSprop, so this is a few kernels over the whole bucket.
-  void apply_on_accelerator(const Update& update) const override {
+  void apply_with_libtorch(const Update& update) const override {
     const at::Tensor& gradients = update.gradients;
     const at::Tensor scale =
         update.slots[0].mul_(rho_).addcmul_(gradients, gradients, 1 - rho_).add(epsilon_);

@@ -29,10 +29,10 @@ class UpdateRule {
   virtual ~UpdateRule() = default;
 
   virtual int slot_count() const = 0;
-  // Our own kernel, in one pass.
+  // Our own kernel, in one pass, for float32.
   virtual void apply_on_cpu(const Update& update) const = 0;
   // LibTorch's fused kernels, where it has them.
-  virtual void apply_on_accelerator(const Update& update) const = 0;
+  virtual void apply_with_libtorch(const Update& update) const = 0;
 };
 
 std::shared_ptr<const UpdateRule> make_sgd(Settings& settings);

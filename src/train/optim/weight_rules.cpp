@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include "runtime/comm/communicator.h"
 
@@ -36,17 +37,21 @@ ParameterId whole_of(const Graph& graph, ParameterId id) {
   return graph.parameters[id].part ? graph.parameters[id].part->whole : id;
 }
 
+at::Tensor sum_of_squares(const at::Tensor& flat) {
+  if (flat.dtype() == at::kFloat) return flat.dot(flat);
+  const at::ScalarType wide = c10::promoteTypes(flat.scalar_type(), at::kFloat);
+  return at::linalg_vector_norm(flat, 2, std::nullopt, false, wide).square();
+}
+
 // By parameter.
 at::Tensor squared_norms(const Graph& graph, const ParameterStore& store,
                          at::Tensor ParameterStore::Flat::* array, Communicator& everyone) {
   std::vector<at::Tensor> squares(graph.parameters.size(), at::zeros({}, store.options()));
   for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
-    if (!learns_here(graph, store, id) ||
-        (!store.is_sharded() && store.run(id).device != store.id()))
-      continue;
-    const at::Tensor own = own_part(store, id, array);
+    if (!learns_here(graph, store, id) || (!store.is_sharded() && !store.answers_for(id))) continue;
+    const at::Tensor own = sum_of_squares(own_part(store, id, array)).to(store.options().device());
     at::Tensor& sum = squares[whole_of(graph, id)];
-    sum = graph.parameters[id].part ? sum.add(own.dot(own)) : own.dot(own);
+    sum = graph.parameters[id].part ? sum.add(own) : own;
   }
   at::Tensor all = at::stack(squares).to(at::kDouble);
   everyone.all_reduce(all).wait();
@@ -57,7 +62,7 @@ void scale_gradients(const Graph& graph, const ParameterStore& store,
                      const at::Tensor& by_parameter) {
   const at::Tensor factors = by_parameter.to(at::kFloat).expand({std::ssize(graph.parameters)});
   for_each_gradient(graph, store, [&](ParameterId id, const at::Tensor& own) {
-    own.mul_(factors[whole_of(graph, id)]);
+    own.mul_(factors[whole_of(graph, id)].to(own.device()));
   });
 }
 
@@ -129,8 +134,8 @@ at::Tensor weight_penalty(const Graph& graph, const ParameterStore& store) {
   at::Tensor total;
   for (ParameterId id = 0; id < std::ssize(graph.parameters); ++id) {
     if (!is_regularized(graph.parameters[id]) || !store.value(id).defined()) continue;
-    const at::Tensor weights = store.run(id).tensor;
-    if (!weights.defined()) continue;
+    if (!store.answers_for(id)) continue;
+    const at::Tensor weights = store.own_run(id).tensor;
     const auto [l1, l2] = graph.parameters[id].regularizer;
     if (!total.defined()) total = weights.new_zeros({}, at::kDouble);
     if (l1 != 0) total.add_(weights.norm(1), l1);

@@ -15,6 +15,7 @@
 #include "train/layers/rnn_stack.h"
 #include "train/modules/trial.h"
 #include "train/trainer/plan_report.h"
+#include "train/trainer/replica_planning.h"
 
 namespace abreast::engine {
 namespace {
@@ -36,7 +37,11 @@ PlanRequest plan_request(const Job& job, const ModelSpec& model, const Objective
       job.attempt.transport != Transport::shared_memory || job.attempt.topology.spans_hosts();
   if (request.training) {
     request.optimizer_slots = model.optimizer->state_copies();
-    request.can_shard = !model.optimizer->user && !model.optimizer->run_gradient_hooks;
+    request.can_shard =
+        !model.optimizer->user && !model.optimizer->run_gradient_hooks &&
+        std::ranges::all_of(model.architecture.graph.parameters, [](const Parameter& parameter) {
+          return parameter.element == Element();
+        });
   }
   for (const at::Tensor& labels : objective != nullptr ? objective->example_labels() : Tensors())
     request.label_bytes += static_cast<int64_t>(labels.nbytes()) / labels.size(0);
@@ -93,31 +98,21 @@ class PlanBuilder {
     worker.memory.reset_peak();
   }
 
-  PlanResult replicate() && {
-    const auto least = static_cast<double>(tensor_budget(std::ranges::min(hardware_.memory_bytes)));
-    if (state_bytes() > least) {
-      throw Error(Failure::memory,
-                  "each device would hold all {} of weights, gradients and optimizer state, and "
-                  "one has room for {}",
-                  format_bytes(std::llround(state_bytes())), format_bytes(std::llround(least)));
-    }
+  PlanResult replicate() {
     enforce(hardware_.memory_bytes[worker_.id]);
-    // Once memory has run out, the shares stay as they begin.
-    const bool is_free = request_.shares.empty() && job_.attempt.memory_caps.empty() &&
-                         request_.batch_size >= worker_.count && worker_.count > 1;
-    if (request_.shares.empty()) request_.shares.assign(worker_.count, 1);
-    Stage stage{.nodes = {0, std::ssize(graph_.nodes)}};
-    for (const int64_t share : apportion(request_.batch_size, request_.shares)) {
-      stage.replicas.push_back(
-          {static_cast<int>(stage.replicas.size()), share, is_free ? request_.batch_size : 0});
-    }
-    const Plan plan{.batch_size = request_.batch_size,
-                    .micro_batch_size = request_.batch_size,
-                    .stages = {stage},
-                    .batch_norm = request_.batch_norm,
-                    .overlap = request_.overlap};
-    return conclude(graph_, {}, plan, bare_profile(hardware_),
-                    std::vector<int64_t>(is_free ? worker_.count : 0), "");
+    check_one_for_each("--shares", request_.shares.size(), worker_.count);
+    const ReplicaPlan replicas = plan_replicas(job_, model_, request_, hardware_, worker_);
+    worker_.planned_bytes.reset();
+    PlanResult result =
+        conclude(tried_if(may_cut_batches(replicas.plan), replicas.graph), {}, replicas.plan,
+                 bare_profile(hardware_),
+                 replicas.is_last_resort ? std::vector<int64_t>() : replicas.planned_bytes, "");
+    PlanReport& report = result.report;
+    for (DeviceRecord& record : report.devices)
+      record.predicted_memory_bytes = with_buffers(replicas.planned_bytes[record.id]);
+    report.layout.fits_one_device = !replicas.plan.pooling.shards();
+    if (!replicas.cost_of_host.empty()) report.summary.push_back("  " + replicas.cost_of_host);
+    return result;
   }
 
   PlanResult run() && {
@@ -129,7 +124,7 @@ class PlanBuilder {
       throw bad_input("--plan leaves nothing for a device scope to decide");
     if (config_.plan) return from_plan_file(*config_.plan);
 
-    PlanResult result = choose(rewrites_to_try());
+    PlanResult result = choose_or_pool();
     if (!gains_by_tracing(result.stored)) return result;
     try {
       return choose({{.traced = true}});
@@ -146,6 +141,24 @@ class PlanBuilder {
   }
 
  private:
+  // A module that no measured plan fits may still fit with its parameters sharded.
+  PlanResult choose_or_pool() {
+    const bool can_pool = model_.hooks.measure_activations && request_.placement.empty() &&
+                          request_.micro_batch_size % request_.batch_size == 0 &&
+                          !graph_.has_half_gradients;
+    try {
+      return choose(rewrites_to_try());
+    } catch (const Error& error) {
+      if (error.failure() != Failure::memory || !can_pool) throw;
+    }
+    return replicate();
+  }
+
+  // The transport's buffers, which testing the links has already touched, count on a CPU.
+  int64_t with_buffers(int64_t bytes) const {
+    return bytes > 0 && worker_.device.is_cpu() ? bytes + worker_.buffer_bytes() : bytes;
+  }
+
   // A layerwise step takes time in the square of the normalisations that one node has inside.
   bool gains_by_tracing(const StoredPlan& stored) const {
     constexpr int kFewStatistics = 12;  // each of PyTorch's normalisations has three
@@ -190,6 +203,10 @@ class PlanBuilder {
       throw Error(Failure::memory, "{}\n  {}", misfit->what(), error.what())
           .with_hint(error.hint());
     }
+  }
+
+  bool may_cut_batches(const Plan& plan) const {
+    return plan.micro_batches() > 1 || model_.batches_may_grow;
   }
 
   // What a user's code sends matters only to the choice of a plan, and to one with micro-batches.
@@ -275,7 +292,7 @@ class PlanBuilder {
     const std::optional<Plan> plan = pinned_plan(graph, request_, worker_.count);
     if (!plan) return std::nullopt;
     check_plan(*plan, graph, worker_.count);
-    return conclude(tried_if(plan->micro_batches() > 1, graph), rewrites, *plan,
+    return conclude(tried_if(may_cut_batches(*plan), graph), rewrites, *plan,
                     bare_profile(hardware_), std::vector<int64_t>(worker_.count),
                     "--place leaves it out");
   }
@@ -292,7 +309,7 @@ class PlanBuilder {
   PlanResult from_committed(const CommittedPlan& committed) const {
     adopt(committed);
     const StoredPlan& stored = committed.stored;
-    return {tried_if(stored.plan.micro_batches() > 1, graph_for(stored.rewrites)), stored};
+    return {tried_if(may_cut_batches(stored.plan), graph_for(stored.rewrites)), stored};
   }
 
   PlanResult from_plan_file(const TextFile& text) {
@@ -300,14 +317,17 @@ class PlanBuilder {
     const auto& [rewrites, plan, names] = file.stored;
     request_.batch_norm = plan.batch_norm;
     const Graph graph =
-        tried_if(plan.micro_batches() > 1 || job_.task == Task::plan, graph_for(rewrites));
+        tried_if(may_cut_batches(plan) || job_.task == Task::plan, graph_for(rewrites));
     file.check(graph, text.name);
     if (plan.shard_optimizer && !request_.can_shard)
       throw bad_input(
-          "{} shards the optimizer, which must then be given by name, with no hooks on "
-          "the parameters",
+          "{} shards the optimizer, which must then be given by name, for float32 parameters "
+          "with no hooks",
           text.name);
-    if (job_.task != Task::plan)
+    if (plan.pooling != Pooling() && (rewrites.traced || !model_.hooks.recompute))
+      throw bad_input("{} pools memory, which only a PyTorch module that is not traced can",
+                      text.name);
+    if (job_.task != Task::plan || plan.pooling != Pooling())
       return conclude(graph, rewrites, plan, bare_profile(hardware_), {}, "--plan leaves it out");
     const Profile profile = measure(graph, rewrites);
     request_.micro_batch_size = plan.micro_batch_size;
@@ -396,12 +416,8 @@ class PlanBuilder {
     PlanReport& report = result.report;
     report.predicted_samples_per_second =
         static_cast<double>(request_.batch_size) / chosen.prediction.step_seconds;
-    for (DeviceRecord& record : report.devices) {
-      record.predicted_memory_bytes = bytes[record.id];
-      // The transport's buffers, which measuring the links has already touched.
-      if (record.predicted_memory_bytes > 0 && worker_.device.is_cpu())
-        record.predicted_memory_bytes += worker_.buffer_bytes();
-    }
+    for (DeviceRecord& record : report.devices)
+      record.predicted_memory_bytes = with_buffers(bytes[record.id]);
     if (worker_.id == announcer_of(job_, result.stored.plan))
       add_explanation(report, model, search);
     return result;

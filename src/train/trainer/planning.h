@@ -21,7 +21,7 @@ struct PlanResult {
 PlanResult choose_plan(const Job& job, const ModelSpec& model, const Objective* objective,
                        Worker& worker);
 
-// A replica on every device, with no measuring, for a model that the engine does not run itself.
+// A replica on every device, for a model that the engine does not run itself.
 PlanResult data_parallel_plan(const Job& job, const ModelSpec& model, const Objective* objective,
                               Worker& worker);
 

@@ -13,18 +13,23 @@ namespace {
 
 constexpr double kAbsent = 0.5;     // no checksum has a fraction
 constexpr double kRounding = 1e-4;  // of a tensor's largest value
+constexpr double kHalfRounding = 1e-2;
 
 // By parameter, the sum of its bits. This makes the host wait for the device once.
 std::vector<double> checksums(const ModelPart& model) {
+  static const std::map<size_t, at::ScalarType> kWords{
+      {1, at::kChar}, {2, at::kShort}, {4, at::kInt}};
   const std::vector<Parameter>& parameters = model.graph().parameters;
   Tensors sums;
   std::vector<ParameterId> ids;
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    const at::Tensor& value = model.store().value(id);
+    const at::Tensor value = model.store().own_run(id).tensor;
     const bool is_weight =
         !parameters[id].is_buffer && parameters[id].role != Parameter::Role::statistic;
     if (!value.defined() || !is_weight) continue;
-    sums.push_back(value.view(-1).view(at::kInt).sum(at::kInt));
+    // A sum in the elements' own width makes no copy of them.
+    const at::ScalarType word = kWords.at(std::min<size_t>(value.itemsize(), 4));
+    sums.push_back(value.view(word).sum(word).to(model.worker().device, at::kInt));
     ids.push_back(id);
   }
   std::vector<double> all(parameters.size(), kAbsent);
@@ -35,17 +40,21 @@ std::vector<double> checksums(const ModelPart& model) {
 
 // Takes the first holder's values, and returns how far this worker's were from those, unless that
 // was rounding.
-std::optional<double> take_first(const at::Tensor& value, Communicator& holders) {
+std::optional<double> take_first(const at::Tensor& value, Communicator& holders,
+                                 c10::Device device) {
   double gap = 0;
   double largest = 0;
-  for (const at::Tensor& own : value.view(-1).split(1 << 16)) {
-    const at::Tensor first = own.clone();
-    holders.broadcast(first, 0).wait();
-    gap = std::max(gap, own.sub(first).abs_().nan_to_num_(INFINITY).max().item<double>());
+  const at::ScalarType wide = c10::promoteTypes(value.scalar_type(), at::kFloat);
+  for (const at::Tensor& own : value.split(1 << 16)) {
+    const at::Tensor sent = own.to(device, /*non_blocking=*/false, /*copy=*/true);
+    holders.broadcast(sent.view(at::kByte), 0).wait();
+    const at::Tensor first = sent.to(own.device(), wide);
+    gap = std::max(gap, first.sub(own).abs().nan_to_num_(INFINITY).max().item<double>());
     largest = std::max(largest, first.abs().max().item<double>());
-    own.copy_(first);
+    own.copy_(sent);
   }
-  return gap <= kRounding * largest ? std::nullopt : std::optional(gap);
+  return gap <= (value.itemsize() < 4 ? kHalfRounding : kRounding) * largest ? std::nullopt
+                                                                             : std::optional(gap);
 }
 
 Error drift(const Worker& worker, const std::string& difference) {
@@ -91,17 +100,22 @@ void check_replicas(const ModelPart& model, const Topology& topology,
     wait_for_others();
   }
   for (ParameterId id = 0; id < std::ssize(model.graph().parameters); ++id) {
+    // Of a pooled parameter, only the workers at the same place in their groups hold the same.
+    const size_t places = model.store().is_pooled(id) ? model.plan().pooling.fractions.size() : 1;
+    const size_t own_place = rank_in(worker.active, worker.id) % places;
     Group holders;
-    std::set<double> sums;
+    std::set<std::pair<size_t, double>> sums;
     for (size_t rank = 0; rank < rows.size(); ++rank) {
       if (rows[rank][id] == kAbsent) continue;
-      holders.push_back(worker.active[rank]);
-      sums.insert(rows[rank][id]);
+      if (rank % places == own_place) holders.push_back(worker.active[rank]);
+      sums.emplace(rank % places, rows[rank][id]);
     }
-    if (sums.size() < 2) continue;
+    if (sums.size() <= places) continue;
+    const at::Tensor value = model.store().own_run(id).tensor;
     const std::optional<double> gap =
-        own[id] == kAbsent ? std::nullopt
-                           : take_first(model.store().value(id), worker.connect(holders));
+        own[id] == kAbsent || value.numel() == 0
+            ? std::nullopt
+            : take_first(value, worker.connect(holders), worker.device);
     if (gap) {
       throw drift(worker, fmt::format("{} differs by {:.3g} between {} and {}",
                                       model.graph().parameters[id].name, *gap, names[holders[0]],

@@ -22,7 +22,7 @@ void begin_fetching(Executor& executor, const Step& step, const FetchSlice& fetc
 bool skips_update(const ParameterStore& store, Optimizer& optimizer, Communicator& peers) {
   const at::Tensor total = at::zeros({1}, store.options());
   for (const ParameterStore::Flat& flat : store.buckets()) {
-    if (flat.gradients.defined()) total.add_(flat.gradients.sum());
+    if (flat.gradients.defined()) total.add_(flat.gradients.sum(at::kFloat));
   }
   peers.all_reduce(total).wait();
   const bool has_overflowed = !std::isfinite(total.item<float>());
@@ -36,7 +36,7 @@ bool skips_update(const ParameterStore& store, Optimizer& optimizer, Communicato
 void scale_gradients(const ParameterStore& store, const at::Tensor& factor) {
   if (factor.is_cpu() && factor.item<float>() == 1) return;
   for (const ParameterStore::Flat& bucket : store.buckets()) {
-    if (bucket.gradients.defined()) bucket.gradients.mul_(factor);
+    if (bucket.gradients.defined()) bucket.gradients.mul_(factor.to(bucket.gradients.device()));
   }
 }
 

@@ -51,6 +51,8 @@ void Trainer::start() {
   // Each process of a program has built its own model, perhaps from a seed of its own.
   if (job_.has_user_code || spans_scripts()) model_->agree_on_weights();
   if (spec_.hooks.adopt) spec_.hooks.adopt(model_->store());
+  if (const std::vector<int>& blocks = model_->plan().pooling.recomputed_blocks; !blocks.empty())
+    spec_.hooks.recompute(blocks);
   if (job_.trains()) {
     optimizer_.emplace(*spec_.optimizer, model_->store());
     if (job_.training.monitoring.keeps_best) best_.emplace(model_->graph(), model_->store());

@@ -41,12 +41,10 @@ def test_the_memory_case(emulated):
     emulated.emulate([CARDS[name].scaled_down(16) for name in ("RTX2060", "RTX2070")])
     script = """
     model, x = seeded(deep, 1024, 48), torch.randn(16, 1024)
-    loop = abreast.Loop(model, sgd(model), out="run", devices=sys.argv[1:] or None)
+    loop = abreast.Loop(model, sgd(model), out="run")
     for a in loop.batches(x.split(8)):
         loop.step(functional.mse_loss, a, a.flip(1))
     """
-    (job := Scripts(emulated).start(script, "gpu:1")).finish(3)
-    assert "the model needs 577 MiB" in job.stderr
     Scripts(emulated).start(script).finish(seconds=300)
     report = json.loads((emulated.folder / "run" / "report.json").read_text())
     small, large = (device["weight_bytes"] for device in report["devices"])

@@ -154,3 +154,15 @@ def test_a_keras_layer_and_loss_that_mix_the_samples(plan):
     abreast.fit(ours, x, y, **how, **PLANS[plan])
     for got, wanted in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         assert_close(got, wanted)
+
+
+def test_a_later_batch_that_is_larger_than_the_first_is_still_whole(scripts):
+    scripts.start(f"""
+    model, (x, y) = seeded(Cnn), images(18)
+    expected = train_plainly(model, x, y, [6, 12])
+    loop = abreast.Loop(model, sgd(model), **{on(2)})
+    for a, b in loop.batches(list(zip(x.split([6, 12]), y.split([6, 12])))):
+        loop.step(functional.cross_entropy, a, b)
+    loop.finish()
+    assert_same_state(model, expected)
+    """).finish()

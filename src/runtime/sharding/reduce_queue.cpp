@@ -1,0 +1,73 @@
+#include "runtime/sharding/reduce_queue.h"
+
+#include <ATen/ops/empty_like.h>
+
+namespace abreast::engine::sharding {
+
+void ReduceQueue::add(Reduction reduction) {
+  if (group_ == nullptr) return;
+  PooledStorage& sum = *reduction.sum;
+  const Range own = sum.layout()->own();
+  sum.set_reducing(false);  // earlier terms need not have arrived
+  const at::Tensor shard =
+      elements_of(sum.write(), own.begin, intersection(reduction.elements, own));
+  sum.set_reducing(true);
+  waiting_bytes_ += static_cast<int64_t>(reduction.terms.nbytes());
+  waiting_.push_back({std::move(reduction), shard});
+  if (waiting_bytes_ < window_bytes_ / 4) return;
+  // A bucket takes as much again for what it receives.
+  const bool may_travel = waiting_bytes_ <= window_bytes_;
+  start();
+  if (!may_travel) land();
+}
+
+void ReduceQueue::finish() {
+  if (waiting_.empty() && travelling_.empty()) return;
+  start();
+  for (const Started& started : travelling_) started.reduction.sum->set_reducing(false);
+  land();
+}
+
+void ReduceQueue::start() {
+  land();
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (auto& [reduction, shard, terms] : waiting_) {
+    const auto terms_for = [&reduction = reduction](int rank) {
+      const Range held = reduction.sum->layout()->ranges[rank];
+      return elements_of(reduction.terms, reduction.elements.begin,
+                         intersection(reduction.elements, held));
+    };
+    const at::Tensor own = terms_for(group_->rank());
+    for (int peer = 0; peer < group_->size(); ++peer) {
+      terms.push_back(peer == group_->rank() ? own : at::empty_like(own));
+      if (peer == group_->rank()) continue;
+      if (own.numel() > 0) receives.push_back({peer, terms.back().view(at::kByte)});
+      if (const at::Tensor theirs = terms_for(peer); theirs.numel() > 0)
+        sends.push_back({peer, theirs.view(at::kByte)});
+    }
+  }
+  travelling_ = std::exchange(waiting_, {});
+  waiting_bytes_ = 0;
+  work_ = group_->exchange(sends, receives);
+}
+
+void ReduceQueue::land() {
+  work_.wait();
+  for (const Started& started : std::exchange(travelling_, {})) add_up(started);
+}
+
+void ReduceQueue::add_up(const Started& started) const {
+  const auto& [reduction, shard, terms] = started;
+  const at::ScalarType wide = c10::promoteTypes(shard.scalar_type(), at::kFloat);
+  if (replicas_ == nullptr && wide == shard.scalar_type() && !reduction.sum->is_on_host()) {
+    for (const at::Tensor& term : terms) shard.add_(term);
+    return;
+  }
+  const at::Tensor total = terms.front().to(wide, /*non_blocking=*/false, /*copy=*/true);
+  for (const at::Tensor& term : std::span(terms).subspan(1)) total.add_(term);
+  if (replicas_ != nullptr) replicas_->all_reduce(total.view(c10::toRealValueType(wide))).wait();
+  shard.add_(total.to(shard.device(), shard.scalar_type()));
+}
+
+}  // namespace abreast::engine::sharding
