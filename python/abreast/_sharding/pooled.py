@@ -22,8 +22,15 @@ from abreast.errors import InputError
 
 class HostCopies:
     def __init__(self) -> None:
-        self.are_needed = False  # It is True once this process has a pooled tensor.
+        self.weights: set[int] = set()  # These are the numbers of the model's pooled storages.
         self.kept: dict[int, Tensor] = {}  # These are whole storages, by their numbers.
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self.weights)
+
+    def is_of_weight(self, tensor: Tensor) -> bool:
+        return engine.is_pooled(tensor) and engine.pooled_number(tensor) in self.weights
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         """Replaces the kept copies with those of any pooled tensors among these."""

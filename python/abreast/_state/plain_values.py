@@ -143,7 +143,9 @@ def encode(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Tensor):
-        return as_array(value).detach() if engine.is_pooled(value) else value.detach().clone()
+        if engine.is_pooled(value):
+            return "pooled", as_array(value).detach(), value.is_cuda
+        return value.detach().clone()
     if isinstance(value, np.ndarray) or is_variable(value):
         return "array", torch.from_numpy(np.array(value.numpy() if is_variable(value) else value))
     if is_generator(value):
@@ -169,6 +171,8 @@ def decode(data: Any) -> Any:
     kind, content, *rest = data
     if kind == "array":
         return content.numpy().copy()
+    if kind == "pooled":
+        return content.cuda() if rest[0] and torch.cuda.is_available() else content
     if kind == "generator":
         return decode(content)
     if kind in ("Path", "PurePath"):

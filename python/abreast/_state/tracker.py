@@ -6,6 +6,7 @@ earlier state, can then apply the same changes.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor
@@ -76,9 +77,9 @@ class StateTracker:
         """
         if engine.size() == 1 and not host_copies.are_needed:
             return
-        hidden = self.hidden()
         values = [value for location, _, value, _ in self.entries() if is_wanted(location, value)]
-        tensors = [x for x in plain_values.sharded_tensors(values) if id(x) not in hidden]
+        # A view of a weight, as state_dict() gives, is saved with the weights.
+        tensors = list(filterfalse(host_copies.is_of_weight, plain_values.sharded_tensors(values)))
         engine.make_whole_together(tensors, False)
         host_copies.keep(tensors)
 

@@ -103,7 +103,7 @@ class ModuleRunner:
 
     @property
     def is_pooled(self) -> bool:
-        return any(engine.is_pooled(weight.tensor) for weight in self.weights.stored)
+        return host_copies.are_needed
 
     @property
     def is_on_device(self) -> bool:
@@ -308,7 +308,8 @@ class ModuleRunner:
         for weight, value in zip(self.weights.stored, values, strict=True):
             weight.move(torch.empty(0, device="cpu") if value is None else value)
             weight.storage = None if value is None else value.data
-        host_copies.are_needed = self.is_pooled
+        held = filter(engine.is_pooled, (weight.tensor for weight in self.weights.stored))
+        host_copies.weights = set(map(engine.pooled_number, held))
         self.pretrained = None  # This unmaps its files.
         self.weights.bind([])
         self.after_binding()

@@ -58,7 +58,7 @@ ABREAST_SERIALIZE(PlanReport, committed, summary, devices, events, plan_json, pr
                   explanation_text, explanation_json, classes_json, predictions,
                   has_local_statistics, predicted_samples_per_second, profile_seconds, links,
                   layout)
-ABREAST_SERIALIZE(Pooling, residences, groups, fractions, piece_bytes, window_bytes,
+ABREAST_SERIALIZE(Pooling, residences, groups, fractions, piece_bytes, window_bytes, state_copies,
                   recomputed_blocks)
 ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor,
                   loss_scale)

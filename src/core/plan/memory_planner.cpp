@@ -76,8 +76,8 @@ class MemoryPlanner {
     }
     for (const Effort most :
          {Effort{all, request_.recomputes_all ? blocks : 0}, Effort{all, blocks},
-          Effort{all, blocks, request_.can_offload_state ? all : 0},
-          Effort{all, blocks, request_.can_offload_state ? all : 0, all}}) {
+          Effort{all, blocks, request_.has_user_optimizer ? all : 0},
+          Effort{all, blocks, request_.has_user_optimizer ? all : 0, all}}) {
       if (std::optional<MemoryPlan> plan = least(most, together)) return plan;
     }
     return std::nullopt;
@@ -216,6 +216,7 @@ class MemoryPlanner {
     if (sums.gathered > 0) plan.pooling = std::move(pooling);
     plan.pooling.recomputed_blocks.assign(blocks_.begin(), blocks_.begin() + effort.recomputed);
     if (plan.pooling == Pooling()) return plan;
+    plan.pooling.state_copies = request_.has_user_optimizer ? request_.state_copies : 0;
     plan.pooling.piece_bytes = request_.piece_bytes();
     plan.pooling.window_bytes = request_.window_bytes();
     return plan;

@@ -36,7 +36,7 @@ struct MemoryRequest {
   // Both are multiples of a weight: what the optimizer keeps, and what it needs while it updates.
   int state_copies = 0;
   int scratch_copies = 0;
-  bool can_offload_state = true;  // without the parameters
+  bool has_user_optimizer = true;  // only its state can wait on the host without the parameters
   bool shards_all = false;
   bool recomputes_all = false;
 

@@ -21,6 +21,7 @@ Json pooling_json(const Pooling& pooling) {
           {"fractions", pooling.fractions},
           {"piece_bytes", pooling.piece_bytes},
           {"window_bytes", pooling.window_bytes},
+          {"state_copies", pooling.state_copies},
           {"recomputed_blocks", pooling.recomputed_blocks}};
 }
 
@@ -31,10 +32,11 @@ std::vector<int> read_numbers(const Field& list) {
 }
 
 Pooling read_pooling(const Field& field) {
-  field.with_keys(
-      {"residences", "groups", "fractions", "piece_bytes", "window_bytes", "recomputed_blocks"});
+  field.with_keys({"residences", "groups", "fractions", "piece_bytes", "window_bytes",
+                   "state_copies", "recomputed_blocks"});
   Pooling pooling{.piece_bytes = field["piece_bytes"].integer(1, INT64_MAX),
                   .window_bytes = field["window_bytes"].integer(1, INT64_MAX),
+                  .state_copies = static_cast<int>(field["state_copies"].integer(0)),
                   .recomputed_blocks = read_numbers(field["recomputed_blocks"])};
   for (const Field& item : field["residences"].items()) {
     const auto* const found = std::ranges::find(kResidences, item.text());

@@ -24,6 +24,7 @@ struct Pooling {
   std::vector<double> fractions;
   int64_t piece_bytes = 0;   // a larger table or matrix is used in pieces of this size
   int64_t window_bytes = 0;  // the most that is gathered ahead, or is being reduce-scattered
+  int state_copies = 0;      // of each shard, to set aside for a user's optimizer
   std::vector<int> recomputed_blocks;  // by their numbers among the module's repeated blocks
 
   bool shards() const { return !residences.empty(); }

@@ -22,30 +22,54 @@ int64_t elements_of(const Graph& graph, const Bucket& bucket) {
   return round_up(count, kernels::kColumnMultiple * std::ssize(bucket.devices));
 }
 
-int64_t held_bytes(const Graph& graph, const std::vector<Bucket>& buckets,
-                   const ParameterStore::Options& options) {
-  const Pooling& pooling = options.pooling;
+int64_t whole_bytes(const Graph& graph, const std::vector<Bucket>& buckets,
+                    const ParameterStore::Options& options) {
   int64_t bytes = 0;
   for (const Bucket& bucket : buckets) {
     const ParameterId first = bucket.parameters.front();
-    const Residence residence = pooling.residence(first);
-    if (!std::ranges::binary_search(bucket.devices, options.id) || residence == Residence::on_host)
-      continue;
-    int64_t count = elements_of(graph, bucket);
-    if (residence != Residence::whole)
-      count = pooling.ranges(count)[rank_in(pooling.group_of(options.id), options.id)].size();
-    bytes += count * graph.parameters[first].element.bytes;
+    if (std::ranges::binary_search(bucket.devices, options.id) &&
+        options.pooling.residence(first) == Residence::whole) {
+      bytes += elements_of(graph, bucket) * graph.parameters[first].element.bytes;
+    }
   }
   return bytes;
 }
+
+// What one worker has of a sharded parameter.
+struct Shard {
+  Range elements;
+  int64_t bytes = 0;  // of each copy, aligned for any kernel
+  bool has_gradient = false;
+  int spares = 0;
+  bool is_on_host = false;
+
+  Shard(const Graph& graph, ParameterId id, const ParameterStore::Options& options) {
+    const Pooling& pooling = options.pooling;
+    const Parameter& parameter = graph.parameters[id];
+    const int place = rank_in(pooling.group_of(options.id), options.id);
+    elements = pooling.ranges(element_count(parameter.shape))[place];
+    bytes = round_up(kernels::padded(elements.size()) * parameter.element.bytes, 256);
+    has_gradient = options.with_gradients && parameter.role == Parameter::Role::trainable;
+    if (has_gradient && pooling.residence(id) == Residence::sharded) spares = pooling.state_copies;
+    is_on_host = pooling.residence(id) == Residence::on_host;
+  }
+
+  int64_t device_bytes() const {
+    return is_on_host ? 0 : bytes * (1 + spares + (has_gradient ? 1 : 0));
+  }
+};
 
 }  // namespace
 
 ParameterStore::ParameterStore(const Graph& graph, const CommPlan& comm_plan,
                                const Options& options)
     : options_(options), entries_(graph.parameters.size()) {
-  reserve(held_bytes(graph, comm_plan.buckets, options) * (options.with_gradients ? 2 : 1) +
-          held_bytes(graph, comm_plan.frozen, options));
+  int64_t shard_bytes = 0;
+  for (ParameterId id = 0; id < std::ssize(entries_); ++id)
+    shard_bytes += is_pooled(id) ? Shard(graph, id, options).device_bytes() : 0;
+  uncut_ = at::zeros({shard_bytes}, this->options().dtype(at::kByte));
+  reserve(whole_bytes(graph, comm_plan.buckets, options) * (options.with_gradients ? 2 : 1) +
+          whole_bytes(graph, comm_plan.frozen, options));
   for (const Bucket& bucket : comm_plan.buckets) {
     buckets_.push_back(allocate(graph, bucket, options.with_gradients));
   }
@@ -54,37 +78,39 @@ ParameterStore::ParameterStore(const Graph& graph, const CommPlan& comm_plan,
   for (const Bucket& bucket : comm_plan.frozen) allocate(graph, bucket, false);
 }
 
-ParameterStore::Flat ParameterStore::allocate_shard(const Graph& graph, ParameterId id,
-                                                    bool with_gradients) {
+ParameterStore::Flat ParameterStore::allocate_shard(const Graph& graph, ParameterId id) {
   const Parameter& parameter = graph.parameters[id];
-  const Residence residence = pooling().residence(id);
-  const int64_t size = element_count(parameter.shape);
-  const auto layout = std::make_shared<const sharding::ShardLayout>(sharding::ShardLayout{
-      options_.pool, size, pooling().ranges(size), residence >= Residence::state_on_host});
-  const Range own = layout->own();
-  const at::TensorOptions kind =
-      at::TensorOptions(type_of(parameter))
-          .device(residence == Residence::on_host ? c10::Device(c10::kCPU) : options_.device);
+  const Shard shard(graph, id, options_);
+  const int64_t count = shard.elements.size();
+  Flat flat{.devices = {options_.id}, .size = kernels::padded(count)};
+  if (!parameter.decays) flat.undecayed.push_back({0, count});
+  const auto cut = [&] {
+    if (shard.is_on_host) return at::zeros({flat.size}, type_of(parameter));
+    const at::Tensor bytes = std::exchange(uncut_, uncut_.slice(0, shard.bytes));
+    return bytes.narrow(0, 0, shard.bytes).view(type_of(parameter)).narrow(0, 0, flat.size);
+  };
 
-  Flat flat{.devices = {options_.id}, .size = kernels::padded(own.size())};
-  if (!parameter.decays) flat.undecayed.push_back({0, own.size()});
+  const int64_t size = element_count(parameter.shape);
+  const auto layout = std::make_shared<sharding::ShardLayout>(sharding::ShardLayout{
+      options_.pool, size, pooling().ranges(size), pooling().residence(id) != Residence::sharded});
+  for (int spare = 0; spare < shard.spares; ++spare)
+    layout->spare_shards.push_back(cut().narrow(0, 0, count));
   Entry& entry = entries_[id];
-  entry.place = {.bucket = buckets_.size(), .elements = {0, own.size()}};
-  flat.values = at::zeros({flat.size}, kind);
-  entry.own = {options_.id, own, flat.values.narrow(0, 0, own.size())};
+  entry.place = {.bucket = buckets_.size(), .elements = {0, count}};
+  flat.values = cut();
+  entry.own = {options_.id, shard.elements, flat.values.narrow(0, 0, count)};
   entry.value =
       sharding::make_pooled(layout, entry.own.tensor, parameter.shape, /*is_parameter=*/true);
-  if (!with_gradients) return flat;
-  flat.gradients = at::zeros({flat.size}, kind);
+  if (!shard.has_gradient) return flat;
+  flat.gradients = cut();
   entry.gradient =
-      sharding::make_pooled(layout, flat.gradients.narrow(0, 0, own.size()), parameter.shape);
+      sharding::make_pooled(layout, flat.gradients.narrow(0, 0, count), parameter.shape);
   return flat;
 }
 
 ParameterStore::Flat ParameterStore::allocate(const Graph& graph, const Bucket& bucket,
                                               bool with_gradients) {
-  if (is_pooled(bucket.parameters.front()))
-    return allocate_shard(graph, bucket.parameters.front(), with_gradients);
+  if (is_pooled(bucket.parameters.front())) return allocate_shard(graph, bucket.parameters.front());
   Flat flat{.devices = bucket.devices};
   flat.size = elements_of(graph, bucket);
   int64_t first = 0;

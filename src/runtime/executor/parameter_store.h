@@ -100,10 +100,13 @@ class ParameterStore {
   };
 
   Flat allocate(const Graph& graph, const Bucket& bucket, bool with_gradients);
-  Flat allocate_shard(const Graph& graph, ParameterId id, bool with_gradients);
+  Flat allocate_shard(const Graph& graph, ParameterId id);
 
   Options options_;
   std::vector<Entry> entries_;
+  // Shards have odd sizes, and a GPU's allocator would lose up to a third of its memory between
+  // them. So they are all cut from one allocation, of which this is the rest.
+  at::Tensor uncut_;
   std::vector<Flat> buckets_;
   std::vector<Flat> statistics_;
 };

@@ -14,6 +14,13 @@ Range ShardLayout::own() const {
   return ranges[pool->rank()];
 }
 
+at::Tensor ShardLayout::home_for_copy(const at::Tensor& shard) const {
+  for (const at::Tensor& spare : spare_shards) {
+    if (spare.use_count() == 1 && spare.dtype() == shard.dtype()) return spare.copy_(shard);
+  }
+  return keeps_copies_on_host ? shard.cpu() : shard;
+}
+
 PooledStorage::PooledStorage(std::shared_ptr<const ShardLayout> layout, at::ScalarType type)
     : StorageImpl({}, layout->size * static_cast<int64_t>(c10::elementSize(type)),
                   absent_pointer(layout->pool->options().device), nullptr, /*resizable=*/false),

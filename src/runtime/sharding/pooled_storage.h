@@ -14,10 +14,13 @@ struct ShardLayout {
   std::shared_ptr<Pool> pool;
   int64_t size = 0;
   std::vector<Range> ranges;
-  // Whether clones, and tensors like it, wait in host memory. An optimizer makes its state so.
+  // An optimizer makes its state as clones, or as tensors like this one. They wait in host memory,
+  // or else in memory that was set aside for them, for as long as there is any.
   bool keeps_copies_on_host = false;
+  std::vector<at::Tensor> spare_shards;
 
   Range own() const;
+  at::Tensor home_for_copy(const at::Tensor& shard) const;
   bool lies_as(const ShardLayout& other) const {
     return pool == other.pool && size == other.size && ranges == other.ranges;
   }

@@ -126,9 +126,9 @@ at::Tensor result_of(const Operator& op, const OperandSet& set, const at::Tensor
     if (operand.is_written && part.is_same(operand.part)) return operand.tensor;
   }
   if (!set.lead.defined()) return part;
-  const bool goes_to_host = op.pooled_rule == PooledRule::copy &&
-                            PooledStorage::of(set.lead)->layout()->keeps_copies_on_host;
-  return pooled_like(set.lead, goes_to_host ? part.cpu() : part.contiguous());
+  const ShardLayout& layout = *PooledStorage::of(set.lead)->layout();
+  return pooled_like(set.lead, op.pooled_rule == PooledRule::copy ? layout.home_for_copy(part)
+                                                                  : part.contiguous());
 }
 
 bool waits_on_host(const Operand& operand) {

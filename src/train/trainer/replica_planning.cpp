@@ -87,7 +87,7 @@ class ReplicaPlanner {
     MemoryRequest memory{.training = request_.training,
                          .state_copies = request_.optimizer_slots,
                          .scratch_copies = user != nullptr ? user->scratch_copies : 0,
-                         .can_offload_state = user != nullptr};
+                         .has_user_optimizer = user != nullptr};
     const auto on_hosts = worker_.gather(worker_.everyone(),
                                          {static_cast<double>(Host::current().available_memory())});
     for (int id = 0; id < worker_.count; ++id) {

@@ -62,13 +62,13 @@ EVERY_OPTIMIZER = """
                "AdamW": {"eps": 1e-4}, "RMSprop": {"eps": 1e-3}, "Adagrad": {"eps": 1e-3},
                "NAdam": {"eps": 1e-4}}
 
-    def build():
+    def build(device):
         torch.manual_seed(0)
         models, optimizers = nn.ModuleDict(), []
         for name in names:
             kind, _, way = name.partition(" ")
             models[name] = model = nn.Sequential(
-                nn.Linear(12, 20, bias=False), nn.Tanh(), nn.Linear(20, 9, bias=False))
+                nn.Linear(12, 20, bias=False), nn.Tanh(), nn.Linear(20, 9, bias=False)).to(device)
             groups = [{"params": model[0].parameters(), "lr": 0.02}, {"params": model[2].parameters()}]
             options = OPTIONS.get(kind, {}) | ({way: True} if way else {})
             optimizers.append(getattr(torch.optim, kind)(groups, lr=0.01, weight_decay=0.1, **options))
@@ -78,12 +78,12 @@ EVERY_OPTIMIZER = """
         for model, optimizer in zip(models.values(), optimizers):
             descend(model, optimizer, batches([x[:, :12] for x in rows(14, 14, 2)]))
 
-    models, optimizers = build()
+    models, optimizers = build("cpu")
     loop = sharded_loop(models, optimizers)
     train(models, optimizers, loop.batches)
     loop.finish()
-    alone, optimizers = build()
-    train(alone.to(loop.device), optimizers, plain_batches)
+    alone, optimizers = build(loop.device)
+    train(alone, optimizers, plain_batches)
     torch.save({name: [x[name].cpu().state_dict() for x in (models, alone)] for name in names}, "states.pt")
 """
 OPTIMIZERS = [
@@ -198,7 +198,7 @@ def test_averaged_weights_and_the_optimizers_state_resume_and_outlive_the_worker
     for epochs, options in enumerate(plans, 1):
         (job := scripts.start(script, json.dumps(options), epochs)).finish()
         assert ("are sharded" in job.stderr) == (len(options["devices"]) > 1)
-        assert ("resum" in job.stderr) == (epochs > 1)
+        assert ("going on from" in job.stderr) == (epochs > 1)
     assert_same_state(torch.load(scripts.folder / "state.pt"), expected, floor=1e-4)
 
 

@@ -31,7 +31,7 @@ from scripts import Scripts
 BLOCKS = """
     import json
     from pooling import *
-    abreast.start(out=os.path.abspath("run"), overwrite=True, **json.loads(sys.argv[2]))
+    abreast.start(out=os.path.join(os.path.dirname(__file__), "run"), overwrite=True, **json.loads(sys.argv[2]))
     model = seeded(Blocks, int(sys.argv[1]))
     optimizer = adamw(model.parameters())
     loop = abreast.Loop(model, optimizer)
