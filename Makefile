@@ -59,7 +59,7 @@ test-slow: build
 	ABREAST_SLOW=1 $(PYTHON) -m pytest tests/frontends/keras/test_applications.py \
 	  tests/frontends/keras/test_formats.py tests/python/test_tensorflow.py \
 	  tests/recipes/test_recipes.py tests/runtime/sharding/test_operators.py \
-	  tests/tools/test_packages.py
+	  tests/runtime/sharding/test_pooled_memory.py tests/tools/test_packages.py
 
 sanitize:
 	$(call set_up,test)

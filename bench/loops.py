@@ -1,14 +1,17 @@
-"""A script's own loop beside the same loop under DDP, and what its sharded tensors cost."""
+"""A script's own loop beside the same loop under DDP and FSDP2, and what its sharded tensors cost."""
 
 import json
 import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from bench.runner import BUILD, MALLOC_SETTINGS, Bench, Command, Result, fastest, run_together
 
-BATCH_SIZE, LENGTH, STEPS = 16, 128, 20
+LENGTH = 128
+# The large Llama's weights, gradients and optimizer state take 651 MiB.
+LIMIT = "600MiB"
 
 
 def run_script(bench: Bench, script: str, arguments: Command, *options: str) -> str:
@@ -18,26 +21,36 @@ def run_script(bench: Bench, script: str, arguments: Command, *options: str) -> 
     return run_together([command], {})[0].partition("\n")[0]
 
 
-def llama(bench: Bench) -> None:
+def llama(
+    bench: Bench, size: str, batch_size: int, steps: int, peers: list[str], *options: str
+) -> dict[str, Result]:
     import torch  # which most suites do not need this process to load
 
     file = bench.scratch / "tokens.pt"
-    torch.save(torch.randint(4000, (BATCH_SIZE * 2 * STEPS, LENGTH)), file)
-    arguments = ["--x", file, "--y", file, "--batch-size", BATCH_SIZE, "--steps", STEPS]
-    ours = [*arguments, "--module", "Abreast", "--rank", 0]
+    torch.save(torch.randint(4000, (batch_size * 2 * steps, LENGTH)), file)
+    common = ["--x", file, "--y", file, "--batch-size", batch_size, "--steps", steps, "--module"]
+    ours = [*common, f"{size}:Abreast", "--rank", 0]
     entrants: dict[str, Callable[[], Result]] = {
-        "Abreast": lambda: Result.parse(run_script(bench, "llama_loop", ours))
+        "Abreast": lambda: Result.parse(run_script(bench, "llama_loop", ours, *options))
     }
-    for setting, environment in MALLOC_SETTINGS.items():
-        entrants[f"DDP, {setting}"] = partial(bench.peer, "llama_loop", 2, arguments, environment)
-    title = f"A Llama loop, batch {BATCH_SIZE} of {LENGTH} tokens"
-    results = bench.medians(title, entrants)
-    rates = results["Abreast"].samples_per_second, fastest(results, "DDP").samples_per_second
-    bench.race(title, *rates, "PyTorch DDP, the best malloc", 1.1)
+    for peer, (setting, environment) in product(peers, MALLOC_SETTINGS.items()):
+        theirs = [*common, f"{size}:{peer}"]
+        entrants[f"{peer}, {setting}"] = partial(bench.peer, "llama_loop", 2, theirs, environment)
+    return bench.medians(f"A {size} Llama, batch {batch_size} of {LENGTH} tokens", entrants)
+
+
+def race(bench: Bench, work: str, results: dict[str, Result], peer: str, target: float) -> None:
+    ours, theirs = results["Abreast"], fastest(results, peer)
+    rates = ours.samples_per_second, theirs.samples_per_second
+    bench.race(work, *rates, f"PyTorch {peer}, at its best", target)
 
 
 def loops(bench: Bench) -> None:
-    llama(bench)
+    race(bench, "A Llama loop", llama(bench, "small", 16, 20, ["DDP"]), "DDP", 1.1)
+    results = llama(
+        bench, "large", 4, 8, ["FSDP2", "FSDP2 without resharding"], "--memory-limit", LIMIT
+    )
+    race(bench, "A Llama loop whose state does not fit one device", results, "FSDP2", 1.2)
     costs: dict[str, float] = json.loads(run_script(bench, "operator_cost", [], "--shares", "even"))
     print("\nMicroseconds added to an operator:", *(f"{x} {cost:.2f}" for x, cost in costs.items()))
     bench.at_most(

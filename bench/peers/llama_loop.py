@@ -1,4 +1,4 @@
-"""One plain loop over a small Llama: under DDP, or with Abreast's two lines."""
+"""One plain loop over a Llama: under DDP or FSDP2, or with Abreast's two lines."""
 
 import argparse
 import json
@@ -9,19 +9,18 @@ from collections.abc import Iterable
 import torch
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import abreast
 from bench.peers.common import WARM_UP_STEPS, parse_arguments
 from bench.peers.torch_common import join_peers, leave_peers
 
-CONFIG = {
-    "vocab_size": 4000,
-    "hidden_size": 256,
-    "intermediate_size": 704,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "use_cache": False,
+SIZES = {
+    "small": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4},
+    "large": {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 12},
 }
+CONFIG = {"vocab_size": 4000, "num_attention_heads": 4, "use_cache": False}
 
 
 def train(
@@ -40,24 +39,37 @@ def train(
     return (times[-1] - times[WARM_UP_STEPS - 1]) / (len(times) - WARM_UP_STEPS)
 
 
+def wrap(model: nn.Module, way: str, workers: int) -> nn.Module:
+    if way == "DDP":
+        return nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
+        )
+    mesh = init_device_mesh("cpu", (workers,))
+    for block in model.get_submodule("model.layers").children():
+        fully_shard(block, mesh=mesh, reshard_after_forward=way == "FSDP2")
+    fully_shard(model, mesh=mesh)
+    return model
+
+
 def main(arguments: argparse.Namespace) -> None:
+    """`--module` is a size and a way, as in "small:DDP"."""
+    size, way = arguments.module.split(":")
     torch.manual_seed(0)
-    model: nn.Module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG))  # type: ignore[arg-type]
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    config = transformers.LlamaConfig(**CONFIG, **SIZES[size])  # type: ignore[arg-type]
+    model: nn.Module = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
     batches = torch.load(arguments.x).split(arguments.batch_size)[: WARM_UP_STEPS + arguments.steps]
-    if arguments.module == "Abreast":
+    if way == "Abreast":
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         seconds = train(model, optimizer, abreast.Loop(model, optimizer).batches(batches))
     else:
         join_peers(arguments)
-        wrapped = nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
-        )
+        model = wrap(model, way, len(arguments.ports))
         shares = (x.chunk(len(arguments.ports))[arguments.rank] for x in batches)
-        seconds = train(wrapped, optimizer, shares)
+        seconds = train(model, torch.optim.AdamW(model.parameters(), fused=True), shares)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     rate = arguments.batch_size / seconds
     print(json.dumps({"samples_per_second": rate, "peak_resident_bytes": peak}), flush=True)
-    if arguments.module != "Abreast":
+    if way != "Abreast":
         leave_peers()
 
 

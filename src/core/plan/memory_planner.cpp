@@ -150,8 +150,9 @@ class MemoryPlanner {
       sums.gathered = std::max(sums.gathered, std::min(weight, piece));
       if (weight > piece) sums.in_pieces = std::max(sums.in_pieces, gradient);
     }
-    // A tied table has two such gradients for a moment.
-    sums.sharded_update = std::max(sums.sharded_update, 2 * sums.in_pieces);
+    // Autograd may cast such a gradient. It adds the two of a tied table to make a third.
+    sums.sharded_update =
+        std::max(sums.sharded_update, (request_.has_tied_pieces ? 3 : 2) * sums.in_pieces);
     return sums;
   }
 

@@ -37,6 +37,7 @@ struct MemoryRequest {
   int state_copies = 0;
   int scratch_copies = 0;
   bool has_user_optimizer = true;  // only its state can wait on the host without the parameters
+  bool has_tied_pieces = false;    // a weight that is used in pieces is used more than once
   bool shards_all = false;
   bool recomputes_all = false;
 

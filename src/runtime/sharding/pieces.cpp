@@ -22,10 +22,12 @@ at::Tensor stored(const at::Tensor& weight) {
   return weight.is_contiguous() ? weight : weight.t();
 }
 
-std::vector<Range> pieces_of(const at::Tensor& weight) {
+// `copies` of a piece must fit in the room for one.
+std::vector<Range> pieces_of(const at::Tensor& weight, int64_t copies = 1) {
   const int64_t rows = stored(weight).size(0);
   const int64_t most = PooledStorage::of(weight)->pool().options().piece_bytes;
-  const int64_t count = std::min(rows, divide_up(static_cast<int64_t>(weight.nbytes()), most));
+  const int64_t count =
+      std::min(rows, divide_up(static_cast<int64_t>(weight.nbytes()) * copies, most));
   std::vector<Range> pieces;
   for (int64_t index = 0; index < count; ++index) pieces.push_back(even_part(rows, count, index));
   return pieces;
@@ -39,7 +41,11 @@ at::Tensor along(const at::Tensor& tensor, int64_t axis, Range piece) {
 template <typename Make>
 at::Tensor gradient_in_pieces(const at::Tensor& weight, const Make& make) {
   at::Tensor gradient = pooled_zeros_like(weight, weight.scalar_type());
-  for (const Range piece : pieces_of(weight))
+  PooledStorage& storage = *PooledStorage::of(weight);
+  if (storage.pool().options().group == nullptr)
+    storage.pool().gradients_in_pieces.insert(storage.source().number());
+  // The rank that holds a piece receives a term of its gradient from each of the others.
+  for (const Range piece : pieces_of(weight, std::ssize(storage.layout()->ranges)))
     accumulate(along(stored(gradient), 0, piece), make(piece));
   return gradient;
 }

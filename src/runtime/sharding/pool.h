@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "runtime/sharding/gather_queue.h"
 #include "runtime/sharding/reduce_queue.h"
 
@@ -44,6 +46,8 @@ class Pool {
 
   // The ranks may compare the signature, as a mesh's do.
   std::function<void(std::optional<uint64_t> signature)> check_collective;
+  // For made-up tensors, the storage's number for each gradient that was made in pieces.
+  std::multiset<int64_t> gradients_in_pieces;
   bool has_ended = false;  // the other ranks have left
 
  private:

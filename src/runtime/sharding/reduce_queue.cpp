@@ -12,7 +12,11 @@ void ReduceQueue::add(Reduction reduction) {
   const at::Tensor shard =
       elements_of(sum.write(), own.begin, intersection(reduction.elements, own));
   sum.set_reducing(true);
-  waiting_bytes_ += static_cast<int64_t>(reduction.terms.nbytes());
+  // A piece of a table may lie on one rank, which then receives it from all the others.
+  int64_t most_held = 0;
+  for (const Range held : sum.layout()->ranges)
+    most_held = std::max(most_held, intersection(reduction.elements, held).size());
+  waiting_bytes_ += most_held * group_->size() * reduction.terms.element_size();
   waiting_.push_back({std::move(reduction), shard});
   if (waiting_bytes_ < window_bytes_ / 4) return;
   // A bucket takes as much again for what it receives.
@@ -64,10 +68,15 @@ void ReduceQueue::add_up(const Started& started) const {
     for (const at::Tensor& term : terms) shard.add_(term);
     return;
   }
-  const at::Tensor total = terms.front().to(wide, /*non_blocking=*/false, /*copy=*/true);
-  for (const at::Tensor& term : std::span(terms).subspan(1)) total.add_(term);
-  if (replicas_ != nullptr) replicas_->all_reduce(total.view(c10::toRealValueType(wide))).wait();
-  shard.add_(total.to(shard.device(), shard.scalar_type()));
+  // The wide copies are made a block at a time, so that they take only a part of the window.
+  const int64_t block = std::max<int64_t>(1 << 12, window_bytes_ / 32);
+  for (int64_t first = 0; first < shard.numel(); first += block) {
+    const auto part = [&](const at::Tensor& flat) { return flat.slice(0, first, first + block); };
+    const at::Tensor total = part(terms.front()).to(wide, /*non_blocking=*/false, /*copy=*/true);
+    for (const at::Tensor& term : std::span(terms).subspan(1)) total.add_(part(term));
+    if (replicas_ != nullptr) replicas_->all_reduce(total.view(c10::toRealValueType(wide))).wait();
+    part(shard).add_(total.to(shard.device(), shard.scalar_type()));
+  }
 }
 
 }  // namespace abreast::engine::sharding

@@ -130,6 +130,10 @@ class ReplicaPlanner {
     std::vector<double> numbers(own.block_bytes.begin(), own.block_bytes.end());
     numbers.push_back(static_cast<double>(own.peak_bytes));
     const auto rows = worker_.gather(worker_.everyone(), numbers);
+    const std::multiset<int64_t>& gradients = made_up->gradients_in_pieces;
+    const bool is_tied = std::ranges::adjacent_find(gradients) != gradients.end();
+    memory.has_tied_pieces =
+        std::ranges::max(worker_.gather(worker_.everyone(), {is_tied ? 1.0 : 0.0})).front() > 0;
     for (int id = 0; id < worker_.count; ++id) {
       memory.devices[id].activations = {std::llround(std::max(0.0, rows[id].back())),
                                         {rows[id].begin(), rows[id].end() - 1}};

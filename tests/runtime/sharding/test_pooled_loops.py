@@ -185,12 +185,12 @@ def test_averaged_weights_and_the_optimizers_state_resume_and_outlive_the_worker
                 optimizer.zero_grad()
             for name, weight in list(model.state_dict().items())[:2]:
                 sums[name] = sums.get(name, 0) + weight
+    state = model.state_dict() if sys.argv[2] == "4" else {}
     if loop:
         optimizer.load_state_dict(optimizer.state_dict())
-        state = model.state_dict()
         loop.finish()
     moments = {f"moment {key}": x["exp_avg"] for key, x in optimizer.state_dict()["state"].items()}
-    torch.save((state if loop else model.state_dict()) | moments | {f"sum {k}": x for k, x in sums.items()}, "state.pt")
+    torch.save(state | moments | {f"sum {k}": x for k, x in sums.items()}, "state.pt")
     """
     scripts.start(script, "alone", 4).finish()
     expected = torch.load(scripts.folder / "state.pt")
