@@ -147,6 +147,13 @@ def test_whole_batch(shell):
     assert number_after("loss", printed) < 1
 
 
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+def test_memory(shell):
+    shell.python(opening("memory", "python"))
+    assert all(device["weight_bytes"] < 28 * 2**20 for device in shell.report()["devices"])
+    assert (shell.folder / "weights.pt").stat().st_size > 32 * 2**20
+
+
 def test_python(shell):
     assert number_after("accuracy", shell.python(opening("python", "python"))) > 0.8
 
