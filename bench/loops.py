@@ -1,4 +1,4 @@
-"""A script's own loop beside the same loop under DDP and FSDP2, and what its sharded tensors cost."""
+"""A script's own loop beside the same under DDP and FSDP2, and what its sharded tensors cost."""
 
 import json
 import statistics

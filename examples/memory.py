@@ -23,7 +23,7 @@ loop = abreast.Loop(model, optimizer)
 for epoch in loop.epochs(2):
     for inputs, targets in loop.batches(loader):
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(inputs), targets)
+        loss = (model(inputs) - targets).square().mean()
         loss.backward()
         optimizer.step()
     print(f"epoch {epoch + 1} ends with a loss of {loss.item():.4f}")

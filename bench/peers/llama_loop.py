@@ -56,7 +56,7 @@ def main(arguments: argparse.Namespace) -> None:
     size, way = arguments.module.split(":")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**CONFIG, **SIZES[size])  # type: ignore[arg-type]
-    model: nn.Module = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+    model: nn.Module = transformers.LlamaForCausalLM(config)
     batches = torch.load(arguments.x).split(arguments.batch_size)[: WARM_UP_STEPS + arguments.steps]
     if way == "Abreast":
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +15,25 @@ Init = Callable[[nn.Module], object]
 InitOrPath = Init | str | os.PathLike[str]
 
 
+def is_lora_layer(module: nn.Module) -> bool:
+    return hasattr(module, "reset_lora_parameters")
+
+
+def reset_lora(layer: Any, lineage: list[nn.Module]) -> None:
+    """PEFT moves new adapters to their base layer's device, and on meta they lose their values."""
+    configs: Any = next((x.peft_config for x in lineage if hasattr(x, "peft_config")), {})
+    for adapter in layer.r:
+        way = configs[adapter].init_lora_weights
+        if way not in (True, False, "gaussian"):
+            raise InputError(
+                f"init_lora_weights={way!r} cannot be applied to a model on the meta device",
+                "build the model with its weights, or leave that option out",
+            )
+        layer.reset_lora_parameters(adapter, way)
+
+
 def default_init(lineage: list[nn.Module]) -> Init:
-    """Returns a function that runs PyTorch's initialization, and then that of `transformers`."""
+    """Returns a function that runs the initialization of PyTorch, `transformers` and PEFT."""
     owners = [module for module in lineage if hasattr(module, "_init_weights")]
 
     def init(module: nn.Module) -> None:
@@ -23,6 +41,8 @@ def default_init(lineage: list[nn.Module]) -> Init:
             getattr(module, name, lambda: None)()
         if owners:
             owners[-1]._init_weights(module)  # type: ignore[operator]
+        if is_lora_layer(module):
+            reset_lora(module, lineage)
 
     return init
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from abreast._state import identity, plain_values
+from abreast._torch.meta_init import is_lora_layer
 from abreast.errors import InputError
 
 INDEX = "model.safetensors.index.json"
+# PEFT adds these to the names of the layers that it adapts or trains whole.
+WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 DIGESTED_ELEMENTS = 64  # Reading each of these may bring a page of the file into memory.
 
 
@@ -48,17 +52,23 @@ class Pretrained:
             for name, tensor in listing(remove_duplicate=False):
                 names[tensor].append(name)
 
+        # A copy of a tied layer has its weights under the other name.
+        tied: dict[str, list[str]] = defaultdict(list)
+        for aliases in names.values():
+            for name in aliases:
+                tied[WRAPPERS.sub("", name)] += [WRAPPERS.sub("", x) for x in aliases]
+
         def keys_under(prefix: str) -> dict[str, str]:
-            # PEFT keeps a layer that it adapts as `base_layer`.
             return {
                 aliases[0]: key
                 for aliases in names.values()
-                for name in aliases
-                if (key := name.removeprefix(prefix).replace(".base_layer.", ".")) in self.handles
+                for name in tied[WRAPPERS.sub("", aliases[0])]
+                if (key := name.removeprefix(prefix)) in self.handles
             }
 
         prefixes = [f"{name}." for name, _ in model.named_modules() if name.count(".") < 3]
         self.keys = max(map(keys_under, prefixes), key=len)
+        adapters = tuple(f"{name}.lora_" for name, x in model.named_modules() if is_lora_layer(x))
         missing = []
         for tensor, (name, *_) in names.items():
             if name in self.keys:
@@ -67,7 +77,11 @@ class Pretrained:
                     raise InputError(
                         f"{name} has the shape {tuple(tensor.shape)}, and {shape} in {self.path}"
                     )
-            elif tensor.is_meta and isinstance(tensor, nn.Parameter):
+            elif (
+                tensor.is_meta
+                and isinstance(tensor, nn.Parameter)
+                and not name.startswith(adapters)
+            ):
                 missing.append(name)
         if missing:
             raise InputError(

@@ -55,7 +55,8 @@ EVERY_FAMILY = """
     loop.finish()
     alone, optimizers = build(names)
     train(alone, optimizers, plain_batches)
-    torch.save({name: [x[name].state_dict() for x in (models, alone)] for name in names}, "states.pt")
+    states = {name: [x[name].state_dict() for x in (models, alone)] for name in names}
+    torch.save(states, "states.pt")
 """
 EVERY_OPTIMIZER = """
     OPTIONS = {"SGD": {"momentum": 0.9, "nesterov": True}, "Adam": {"amsgrad": True, "eps": 1e-4},
@@ -69,9 +70,11 @@ EVERY_OPTIMIZER = """
             kind, _, way = name.partition(" ")
             models[name] = model = nn.Sequential(
                 nn.Linear(12, 20, bias=False), nn.Tanh(), nn.Linear(20, 9, bias=False)).to(device)
-            groups = [{"params": model[0].parameters(), "lr": 0.02}, {"params": model[2].parameters()}]
+            groups = [{"params": model[0].parameters(), "lr": 0.02},
+                      {"params": model[2].parameters()}]
             options = OPTIONS.get(kind, {}) | ({way: True} if way else {})
-            optimizers.append(getattr(torch.optim, kind)(groups, lr=0.01, weight_decay=0.1, **options))
+            make = getattr(torch.optim, kind)
+            optimizers.append(make(groups, lr=0.01, weight_decay=0.1, **options))
         return models, optimizers
 
     def train(models, optimizers, batches):
@@ -84,7 +87,8 @@ EVERY_OPTIMIZER = """
     loop.finish()
     alone, optimizers = build(loop.device)
     train(alone, optimizers, plain_batches)
-    torch.save({name: [x[name].cpu().state_dict() for x in (models, alone)] for name in names}, "states.pt")
+    states = {name: [x[name].cpu().state_dict() for x in (models, alone)] for name in names}
+    torch.save(states, "states.pt")
 """
 OPTIMIZERS = [
     *(f"{kind} {way}".strip() for kind in ("SGD", "AdamW") for way in ("", "foreach", "fused")),
@@ -92,14 +96,14 @@ OPTIMIZERS = [
 ]
 
 
-def failures_of(runner, script, names, mib=40, loose=()):
+def failures_of(runner, script, names, mib=40, loose=None):
     job = Scripts(runner).start(START + script, json.dumps(runner.devices(3)), mib, *names)
     job.finish(seconds=600)
     states, failures = torch.load(runner.folder / "states.pt"), {}
     assert list(states) == list(names)
     for name, (ours, alone) in states.items():
         try:
-            assert_same_state(ours, alone, **(loose[name] if name in loose else {}))
+            assert_same_state(ours, alone, **(loose or {}).get(name, {}))
         except AssertionError as error:
             failures[name] = str(error).partition("\n")[0]
     return failures

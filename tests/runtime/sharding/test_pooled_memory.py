@@ -31,7 +31,8 @@ from scripts import Scripts
 BLOCKS = """
     import json
     from pooling import *
-    abreast.start(out=os.path.join(os.path.dirname(__file__), "run"), overwrite=True, **json.loads(sys.argv[2]))
+    out = os.path.join(os.path.dirname(__file__), "run")
+    abreast.start(out=out, overwrite=True, **json.loads(sys.argv[2]))
     model = seeded(Blocks, int(sys.argv[1]))
     optimizer = adamw(model.parameters())
     loop = abreast.Loop(model, optimizer)
@@ -107,8 +108,8 @@ RECOMPUTED = """
     class Counting(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(nn.Conv1d(8, 32, 1, bias=False), nn.BatchNorm1d(32), nn.GELU(),
-                                      nn.Dropout(0.2), nn.Conv1d(32, 8, 1))
+            self.body = nn.Sequential(nn.Conv1d(8, 32, 1, bias=False), nn.BatchNorm1d(32),
+                                      nn.GELU(), nn.Dropout(0.2), nn.Conv1d(32, 8, 1))
             self.calls = []
 
         def forward(self, x):
@@ -146,7 +147,8 @@ def test_memory_that_no_trial_showed_leads_to_a_tighter_plan(scripts):
     optimizer = adamw(model.parameters())
     loop = abreast.Loop(model, optimizer, out="run", **{within("50MiB")})
     for x in loop.batches(rows(8, 6, 8)):
-        descend(model, optimizer, [x], lambda *_: model(x).square().mean() + torch.zeros(3 * MIB).sum())
+        loss_of = lambda model, x: model(x).square().mean() + torch.zeros(3 * MIB).sum()
+        descend(model, optimizer, [x], loss_of)
     """)
     job.finish()
     assert "planning more tightly" in job.stderr
@@ -175,7 +177,8 @@ TYPES = """
     first = {name: x.double() for name, x in build()[0].state_dict().items()}
     for epoch in range(int(sys.argv[2])):
         descend(alone.to(loop.device), optimizer, [x.to(loop.device) for x in rows(8, 6)])
-    for (name, ours), theirs in zip(model.cpu().state_dict().items(), alone.cpu().state_dict().values()):
+    for name, ours in model.cpu().state_dict().items():
+        theirs = alone.state_dict()[name].cpu()
         assert ours.dtype == theirs.dtype
         gap, moved = ((x.double() - theirs.double()).norm() for x in (ours, first[name]))
         assert gap <= (0.3 if ours.itemsize == 2 else 0.02) * moved, (name, gap, moved)
@@ -250,7 +253,8 @@ FROM_FILES = """
     sizes = [anonymous_mib()]
     loop = abreast.Loop(model, optimizer, init="saved")
     with torch.no_grad():
-        losses = [language_loss(model, x).item() for x in loop.batches(texts(99, 4, 4), training=False)]
+        held_out = loop.batches(texts(99, 4, 4), training=False)
+        losses = [language_loss(model, x).item() for x in held_out]
     for epoch in loop.epochs(int(sys.argv[2])):
         losses += descend(model, optimizer, loop.batches(texts(99, 4, 4, 4)), language_loss)
         sizes.append(anonymous_mib())
@@ -276,6 +280,35 @@ def test_no_process_holds_a_model_that_comes_from_sharded_files(scripts):
         assert growth < 0.7 * size
     assert_peaks_as_planned(read(scripts, "report.json"))
     assert_same_state(type(model).from_pretrained(scripts.folder / "tuned"), model, floor=1e-4)
+
+
+def test_lora_adapters_on_a_meta_model_start_from_the_pretrained_one(scripts):
+    model = llama(hidden_size=256, intermediate_size=2048, num_hidden_layers=6)
+    model.save_pretrained(scripts.folder / "saved")
+    job = scripts.start(f"""
+    import peft, transformers
+    from pooling import *
+    abreast.start(**{within("34MiB")})
+    kind, batches = transformers.LlamaForCausalLM, texts(99, 4, 4) * 3
+    with torch.device("meta"):
+        model = kind(transformers.LlamaConfig.from_pretrained("saved"))
+    config = peft.LoraConfig(r=4, target_modules=["up_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(model, config)
+    optimizer = adamw(model.parameters())
+    loop = abreast.Loop(model, optimizer, init="saved")
+    losses = descend(model, optimizer, loop.batches(batches), language_loss)
+    with torch.no_grad():
+        last = language_loss(model, batches[0]).item()
+    model.save_pretrained("adapter")
+    loop.finish()
+    base = kind.from_pretrained("saved")
+    assert_close(losses[0], language_loss(base, batches[0]).item())
+    tuned = peft.PeftModel.from_pretrained(base, "adapter")
+    assert_close(last, language_loss(tuned, batches[0]).item())
+    assert last < losses[0] and all(x.any() for n, x in tuned.named_parameters() if "lora_" in n)
+    """)
+    job.finish(seconds=300)
+    assert "are sharded" in job.stderr
 
 
 @pytest.mark.parametrize(
