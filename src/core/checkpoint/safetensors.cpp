@@ -39,7 +39,7 @@ TensorFile TensorFile::create(int descriptor, std::string name, const std::vecto
   text.insert(0, reinterpret_cast<const char*>(&length), kLengthBytes);
   write_at(descriptor, 0, text, file.name_);
   file.header_bytes_ = std::ssize(text);
-  if (end > 0) write_at(descriptor, file.header_bytes_ + end - 1, {"", 1}, file.name_);
+  if (end > 0) write_at(descriptor, file.header_bytes_ + end - 1, std::string(1, '\0'), file.name_);
   return file;
 }
 

@@ -69,13 +69,6 @@ class Bucketing {
     // A bucket has one type of element, so there is one of each open.
     std::map<int, OpenBucket> open;
     std::map<int, Bucket> statistics;
-    const auto close_those_of = [&](int64_t least_bytes) {
-      std::erase_if(open, [&](const auto& entry) {
-        const auto& [parameters, bytes, final_at] = entry.second;
-        if (bytes >= least_bytes) push({parameters, devices}, plan_.overlap ? final_at : -1);
-        return bytes >= least_bytes;
-      });
-    };
     for (auto node = static_cast<NodeId>(stage.nodes.end); node-- > stage.nodes.begin;) {
       // A whole module may be one node. Its gradients come roughly in reverse, over several
       // buckets.
@@ -83,7 +76,7 @@ class Bucketing {
       const bool is_module = parameters.size() > kMostInLayer;
       if (is_module) std::ranges::reverse(parameters);
       for (const ParameterId id : parameters) {
-        if (is_module) close_those_of(plan_.bucket_bytes);
+        if (is_module) close(open, devices, plan_.bucket_bytes);
         const Parameter& parameter = graph_.parameters[id];
         if (--uses_left_[id] > 0) continue;
         if (parameter.role == Parameter::Role::frozen) {
@@ -101,9 +94,9 @@ class Bucketing {
           bucket.final_at = node;
         }
       }
-      close_those_of(plan_.bucket_bytes);
+      close(open, devices, plan_.bucket_bytes);
     }
-    close_those_of(0);
+    close(open, devices, 0);
     for (const auto& [type, bucket] : statistics)
       comm_plan_.statistics.push_back({bucket.parameters, devices});
     for (const ParameterId id : std::exchange(sharded_, {}))
@@ -118,6 +111,14 @@ class Bucketing {
     int64_t bytes = 0;
     NodeId final_at = 0;
   };
+
+  void close(std::map<int, OpenBucket>& open, const Group& devices, int64_t least_bytes) {
+    std::erase_if(open, [&](const auto& entry) {
+      const auto& [parameters, bytes, final_at] = entry.second;
+      if (bytes >= least_bytes) push({parameters, devices}, plan_.overlap ? final_at : -1);
+      return bytes >= least_bytes;
+    });
+  }
 
   void push(Bucket bucket, NodeId early_after) {
     const auto index = static_cast<int>(comm_plan_.buckets.size());

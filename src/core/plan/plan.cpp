@@ -37,6 +37,14 @@ void check_stage(const Stage& stage, size_t index, const Plan& plan, int device_
   }
 }
 
+void check_pooling_of(const Plan& plan, const Graph& graph) {
+  if (plan.pooling.shards() &&
+      (plan.stages.size() > 1 || plan.micro_batches() > 1 || plan.shard_optimizer)) {
+    throw bad_input("sharded parameters need one stage, one micro-batch, and no shard_optimizer");
+  }
+  check_pooling(plan.pooling, graph, plan.devices());
+}
+
 }  // namespace
 
 int rank_in(const Group& group, int device) {
@@ -169,11 +177,7 @@ void check_plan(const Plan& plan, const Graph& graph, int device_count) {
   if (plan.stages.empty() || plan.stages.back().nodes.end != std::ssize(graph.nodes)) {
     throw bad_input("the stages do not cover the model's {} nodes", graph.nodes.size());
   }
-  if (plan.pooling.shards() &&
-      (plan.stages.size() > 1 || plan.micro_batches() > 1 || plan.shard_optimizer)) {
-    throw bad_input("sharded parameters need one stage, one micro-batch, and no shard_optimizer");
-  }
-  check_pooling(plan.pooling, graph, plan.devices());
+  check_pooling_of(plan, graph);
 }
 
 }  // namespace abreast::engine

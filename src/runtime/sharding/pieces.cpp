@@ -28,8 +28,8 @@ std::vector<Range> pieces_of(const at::Tensor& weight, int64_t copies = 1) {
   const int64_t most = PooledStorage::of(weight)->pool().options().piece_bytes;
   const int64_t count =
       std::min(rows, divide_up(static_cast<int64_t>(weight.nbytes()) * copies, most));
-  std::vector<Range> pieces;
-  for (int64_t index = 0; index < count; ++index) pieces.push_back(even_part(rows, count, index));
+  std::vector<Range> pieces(count);
+  for (int64_t index = 0; index < count; ++index) pieces[index] = even_part(rows, count, index);
   return pieces;
 }
 
