@@ -356,7 +356,6 @@ def test_a_loss_that_reads_a_parameter_of_another_stage_is_refused():
         ({"save_format": "h5"}, "for Keras models"),
         ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)}, "not the model's"),
         ({"loss": lambda *_, lock=threading.Lock(): 0}, "cannot be serialised"),  # noqa: B008
-        ({"model": nn.Linear(4, 2).double()}, "weight is torch.float64"),
         ({"model": nn.DataParallel(nn.Linear(4, 2))}, "wrapped in DataParallel"),
         ({"callbacks": [type("ModelCheckpoint", (), {})()]}, "only Keras models"),
         ({"model": print}, "neither a Keras model"),

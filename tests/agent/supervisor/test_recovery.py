@@ -162,7 +162,7 @@ def test_a_worker_that_will_not_die_is_left_behind(abreast):
 @pytest.mark.parametrize("plan", PLANS)
 def test_after_the_supervisor_is_killed_the_same_command_ends_the_same(faulty, undisturbed, plan):
     flag = faulty.path()
-    faulty.arm(f"worker=0 at=write after=100 do=hang once={flag}")
+    faulty.arm(f"worker=0 at=write after=70 do=hang once={flag}")
     options = PLANS[plan] | OFTEN | {"out": faulty.path()}
     job = faulty.start(MODEL, X, Y, **options)
     wait_for(flag.exists)
