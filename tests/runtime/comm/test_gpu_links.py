@@ -83,7 +83,7 @@ def test_a_transfer_that_hangs_in_training_is_blamed_and_costs_a_restart(emulate
     """It is one of validation's, whose time is not counted."""
     options = BASE | {"workers": 2, "checkpoint_every": "5steps"}
     unbroken = emulated.train(MODEL, X, Y, **options)
-    emulated.emulate(2, link_faults=[LinkFault("pcie", "hang", after_calls=190, once=True)])
+    emulated.emulate(2, link_faults=[LinkFault("pcie", "hang", after_calls=189, once=True)])
     run = emulated.train(MODEL, X, Y, timeout=TIMEOUT, **options)
     assert "in step 30: nothing has arrived" in kinds(run, "fault")[0]["message"]
     assert kinds(run, "restarted")[0]["step"] == 30
