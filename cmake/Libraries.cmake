@@ -14,7 +14,7 @@ find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 
-pkg_check_modules(libsodium REQUIRED IMPORTED_TARGET libsodium)
+find_package(OpenSSL 1.1.1 REQUIRED)
 pkg_check_modules(libxxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)

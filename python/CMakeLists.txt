@@ -9,8 +9,9 @@ add_folders(_engine binding)
 # It includes PyTorch's own caster for tensors, which the other files replace.
 set_source_files_properties(binding/tensors.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(_engine PRIVATE abreast_frontends abreast_cli ${torch_root}/lib/libtorch_python.so)
-# Nothing here is hot, and bindings are slow to optimise.
+# Bindings are slow to optimise, and only one file here is hot.
 target_compile_options(_engine PRIVATE -O0)
+optimize_files(binding/object_log.cpp)
 set_target_properties(_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 # PyTorch is loaded by then, and the programs are told where it is.
 set_target_properties(_engine PROPERTIES INSTALL_RPATH_USE_LINK_PATH OFF)

@@ -27,8 +27,8 @@ optimize_files(core/data/array.cpp core/data/csv.cpp core/plan/cost_table.cpp)
 
 # The supervisor needs no LibTorch, so it starts at once, and no fault in a GPU's driver can reach it.
 add_library(abreast_agent STATIC)
-add_folders(abreast_agent agent/health agent/cluster agent/supervisor agent/run)
-target_link_libraries(abreast_agent PUBLIC abreast_core PRIVATE cereal::cereal PkgConfig::libsodium)
+add_folders(abreast_agent agent/health agent/cluster agent/network agent/supervisor agent/run)
+target_link_libraries(abreast_agent PUBLIC abreast_core PRIVATE cereal::cereal OpenSSL::SSL)
 target_precompile_headers(abreast_agent REUSE_FROM abreast_core)
 
 add_library(abreast_runtime STATIC)

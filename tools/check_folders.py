@@ -39,6 +39,7 @@ FOLDERS = {
     "frontends/cpp": True,
     "agent/health": False,
     "agent/cluster": False,
+    "agent/network": False,
     "agent/supervisor": False,
     "agent/run": False,
     "apps/doctor": False,

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 build=(ccache cmake g++ libboost-dev libcereal-dev libcli11-dev libfmt-dev libgloo-dev libhdf5-dev libhwy-dev
-  libprotozero-dev libre2-dev libsodium-dev libutfcpp-dev libxxhash-dev libyaml-cpp-dev libzip-dev
+  libprotozero-dev libre2-dev libssl-dev libutfcpp-dev libxxhash-dev libyaml-cpp-dev libzip-dev
   ninja-build nlohmann-json3-dev pkgconf python3 python3-dev python3-venv zlib1g-dev)
 recipes=(libexif-dev libpugixml-dev libsndfile1-dev libsoxr-dev libstb-dev libturbojpeg0-dev)
 test=("${build[@]}" "${recipes[@]}" dataset-fashion-mnist iproute2 libgmock-dev libgtest-dev librapidcheck-dev

@@ -83,5 +83,7 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 importlib.import_module("abreast._installation").check_torch()
+if "ABREAST_FORK_SERVER" in os.environ:
+    importlib.import_module("abreast._fit.worker").start_fork_server()
 if "ABREAST_WORKER" in os.environ:
     importlib.import_module("abreast._distributed.launch").join()

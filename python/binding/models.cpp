@@ -157,13 +157,13 @@ keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>
 
 ObjectState make_object_state(const std::function<std::string()>& save,
                               const std::function<void(const py::bytes&)>& load,
-                              const std::function<void()>& gather) {
+                              const std::function<void()>& gather, const Rewinder& rewinder) {
   return {guarded(save),
           [load = guarded(load)](const std::string& bytes) {
             const py::gil_scoped_acquire held;
             load(py::bytes(bytes));
           },
-          guarded(gather)};
+          guarded(gather), rewinder};
 }
 
 // `loss` and `optimizer` are names, in place of what the model was compiled with.

@@ -2,7 +2,7 @@
 
 #include "agent/run/outer_options.h"
 #include "agent/supervisor/signals.h"
-#include "binding.h"
+#include "object_log.h"
 #include "runtime/device/gpu_errors.h"
 #include "runtime/memory/arena.h"
 #include "train/loops/program_worker.h"
@@ -71,6 +71,7 @@ void bind_errors(py::module_& module) {
 PYBIND11_MODULE(_engine, module) {
   abreast::engine::python::bind_errors(module);
   abreast::engine::python::bind_supervisor(module);
+  abreast::engine::python::bind_object_log(module);
   abreast::engine::python::bind_models(module);
   abreast::engine::python::bind_worker(module);
   abreast::engine::python::bind_sharding(module);

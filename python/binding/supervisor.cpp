@@ -31,6 +31,7 @@ Options read_options(const std::vector<Option>& known, const Given& given) {
 struct Request {
   Task task = Task::train;
   Options options;
+  bool is_chief = false;  // once it has run
 
   Request(Task task, const Given& given)
       : task(task), options(read_options(options_for(task), given)) {
@@ -55,7 +56,7 @@ std::optional<std::string> perform(const Request& request, const Environment& en
 }
 
 std::optional<std::string> run(
-    const Request& request, const std::vector<std::string>& worker_command,
+    Request& request, const std::vector<std::string>& worker_command,
     const std::function<CallbackReply(const CallbackRequest&)>& callback_handler,
     int callback_file) {
   SignalWatch::spare_process();
@@ -64,7 +65,8 @@ std::optional<std::string> run(
     return perform(request, {.worker_command = worker_command,
                              .console = console,
                              .callback_handler = guarded(callback_handler),
-                             .callback_file = callback_file});
+                             .callback_file = callback_file,
+ .on_role = [&](bool is_chief) { request.is_chief = is_chief; }});
   } catch (const Error& error) {
     console.clear();
     note_outer_status(static_cast<int>(error.failure()));
@@ -89,6 +91,8 @@ void bind_callbacks(py::module_& module) {
       .def_readonly("last_step", &CallbackRequest::last_step)
       .def_readonly("learning_rate", &CallbackRequest::learning_rate)
       .def_readonly("scores", &CallbackRequest::scores)
+      .def_property_readonly(
+          "callbacks", [](const CallbackRequest& review) { return py::bytes(review.callbacks); })
       .def_readonly("has_weights", &CallbackRequest::has_weights)
       .def_property_readonly(
           "objects", [](const CallbackRequest& review) { return py::bytes(review.objects); });
@@ -159,11 +163,11 @@ void bind_supervisor(py::module_& module) {
              request.options.job.devices.placement.insert(
                  request.options.job.devices.placement.begin(), {layer, device});
            })
-      .def("task_among_hosts",
+      .def("task_count",
            [](const Request& request) {
-             const Cluster cluster = read_cluster(request.options.cluster, environment_variables());
-             return std::pair(cluster.bystander.empty() ? cluster.rank : -1, cluster.size);
+             return read_cluster(request.options.cluster, environment_variables()).capacity();
            })
+      .def_readonly("is_chief", &Request::is_chief)
       .def("run", run, Released());
   module.def(
       "supervise",

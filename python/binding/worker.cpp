@@ -2,6 +2,8 @@
 
 #include "frontends/keras/frontend.h"
 #include "models.h"
+#include "runtime/worker/fork_server.h"
+#include "runtime/worker/threads.h"
 #include "train/loops/manual_step.h"
 #include "train/loops/run_job.h"
 
@@ -32,20 +34,31 @@ void run_python_job(const std::function<UserModel(const Tensors& inputs)>& model
     front_end = user_front_end(build, training);
   }
   run_job(program().job(), program().worker(), front_end, {data, validation});
-  program().leave();
+  program().process().finish_attempt();
+}
+
+bool join() {
+  ProgramWorker* worker = ProgramWorker::join();
+  if (worker == nullptr) return false;
+  worker->process().unlocked = [](const std::function<void()>& call) {
+    std::optional<py::gil_scoped_release> released;
+    if (PyGILState_Check() != 0) released.emplace();
+    call();
+  };
+  return true;
 }
 
 std::unique_ptr<UserLoop> make_loop(const UserModel& model,
                                     const std::shared_ptr<UserOptimizer>& optimizer,
                                     double learning_rate, int64_t batch_size,
                                     const PythonLoss& loss, const Tensors& labels,
-                                    const std::function<void()>& before_saving) {
+                                    const std::function<void()>& before_saving, const Rewinder& rewinder) {
   const py::gil_scoped_release released;
   if (optimizer) optimizer->learning_rate = learning_rate;
   const auto make_model = [&](const Job& job, const UserMetric& measure) {
     return make_model_spec(job, model, {{measure}, optimizer});
   };
-  UserLoop::Setup setup{make_model, batch_size, {}, false, labels, guarded(before_saving)};
+  UserLoop::Setup setup{make_model, batch_size, {}, false, labels, guarded(before_saving), rewinder};
   if (loss) setup.loss = measuring(loss);
   return std::make_unique<UserLoop>(program(), std::move(setup));
 }
@@ -60,6 +73,8 @@ void bind_loops(py::module_& module) {
           },
           Released())
       .def("save_if_due", &UserLoop::save_if_due, Released())
+      .def("commit_step", [](UserLoop& loop) { loop.trainer().commit_step(); }, Released())
+      .def("mark_step", [](UserLoop& loop) { loop.trainer().mark_step(); }, Released())
       .def("predict", &UserLoop::predict, Released())
       .def("begin_epoch", &UserLoop::begin_epoch)
       .def("end_epoch", &UserLoop::end_epoch, Released())
@@ -103,7 +118,18 @@ void bind_loops(py::module_& module) {
 }  // namespace
 
 void bind_worker(py::module_& module) {
-  module.def("join", [] { return ProgramWorker::join() != nullptr; }, Released());
+  module.def("start_fork_server", start_fork_server);
+  module.def("join", join, Released());
+  module.def("is_aborted", [] { return program().process().is_aborted(); });
+  module.def("rejoin", [] { program().rejoin(); }, Released());
+  module.def("is_restart", [] { return program().job().attempt.committed.has_value(); });
+  module.def("confirm", [] {
+    // Only the main thread can pause for a rescue.
+    if (gettid() == getpid() && program().process().is_aborted())
+      program().worker().connect(program().worker().active).confirm();
+  });
+  module.def("stack_signal_and_file",
+             [] { return std::pair(kInterpreterStackSignal, interpreter_stack_file()); });
   module.def("device", [] { return program().worker().device.str(); });
   module.def("seed", [] { return program().job().training.seed; });
   module.def("shuffles", [] { return program().job().data.shuffle; });

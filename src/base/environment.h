@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 
@@ -7,5 +8,8 @@ namespace abreast::engine {
 
 using Variables = std::map<std::string, std::string>;
 Variables environment_variables();
+
+// Where Abreast keeps what it remembers for this user, under XDG_STATE_HOME.
+std::filesystem::path state_folder(const Variables& variables = environment_variables());
 
 }  // namespace abreast::engine

@@ -86,6 +86,10 @@ void never_block(const Descriptor& descriptor) {
   check_system(fcntl(descriptor.get(), F_SETFL, O_NONBLOCK), "fcntl");
 }
 
+Descriptor duplicate(int descriptor) {
+  return Descriptor(check_system(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "fcntl"));
+}
+
 std::string descriptor_path(int descriptor) {
   return fmt::format("/proc/self/fd/{}", descriptor);
 }

@@ -53,6 +53,9 @@ std::pair<Descriptor, Descriptor> make_pipe();
 std::pair<Descriptor, Descriptor> make_socket_pair();
 void never_block(const Descriptor& descriptor);
 
+// Another descriptor of the same open file.
+Descriptor duplicate(int descriptor);
+
 // A path by which this process can open `descriptor` again.
 std::string descriptor_path(int descriptor);
 

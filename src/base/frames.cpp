@@ -38,12 +38,17 @@ void write_frame(int descriptor, std::string_view bytes) {
 }
 
 void FrameStream::send(std::string_view bytes) {
-  unsent_ += framed(bytes);
+  if (cipher_) {
+ cipher_->write(framed(bytes));
+} else {
+ unsent_ += framed(bytes);
+}
   flush();
 }
 
 // A peer that has gone may have left messages to read, so only reading closes the stream.
 void FrameStream::flush() {
+  if (cipher_) unsent_ += cipher_->take_output();
   if (unsent_.empty()) return;
   const ssize_t sent =
       ::send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -51,18 +56,29 @@ void FrameStream::flush() {
   if (sent > 0) unsent_.erase(0, sent);
 }
 
+void FrameStream::take(std::string_view received) {
+  if (!cipher_) {
+    unread_ += received;
+    return;
+  }
+  const bool is_sound = cipher_->read(received, unread_);
+  flush();
+  if (!is_sound) close();
+}
+
 bool FrameStream::pump() {
   flush();
   unread_.erase(0, std::exchange(taken_, 0));
-  const size_t before = unread_.size();
   std::array<char, 1 << 16> buffer;  // NOLINT(*-member-init)
+  uint64_t received = 0;
   // No more than a few megabytes at a time, so that a flood cannot keep us here.
-  while (is_open() && unread_.size() - before < std::min<uint64_t>(most_bytes_, 4 << 20)) {
+  while (is_open() && received < std::min<uint64_t>(most_bytes_, 4 << 20)) {
     const ssize_t size = recv(socket_.get(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (size < 0 && would_wait()) break;
-    size > 0 ? static_cast<void>(unread_.append(buffer.data(), size)) : close();
+    size > 0 ? take({buffer.data(), static_cast<size_t>(size)}) : close();
+    received += std::max<ssize_t>(0, size);
   }
-  return unread_.size() > before;
+  return received > 0;
 }
 
 std::optional<std::string> FrameStream::next() {

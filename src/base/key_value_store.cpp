@@ -22,11 +22,17 @@ bool KeyValueStore::has(const std::string& key) {
   return false;
 }
 
-std::string KeyValueStore::await(const std::string& key) {
+std::optional<std::string> KeyValueStore::await(const std::string& key, const std::stop_token& stop) {
   has(key);
   std::unique_lock lock(mutex_);
-  learned_.wait(lock, [&] { return entries_.contains(key); });
+  if (!learned_.wait(lock, stop, [&] { return entries_.contains(key); })) return std::nullopt;
   return entries_[key];
+}
+
+void KeyValueStore::clear() {
+  const std::scoped_lock lock(mutex_);
+  entries_.clear();
+  asked_.clear();
 }
 
 }  // namespace abreast::engine

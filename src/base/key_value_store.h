@@ -4,7 +4,9 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
+#include <stop_token>
 #include <string>
 
 namespace abreast::engine {
@@ -26,12 +28,14 @@ class KeyValueStore {
   void learn(const std::string& key, const std::string& value);
   // Does not wait, so an entry that another process made shows only in a later call.
   bool has(const std::string& key);
-  std::string await(const std::string& key);
+  // Returns nothing if it is stopped first.
+  std::optional<std::string> await(const std::string& key, const std::stop_token& stop = {});
+  void clear();
 
  private:
   Uplink uplink_;
   std::mutex mutex_;
-  std::condition_variable learned_;
+  std::condition_variable_any learned_;
   std::map<std::string, std::string> entries_;
   std::set<std::string> asked_;
 };

@@ -2,8 +2,8 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <linux/tcp.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -131,6 +131,17 @@ Endpoint own_end(int socket) {
 
 Endpoint far_end(int socket) {
   return end_of(socket, getpeername);
+}
+
+int64_t tcp_traffic() {
+  uint64_t bytes = 0;
+  for (const Path& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    tcp_info info{};
+    socklen_t size = sizeof info;
+    if (getsockopt(std::stoi(entry.filename()), IPPROTO_TCP, TCP_INFO, &info, &size) == 0)
+      bytes += info.tcpi_bytes_acked + info.tcpi_bytes_received;
+  }
+  return static_cast<int64_t>(bytes);
 }
 
 std::string interface_of(const std::string& address) {

@@ -27,6 +27,8 @@ int connection_problem(const Descriptor& socket);
 
 Endpoint own_end(int socket);
 Endpoint far_end(int socket);
+// The bytes that this process's open TCP connections have carried so far.
+int64_t tcp_traffic();
 // The interface that has this address, or nothing.
 std::string interface_of(const std::string& address);
 

@@ -114,7 +114,11 @@ ncclResult_t run(std::vector<Call> calls) {
   }
   // As on a real card, the host learns of it only when it next waits.
   if (is_wedged(own.card)) return ncclSuccess;
-  if (!carry_out(own, transfers)) return fail(ncclInvalidUsage, "the ranks' calls differ");
+  try {
+    if (!carry_out(own, transfers)) return fail(ncclInvalidUsage, "the ranks' calls differ");
+  } catch (const Aborted&) {
+    return ncclSuccess;  // as on a real card, where the results are then wrong
+  }
   for (const Call& call : calls) call.finish(call.transfers);
   return ncclSuccess;
 }
@@ -164,9 +168,9 @@ ncclResult_t reduction(const char* function, const void* in, void* out, size_t t
                     comm, stream);
 }
 
+// The communicator itself stays, since another thread may still be in a call of it.
 ncclResult_t release(ncclComm_t comm) {
   return_memory(comm->own().card, machine().cards[comm->own().card].communicator_bytes);
-  delete comm;
   return ncclSuccess;
 }
 
@@ -191,8 +195,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) try {
   read_nccl_conf();
+  resume();
   if (use_card() != cudaSuccess || !take_memory(current_card(), current_model().communicator_bytes))
     return fail(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   ncclComm comm{id.internal, rank};
@@ -204,6 +209,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int r
     comm.members.push_back({std::stoi(text), card});
     if (member == rank) continue;
     if (card == current_card()) return misuse(fmt::format("Duplicate GPU detected: card {}", card));
+    open_channel({getpid(), current_card()}, comm.members.back(), comm.name);
     if (card < current_card()) continue;
     append_line("connections",
                 fmt::format("{} {} {} {}", current_card(), card,
@@ -211,6 +217,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int r
   }
   *made = new ncclComm(comm);
   return ncclSuccess;
+} catch (const Aborted&) {
+  return fail(ncclInternalError, "the communicator was aborted");
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
@@ -219,6 +227,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  abort_waits();
   return release(comm);
 }
 

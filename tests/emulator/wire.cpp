@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cereal/archives/binary.hpp>
 #include <cereal/types/string.hpp>
 #include <cereal/types/utility.hpp>
@@ -22,9 +23,12 @@ namespace {
 // The calls of one group, each with its bytes.
 using Batch = std::vector<std::pair<std::string, std::string>>;
 
+std::atomic<bool> is_aborted = false;
+
 class Channel {
  public:
-  Channel(const Endpoint& own, const Endpoint& peer) : own_(own), peer_(peer) {}
+  Channel(const Endpoint& own, const Endpoint& peer, std::string name)
+ : own_(own), peer_(peer), name_(std::move(name)) {}
 
   void announce(const std::vector<Transfer*>& transfers) {
     Batch batch;
@@ -49,8 +53,8 @@ class Channel {
   }
 
  private:
-  static std::string file(const Endpoint& from, const Endpoint& to, int64_t number) {
-    return fmt::format("{}.{}-{}.{}-{}", from.process, from.card, to.process, to.card, number);
+  std::string file(const Endpoint& from, const Endpoint& to, int64_t number) const {
+    return fmt::format("{}-{}.{}-{}.{}-{}", name_, from.process, from.card, to.process, to.card, number);
   }
 
   void read_next() {
@@ -70,19 +74,42 @@ class Channel {
 
   Endpoint own_;
   Endpoint peer_;
+  std::string name_;
   int64_t sent_ = 0;
   int64_t received_ = 0;
   Batch unmatched_;  // of the peer's current group
 };
 
+struct Channels {
+  std::mutex mutex;
+  std::map<std::pair<Endpoint, Endpoint>, Channel> all;
+};
+
+Channels& channels() {
+  static auto* const instance = new Channels;
+  return *instance;
+}
+
 Channel& channel(const Endpoint& own, const Endpoint& peer) {
-  static std::mutex mutex;
-  static auto* const channels = new std::map<std::pair<Endpoint, Endpoint>, Channel>;
-  const std::scoped_lock lock(mutex);
-  return channels->try_emplace({own, peer}, own, peer).first->second;
+  const std::scoped_lock lock(channels().mutex);
+  return channels().all.at({own, peer});
 }
 
 }  // namespace
+
+void abort_waits() {
+  is_aborted = true;
+}
+
+void resume() {
+  const std::scoped_lock lock(channels().mutex);
+  if (is_aborted.exchange(false)) channels().all.clear();
+}
+
+void open_channel(const Endpoint& own, const Endpoint& peer, const std::string& name) {
+  const std::scoped_lock lock(channels().mutex);
+  channels().all.try_emplace({own, peer}, own, peer, name);
+}
 
 void publish(const std::string& name, const std::string& bytes) {
   const std::filesystem::path path = folder() / "wire" / name;
@@ -93,8 +120,10 @@ void publish(const std::string& name, const std::string& bytes) {
 
 std::string await(const std::string& name) {
   const std::filesystem::path path = folder() / "wire" / name;
-  for (useconds_t nap = 50; !exists(path); nap = std::min(nap + nap / 8, useconds_t{2000}))
+  for (useconds_t nap = 50; !exists(path); nap = std::min(nap + nap / 8, useconds_t{2000})) {
+    if (is_aborted) throw Aborted();
     usleep(nap);
+  }
   std::string bytes(file_size(path), '\0');
   std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));
   return bytes;

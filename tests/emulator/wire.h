@@ -4,6 +4,7 @@
 // communicator. NCCL needs any two ranks to make their common calls in one order, across
 // communicators too, and a single channel is what shows when they do not.
 
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,14 @@ struct Transfer {
 // buffered: each ends only once the peer has begun its side. Returns false, after reporting the
 // violation, if a peer is in calls that can never match.
 bool carry_out(const Endpoint& own, const std::vector<Transfer*>& transfers);
+
+// Ends every wait, now and until resume(), with Aborted.
+struct Aborted : std::exception {};
+void abort_waits();
+// After an abort, this closes all channels.
+void resume();
+// Does nothing if the pair has a channel. Its two ends must give the same name.
+void open_channel(const Endpoint& own, const Endpoint& peer, const std::string& name);
 
 // A file that is whole once it is there. Reading waits for it.
 void publish(const std::string& name, const std::string& bytes);

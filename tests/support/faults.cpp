@@ -104,6 +104,7 @@ class FaultyCommunicator final : public Communicator {
   explicit FaultyCommunicator(std::unique_ptr<Communicator> group)
       : Communicator(group->rank(), group->size()), group_(std::move(group)) {}
 
+  void confirm() override { group_->confirm(); }
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
 
  private:

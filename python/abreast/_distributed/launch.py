@@ -1,5 +1,6 @@
 """Runs the user's script as the worker process on each device."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -87,6 +88,7 @@ def join() -> None:
     is_seeded = rng.is_torch_seeded() or torch.equal(torch.get_rng_state(), unused)
     is_worker = engine.join()
     del os.environ["ABREAST_WORKER"]
+    faulthandler.register(*engine.stack_signal_and_file(), all_threads=True)
     os.environ["KERAS_TORCH_DEVICE"] = engine.device()
     if engine.device() != "cpu":
         # CUDA would otherwise defer its seeding until first use.

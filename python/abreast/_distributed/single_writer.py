@@ -62,6 +62,7 @@ class SingleWriter:
         is_worker = self.is_on and os.getpid() == self.process and not sys.is_finalizing()
         if not is_worker or not isinstance(file, str | os.PathLike) or engine.size() == 1:
             return None
+        engine.confirm()  # What the script is about to write may follow from an aborted collective.
         # Unlike Path.resolve(), abspath() follows no links.
         path = os.fsdecode(os.path.abspath(file))  # noqa: PTH100
         is_exempt = path.startswith(SYSTEM) or any(part in path for part in SHARED_BY_DESIGN)
@@ -95,7 +96,7 @@ class SingleWriter:
             return False
         now = engine.desync_checks()
         # The first worker may be waiting for this very file, so the wait is bounded. The bound is
-        # shorter within a step, because the watchdog's deadline is too.
+        # shorter within a step, which all the others wait for.
         deadline = time.monotonic() + (120 if engine.is_between_steps() else 5)
         while True:
             has_gone_on = self.read_list() > now or time.monotonic() > deadline

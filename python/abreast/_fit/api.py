@@ -185,6 +185,7 @@ class Job:
         if not self.payload.is_empty():
             self.payload.write(self.folder)
             command = [sys.executable, "-c", RUN_WORKER, str(self.folder)]
+            command += ["--optimizer"] if self.payload.optimizer else []
         torch.cuda.empty_cache()  # This leaves the cached GPU memory to the workers.
         sys.stdout.flush()
         sys.stderr.flush()
@@ -256,9 +257,9 @@ def temporary_out() -> Iterator[str]:
 def train(job: Job) -> Report | None:
     request, adapter = job.request, job.adapter
     staging, out = job.folder / "staging", Path(request.out)
-    runner = CallbackRunner(job.callbacks, adapter, staging, out)
+    runner = CallbackRunner(job.callbacks, adapter, staging)
     request.callback_level = runner.level()
-    rank, tasks = request.task_among_hosts()
+    tasks = request.task_count()
     began = {file: file.stat().st_mtime_ns for file in out.glob("model.*")}
     try:
         with staging.open("w+b") as file:
@@ -267,7 +268,7 @@ def train(job: Job) -> Report | None:
         if any(began.get(file) != file.stat().st_mtime_ns for file in out.glob("model.*")):
             adapter.load_result(out, None)  # The job saved its best weights before it failed.
         raise
-    if rank != 0:
+    if not request.is_chief:
         if staging.stat().st_size > 0:
             adapter.load_staged(staging)
         elif adapter.layers:

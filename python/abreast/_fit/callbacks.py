@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from abreast._model.adapter import ModelAdapter, stored_bytes
+from abreast._model.adapter import ModelAdapter
 from abreast._native import engine
 from abreast._state.serialization import from_bytes, to_bytes
 from abreast._state.tracker import StateTracker
@@ -53,12 +53,11 @@ def steps_without_weights(callback: Any) -> int:
 
 class CallbackRunner:
     def __init__(
-        self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path, out: Path
+        self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path
     ) -> None:
         self.callbacks = callbacks
         self.adapter = adapter
         self.staging = staging
-        self.out = out
         self.model: Any = adapter.for_callbacks() if callbacks else None
         saves = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
         if saves and not hasattr(self.model, "save_weights"):
@@ -125,9 +124,9 @@ class CallbackRunner:
         self.begin_training(request)
         self.call("on_epoch_begin", (request.step - 1) // request.steps_per_epoch, {})
         self.adapter.load_staged(self.staging, request.objects)
-        if not (data := stored_bytes(self.out, "own/callbacks", request.step)):
+        if not request.callbacks:
             return
-        stored = from_bytes(data)
+        stored = from_bytes(request.callbacks)
         kept = {x: y for x, y in stored["changes"].items() if x[0].split(".")[0] in self.roots()}
         self.state.restore(kept, "a callback")
         self.last_hooked_step, self.has_set_rate = (

@@ -19,6 +19,7 @@ from abreast._loop.data_pass import DataPass
 from abreast._loop.loading import BatchLoader
 from abreast._loop.sharded_batch import ShardedBatch
 from abreast._loop.state import LoopState
+from abreast._loop.step_marks import StepMarks
 from abreast._model import placement
 from abreast._model.weights import is_keras
 from abreast._native import engine
@@ -112,6 +113,7 @@ class Loop:
         self._model.related, self._model.settings = related, self._optimizers.settings
         self._state = LoopState(self._optimizers, keep, details)
         self._progress = self._state.progress
+        self._marks = StepMarks(self._state, model)
         self._engine: engine.Loop | None = None
         self._manual_step: engine.ManualStep | None = None
         # The script either makes the step call or runs the model itself. This is None until its
@@ -202,6 +204,7 @@ class Loop:
                     "set its group's learning rate to 0 instead, or call loss.backward() yourself",
                 )
             inputs = self._model.cast_inputs(inputs)
+            self._marks.has_updated = True
             return loop.step(losses.wrap_loss(self._model, loss), inputs, labels)
 
     def predict(self, x: Any) -> Any:
@@ -337,6 +340,7 @@ class Loop:
                 losses.wrap_loss(model, loss) if loss else None,
                 labels,
                 self._state.prepare,
+                self._marks.for_engine(),
             )
         single_writer.writer.take_over()
         tensors = [weight.tensor for weight in model.weights.stored]
@@ -349,6 +353,8 @@ class Loop:
             optimizers.loaded_gradients.clear()
             self._progress.activations = self._trial.measured
             self._until_finish.enter_context(optimizers.keeping_to_the_plan())
+            for optimizer in optimizers.optimizers:
+                self._until_finish.enter_context(optimizer.register_step_pre_hook(self._commit))
             self._until_finish.callback(self._manual_step.release)
         else:
             self._until_finish.enter_context(state_dict.gathered_state_dict(model.weights))
@@ -394,17 +400,28 @@ class Loop:
         if self._makes_step_call:
             return
         step = self._begin_manual_step()
+        self._marks.before_backward()
         if loss is not None and not self._is_loss_counted:
             step.add_loss(loss, None)
 
     def _before_step(self, *_: Any) -> None:
         self._begin_manual_step()
 
-    def _end_step(self) -> None:
+    def _commit(self, *_: Any) -> None:
+        assert self._engine is not None
+        self._engine.commit_step()
+        self._marks.has_updated = True
+
+    def _end_step(self, is_whole: bool = False) -> None:
+        """Ends the step. It is not whole if the script has left the pass in the middle of it."""
         single_writer.writer.stop_recording()
         self._during_step.close()
+        self._progress.batches += is_whole
+        marks = is_whole and self._marks.is_due()
         if self._batch is not None and not self._makes_step_call:
-            self._begin_manual_step().end()
+            self._begin_manual_step().end(marks)
+        elif marks and self._engine:
+            self._engine.mark_step()
         self._batch, self._is_in_manual_step = None, False
 
     def _end_pass(self) -> None:
@@ -437,8 +454,7 @@ class Loop:
         for item in begin(progress.batches):
             state.reach_batch()
             yield item
-            self._end_step()
-            progress.batches += 1
+            self._end_step(is_whole=True)
         state.reach_batch()
         self._end_pass()
 
@@ -455,6 +471,7 @@ class Loop:
         def load(skipped: int) -> Iterator[ShardedBatch]:
             # This only spares the first batch its way to the devices and back.
             statement = introspection.TrainingLoop.current()
+            self._marks.begin_pass(statement)
             if self._makes_step_call is None and statement and statement.makes_step_call():
                 self._makes_step_call = True
             loader = self._loader()

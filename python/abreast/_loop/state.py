@@ -38,6 +38,8 @@ class Progress:
     epoch_generators: list[Any] = field(default_factory=list)
     # This holds both kinds as they were before the current batch was loaded.
     batch_generators: list[Any] = field(default_factory=list)
+    # It is True if the rest of the state is from that moment too, as after a fault.
+    is_before_batch: bool = False
     is_final: bool = False
     # The loop was planned with these two.
     batch_size: int = 0
@@ -70,6 +72,7 @@ class LoopState:
         self.optimizers = optimizers
         self.keep = keep
         self.progress = Progress()
+        self.has_batch_generators = False  # Whether the next batch's have been noted.
         # It is kept until the loop has caught up with it.
         self.stored: dict[str, Any] | None = None
         self.target = Progress()
@@ -126,6 +129,7 @@ class LoopState:
         """
         progress, target, loader = self.progress, self.target, self.loader_state(batches)
         self.script.begin_pass()
+        self.has_batch_generators = False
         if self.stored is not None:
             self.restore()
             self.restore_iterators("feeding")
@@ -139,6 +143,11 @@ class LoopState:
                     f"{', '.join(names)} had a value for each worker, and the workers are not as "
                     "many now; until the script next sets them, their sums may be off"
                 )
+            elif names := self.stored.get("script", {}).get("stale"):
+                engine.note(
+                    f"{', '.join(names)} had a value for each worker, and all but one of the "
+                    "workers have theirs from the last checkpoint or mirror"
+                )
         self.record_generators()
         progress.loader = loader.values(lambda *_: True)
         self.script.iterators.begin_pass([batches, *(x for _, _, x, _ in loader.entries())])
@@ -148,7 +157,11 @@ class LoopState:
         """Notes the generators, so that a randomly drawn batch is the same after a resume."""
         if self.stored is not None and self.progress.batches > 0 and self.target.batch_generators:
             self.set_generators(self.target.batch_generators)
-        self.progress.batch_generators = self.generators()
+            if self.target.is_before_batch:
+                self.reach_batch()
+        if not self.has_batch_generators:
+            self.progress.batch_generators = self.generators()
+        self.has_batch_generators = False
 
     def reach_batch(self) -> None:
         """Completes the resume at the first batch that this run yields."""
@@ -192,12 +205,15 @@ class LoopState:
     def prepare(self) -> None:
         """Serializes the state for a checkpoint. It is a collective."""
         self.optimizers.restore_storage()
+        self.serialize(self.script.save(self.progress.is_final))
+
+    def serialize(self, script: dict[str, Any]) -> None:
         self.data = to_bytes(
             {
                 "format": FORMAT,
                 "place": vars(self.progress),
                 "details": vars(self.details),
-                "script": self.script.save(self.progress.is_final),
+                "script": script,
                 "schedules": self.schedules,
                 "generators": rng.get_state(),
                 "groups": [

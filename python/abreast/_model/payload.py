@@ -22,6 +22,7 @@ from abreast._state import dataset_tracker
 from abreast._state.dataset_tracker import DatasetTracker
 from abreast._state.serialization import from_bytes, to_bytes
 from abreast._state.tracker import Changes, StateTracker, is_small
+from abreast._state.undo_log import UndoLog
 
 
 @dataclass
@@ -134,5 +135,11 @@ def object_state(
         received.update(new)
         state.restore(changes, "the model")
 
+    def rewind() -> None:
+        undo.roll_back()
+        undo.check(state)
+
     state.begin()
-    return engine.ObjectState(save, load, state.gather)
+    undo = UndoLog()
+    rewinder = undo.for_engine(lambda: undo.record([*state.roots().values()]), rewind)
+    return engine.ObjectState(save, load, state.gather, rewinder)

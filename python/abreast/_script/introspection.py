@@ -23,6 +23,9 @@ LOGGING = (
     *("log_metrics", "add_scalar", "add_scalars", "set_description", "set_postfix"),
 )
 
+# Once a step has been undone, these stand for the frames that the script had before it.
+pinned_namespaces: dict[str, tuple[dict[str, Any], FrameType | None]] = {}
+
 
 def frames() -> list[FrameType]:
     """Returns the stack frames that are in the user's code, outermost first."""
@@ -46,23 +49,29 @@ def set_local(frame: FrameType, name: str, value: Any) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-def scopes() -> dict[str, Scope]:
-    """Returns the script's scopes, outermost first.
+def namespaces() -> dict[str, tuple[dict[str, Any], FrameType | None]]:
+    """Returns the script's variables, outermost first. Each copy of a frame's has that frame.
 
     The main script's globals have the empty name.
     """
-
-    def globals_in(scope: dict[str, Any]) -> Scope:
-        return Scope.of(None, scope, [key for key in scope if not key.startswith("__")])
-
     main = vars(sys.modules["__main__"])
-    found = {"": globals_in(main)}
+    found: dict[str, tuple[dict[str, Any], FrameType | None]] = {"": (main, None)}
     for frame in frames():
         if frame.f_globals is not main:
-            found[frame.f_globals.get("__name__", "?")] = globals_in(frame.f_globals)
+            found[frame.f_globals.get("__name__", "?")] = frame.f_globals, None
         if frame.f_locals is not frame.f_globals:
-            put = functools.partial(set_local, frame)
-            found[f"{frame.f_code.co_name}()"] = Scope(None, dict(frame.f_locals), put)
+            found[f"{frame.f_code.co_name}()"] = dict(frame.f_locals), frame
+    return found
+
+
+def scopes() -> dict[str, Scope]:
+    found = {}
+    for title, (variables, frame) in (pinned_namespaces or namespaces()).items():
+        if frame is None:
+            names = [name for name in variables if not name.startswith("__")]
+            found[title] = Scope.of(None, variables, names)
+        else:
+            found[title] = Scope(None, dict(variables), functools.partial(set_local, frame))
     return found
 
 
@@ -117,6 +126,28 @@ def arguments_of(frame: FrameType, caller: FrameType) -> dict[str | None, ast.ex
             keywords = {keyword.arg: keyword.value for keyword in call.keywords}
             return keywords | dict(zip(parameters, call.args, strict=False))
     return {}
+
+
+def unconditional(body: list[ast.stmt]) -> Iterator[ast.AST]:
+    """Yields the statements in order, with the parts of each `with` in its place."""
+    for statement in body:
+        if isinstance(statement, ast.With):
+            yield from statement.items
+            yield from unconditional(statement.body)
+        else:
+            yield statement
+
+
+def rebound_in(loop: ast.For) -> dict[str, int]:
+    """Returns the variables that each round sets before it reads them, with the line that does."""
+    assigned = dict.fromkeys(names(loop.target, use=ast.Store), loop.lineno)
+    carried: set[str] = set()
+    for statement in unconditional(loop.body):
+        carried |= names(statement) - assigned.keys()
+        if isinstance(statement, ast.Assign):
+            stored = names(*statement.targets, use=ast.Store)
+            assigned = dict.fromkeys(stored, statement.lineno) | assigned
+    return {name: line for name, line in assigned.items() if name not in carried}
 
 
 class WithoutLogging(ast.NodeTransformer):
@@ -194,6 +225,18 @@ class TrainingLoop:
             given = arguments_of(frame, stack[depth - 1]) if depth else {}
             passed = ((reference(given[name]), keys) for name, *keys in wanted if name in given)
             wanted = {(*start, *keys) for start, keys in passed if start}
+
+    def rebound_names(self) -> frozenset[str]:
+        """Returns the variables whose values at the end of a step no later step needs.
+
+        They are the batch and what is computed from it, here and in a validation loop.
+        """
+        here, others = self.statement, set()
+        for loop in loops_in(self.frame.f_code.co_filename):
+            is_outer = loop.lineno < here.lineno <= (loop.end_lineno or 0)
+            first = here.lineno if is_outer else 0
+            others |= {name for name, line in rebound_in(loop).items() if line > first}
+        return frozenset(rebound_in(here).keys() | (others - names(here)))
 
     def makes_step_call(self) -> bool:
         """Returns whether it takes batches from an object, and calls that object's step()."""

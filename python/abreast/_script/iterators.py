@@ -8,7 +8,7 @@ import ast
 import copy
 import gc
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count, cycle, islice
 from operator import length_hint
@@ -119,9 +119,9 @@ class Iterators:
         found = self.found() if ids else {}
         self.feeding = {location: position(x) for location, x in found.items() if id(x) in ids}
 
-    def save(self) -> dict[str, dict[Location, Position]]:
+    def save(self, position_of: Callable[[Any], Position] = position) -> dict[str, dict[Location, Position]]:
         """Returns the positions that have changed. A resumed pass reads its first batches again."""
-        other = {at: position(x) for at, x in self.found().items() if at not in self.feeding}
+        other = {at: position_of(x) for at, x in self.found().items() if at not in self.feeding}
         return {
             kind: {
                 location: x for location, x in positions.items() if x != self.first.get(location)

@@ -4,9 +4,9 @@ A value that has changed since the loop began is state, and is restored. An unch
 affects the data, the loss or the updates is a setting, and must be the same in a rerun.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from abreast._data import sampling
 from abreast._native import engine
 from abreast._script import introspection
 from abreast._script.introspection import Reference, TrainingLoop
-from abreast._script.iterators import Iterators
+from abreast._script.iterators import Iterators, Position
 from abreast._sharding.pooled import host_copies
 from abreast._state import identity, plain_values
 from abreast._state.object_graph import is_traversed, name_of
@@ -67,6 +67,8 @@ class ScriptState:
         self.iterators = Iterators(self.state)
         # These could not be restored, which is an error if training continues.
         self.lost: list[str] = []
+        # These are the values that differed between the workers, when they last compared them.
+        self.per_worker: list[Changes] = []
 
     def generator_states(self) -> dict[Location, Any]:
         return {
@@ -113,7 +115,7 @@ class ScriptState:
                 uses = [at[1:] for at, x in used if x is value and (is_object or key == at[0])]
                 for keys, part in (follow(value, keys) for keys in uses):
                     setting = (title, key, *keys)
-                    name = reduce(name_of, setting)
+                    name = functools.reduce(name_of, setting)
                     is_as_it_was = self.state.is_first((title, key), value) and not any(
                         is_within(other, name) or is_within(name, other) for other in changed
                     )
@@ -139,7 +141,7 @@ class ScriptState:
             title, key, *keys = setting
             if title in scopes and key in scopes[title].entries:
                 _, part = follow(scopes[title].entries[key], keys)
-                self.settings[setting] = current = self.describe(reduce(name_of, setting), part)
+                self.settings[setting] = current = self.describe(functools.reduce(name_of, setting), part)
                 before, now = before | facts, now | current
         return before, now
 
@@ -152,16 +154,15 @@ class ScriptState:
         with host_copies.keeping(()):
             return self.gather_state(is_final)
 
+    def is_kept(self, scopes: Collection[str], location: Location, value: Any) -> bool:
+        """Skips a large tensor in a new variable, which is only a batch or an activation."""
+        is_new = location[0] in scopes and location not in self.state.first
+        return not (is_new and isinstance(value, Tensor) and not is_small(value))
+
     def gather_state(self, is_final: bool) -> dict[str, Any]:
-        scopes = introspection.scopes()
         if is_final:
             self.iterators.begin_pass([])
-
-        def is_kept(location: Location, value: Any) -> bool:
-            """Skips a large tensor in a new variable, which is only a batch or an activation."""
-            is_new = location[0] in scopes and location not in self.state.first
-            return not (is_new and isinstance(value, Tensor) and not is_small(value))
-
+        is_kept = functools.partial(self.is_kept, introspection.scopes())
         self.state.gather(is_kept)
         entries = [entry for entry in self.state.changed() if is_kept(entry[0], entry[2])]
         signatures = gather_objects(
@@ -172,17 +173,38 @@ class ScriptState:
             for location, signature in signatures[0].items()
             if all(x.get(location) == signature for x in signatures)
         }
-        per_worker = self.state.encode(entry for entry in entries if entry[0] not in shared)
+        own = self.state.encode(entry for entry in entries if entry[0] not in shared)
+        self.per_worker = gather_objects(own)
         return {
             "alike": self.state.encode(x for x in entries if x[0] in shared and engine.rank() == 0),
-            "apart": gather_objects(per_worker),
+            "apart": self.per_worker,
             "iterators": gather_objects(self.iterators.save()),
             "loops": self.loops,
             "settings": self.settings,
         }
 
+    def save_alone(self, position_of: Callable[[Any], Position]) -> dict[str, Any]:
+        """Returns the same as save(), with no collective.
+
+        Where the other workers are known to have values of their own, it has their last ones.
+        """
+        is_kept = functools.partial(self.is_kept, introspection.scopes())
+        entries = [entry for entry in self.state.changed() if is_kept(entry[0], entry[2])]
+        is_known = len(self.per_worker) == engine.size()
+        apart = list(self.per_worker) if is_known else [{} for _ in range(engine.size())]
+        differing = {location for values in apart for location in values}
+        apart[engine.rank()] = self.state.encode(x for x in entries if x[0] in differing)
+        return {
+            "alike": self.state.encode(x for x in entries if x[0] not in differing),
+            "apart": apart,
+            "stale": sorted(name_of(*x) for x in differing if x in self.state.first),
+            "iterators": [self.iterators.save(position_of)],
+            "loops": self.loops,
+            "settings": self.settings,
+        }
+
     def restore(self, stored: Mapping[str, Any]) -> None:
-        per_worker: list[Changes] = stored["apart"]
+        self.per_worker = per_worker = stored["apart"]
         missing = self.state.apply(stored["alike"] | per_worker[engine.rank() % len(per_worker)])
         if names := self.readable(missing):
             raise cannot_restore(names[0], "the script")

@@ -55,6 +55,7 @@ class Scope:
         return Scope(owner, entries, mapping.__setitem__, mapping.__delitem__)
 
 
+@functools.cache
 def is_user_file(path: str) -> bool:
     is_installed = "/site-packages/" in path or "/dist-packages/" in path
     return not is_installed and not path.startswith(LIBRARIES)

@@ -251,21 +251,27 @@ std::string Cluster::task_name(int task) const {
 
 Cluster read_cluster(const ClusterOptions& options, const Variables& variables,
                      const Ancestry& ancestry) {
-  const auto& [coordinator, hosts, host_rank] = options;
+  const auto& [coordinator, hosts, host_rank, max_hosts] = options;
   const Launchers launchers(variables, ancestry, /*needs_address=*/!coordinator);
   Cluster cluster;
   if (hosts || host_rank) {
-    if (!hosts || (*hosts > 1 && (!host_rank || !coordinator))) {
+    const int most = max_hosts.value_or(hosts.value_or(0));
+    if (!hosts || (most > 1 && (!host_rank || !coordinator))) {
       throw bad_input("--coordinator, --hosts and --host-rank go together");
     }
-    if (host_rank.value_or(0) >= *hosts) {
-      throw bad_input("--host-rank must be from 0 to {}, not {}", *hosts - 1, *host_rank);
+    if (host_rank.value_or(0) >= most) {
+      throw bad_input("--host-rank must be from 0 to {}, not {}", most - 1, *host_rank);
     }
     cluster = {.launcher = "--coordinator", .rank = host_rank.value_or(0), .size = *hosts};
   } else {
     cluster = launchers.read();
   }
   cluster.is_bound_by_default = launchers.binds_by_default();
+  cluster.most_tasks = max_hosts;
+  if (cluster.capacity() < cluster.size)
+    throw bad_input("--max-hosts is {}, but the job begins with {}", *max_hosts, cluster.size);
+  if (cluster.capacity() > 1 && !coordinator && cluster.coordinator.empty() && max_hosts)
+    throw bad_input("--max-hosts needs --coordinator, at which the other hosts can find this one");
   if (!coordinator) return cluster;
   if (cluster.launcher.empty()) {
     throw bad_input("--coordinator needs --hosts and --host-rank, or a launcher that gives those");

@@ -15,8 +15,9 @@ namespace abreast::engine {
 
 struct Cluster {
   std::string launcher;  // empty if there is none
-  int rank = 0;          // of this task; the chief's is 0
-  int size = 1;
+  int rank = 0;          // of this task; the first chief's is 0
+  int size = 1;          // the tasks that the job begins with
+  std::optional<int> most_tasks;  // with those that may join it later
   std::vector<std::string> task_names;  // by rank, if the launcher gives any
   bool tasks_share_hosts = false;
   std::optional<int> most_devices;
@@ -32,14 +33,16 @@ struct Cluster {
   std::string bystander;  // why this task has no part in the job, if it has none
   std::string warning;
 
+  int capacity() const { return most_tasks.value_or(size); }
   std::string task_name(int task) const;
 };
 
-// --coordinator, --hosts and --host-rank.
+// --coordinator, --hosts, --host-rank and --max-hosts.
 struct ClusterOptions {
   std::optional<Endpoint> coordinator;
   std::optional<int> hosts;
   std::optional<int> host_rank;
+  std::optional<int> max_hosts;
 };
 
 // Options win over any launcher, and an inner launcher over the one that started it.

@@ -110,7 +110,7 @@ void explain_the_unused(Topology& topology, const std::map<int, NodeResources>& 
          fmt::format("task {} on {} {}, so it {}", task, host,
                      lacks_gpu ? "has no GPU, and would slow down those that have"
                                : "has no device that another task has not taken",
-                     task == 0 ? "only coordinates" : "stands by")});
+                     task == nodes.begin()->first ? "only coordinates" : "stands by")});
   }
 }
 

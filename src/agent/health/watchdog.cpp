@@ -28,14 +28,23 @@ std::string list_names(const std::vector<int>& workers, const std::vector<std::s
 Watchdog::Watchdog(std::vector<std::string> names, Deadlines deadlines, Seconds now)
     : names_(std::move(names)),
       deadlines_(deadlines),
-      watched_(names_.size(), {.sampled = now, .last_heartbeat = now}),
+      watched_(names_.size(), {.sampled = now}),
       last_progress_(now) {}
 
 void Watchdog::observe(int worker, WorkerStatus status, Seconds now) {
   Watched& watched = watched_.at(worker);
   const bool is_first = watched.status.process == 0;
-  if (is_first || status.heartbeats != watched.status.heartbeats) watched.last_heartbeat = now;
-  if (is_first || status.progress != watched.status.progress) last_progress_ = now;
+  // A gap between samples is its host's doing, and says nothing of the worker.
+  const Seconds gap = std::min(now - watched.sampled, kSampleSkew / 2);
+  const bool has_beaten = is_first || status.heartbeats != watched.status.heartbeats;
+  watched.silence = has_beaten ? Seconds(0) : watched.silence + gap;
+  watched.willful_silence =
+      has_beaten || status.is_starved ? Seconds(0) : watched.willful_silence + gap;
+  if (is_first || status.progress != watched.status.progress || status.traffic != watched.status.traffic)
+    last_progress_ = now;
+  // A long kernel that ends in a collective leaves the host where it was.
+  if (status.backlog != watched.status.backlog && watched.status.backlog == Backlog::compute)
+    last_progress_ = now;
   watched.status = std::move(status);
   watched.sampled = now;
 }
@@ -53,34 +62,54 @@ std::vector<int> Watchdog::running() const {
   return workers;
 }
 
-std::optional<Alarm> Watchdog::check() const {
+std::vector<int> Watchdog::not_waiting() const {
+  std::vector<int> workers = running();
+  std::erase_if(workers, [&](int worker) { return status(worker).is_waiting(); });
+  return workers;
+}
+
+Seconds Watchdog::time_without_progress() const {
   const std::vector<int> workers = running();
-  if (workers.empty()) return std::nullopt;
-  Seconds stalled = Seconds::max();
-  double step_seconds = 0;
-  for (const int worker : workers) {
+  const auto sampled = [&](int worker) { return watched_[worker].sampled; };
+  return workers.empty() ? Seconds(0) : sampled(std::ranges::min(workers, {}, sampled)) - last_progress_;
+}
+
+std::optional<Alarm> Watchdog::find_frozen() const {
+  for (const int worker : running()) {
     const Watched& watched = watched_[worker];
-    if (const Seconds silent = watched.sampled - watched.last_heartbeat;
-        silent >= deadlines_.silence()) {
-      return Alarm{Alarm::Kind::frozen,
-                   {worker},
-                   fmt::format("the worker is frozen: it has {} for {}, and was {}",
-                               watched.status.is_stopped ? "been stopped" : "had no heartbeat",
-                               format_seconds(silent.count()), describe(watched.status, names_))};
-    }
-    stalled = std::min(stalled, watched.sampled - last_progress_);
-    step_seconds = std::max(step_seconds, watched.status.step_seconds);
+    if (watched.willful_silence < deadlines_.heartbeat() && watched.silence < deadlines_.starvation())
+      continue;
+    return Alarm{Alarm::Kind::frozen,
+                 {worker},
+                 fmt::format("the worker is frozen: it has {} for {}, and was {}",
+                             watched.status.is_stopped ? "been stopped" : "had no heartbeat",
+                             format_seconds(watched.silence.count()), describe(watched.status, names_))};
   }
+  return std::nullopt;
+}
+
+std::optional<Stall> Watchdog::stall() const {
+  Stall stall{time_without_progress(), not_waiting()};
+  if (stall.length <= Seconds(0) || stall.workers.empty()) return std::nullopt;
+  // Between steps a program may take any time, for as long as no other worker is waiting for it.
+  stall.holds_up_others = std::ranges::any_of(
+      running(), [&](int worker) { return status(worker).phase_info.phase != Phase::user_code; });
+  return stall;
+}
+
+std::optional<Alarm> Watchdog::check() const {
+  if (std::optional<Alarm> alarm = find_frozen()) return alarm;
+  const Seconds stalled = time_without_progress();
   if (stalled <= Seconds(0)) return std::nullopt;
   if (std::optional<Alarm> alarm = find_mismatch()) return alarm;
   if (stalled < kSampleSkew) return std::nullopt;
   if (std::optional<Alarm> alarm = find_deadlock()) return alarm;
-  // Between steps a program may take any time, for as long as no other worker is waiting for it.
-  const auto apart = std::ranges::count(
-      workers, Phase::user_code, [&](int worker) { return status(worker).phase_info.phase; });
-  if (apart == std::ssize(workers)) return std::nullopt;
-  if (apart > 0) step_seconds = 0;
-  if (stalled < stall_deadline_.value_or(deadlines_.stall(step_seconds))) return std::nullopt;
+  const std::optional<Seconds> given = stall_deadline_ ? stall_deadline_ : deadlines_.timeout;
+  if (const std::optional<Stall> slow = stall(); slow && !(given && slow->holds_up_others))
+    return std::nullopt;
+  double step_seconds = 0;
+  for (const int worker : running()) step_seconds = std::max(step_seconds, status(worker).step_seconds);
+  if (stalled < given.value_or(deadlines_.stall(step_seconds))) return std::nullopt;
   return explain_stall(stalled);
 }
 
@@ -110,12 +139,6 @@ std::optional<Alarm> Watchdog::find_mismatch() const {
     return alarm;
   }
   return std::nullopt;
-}
-
-bool Watchdog::is_waiting(int worker) const {
-  const WorkerStatus& own = status(worker);
-  return own.backlog == Backlog::none ? own.phase_info.phase == Phase::communication
-                                      : own.backlog == Backlog::communication;
 }
 
 // Whether `waiter` is in a collective that `laggard`, a member of the same group, has yet to begin.
@@ -161,9 +184,7 @@ Alarm Watchdog::explain_stall(Seconds length) const {
     return std::ranges::any_of(workers, [&](int other) { return holds_up(worker, other); }) &&
            std::ranges::none_of(workers, [&](int other) { return holds_up(other, worker); });
   };
-  std::vector<int> culprits;
-  std::ranges::copy_if(workers, std::back_inserter(culprits),
-                       [&](int worker) { return !is_waiting(worker); });
+  std::vector<int> culprits = not_waiting();
   if (culprits.empty()) {
     std::ranges::copy_if(workers, std::back_inserter(culprits), is_last_in_line);
   }

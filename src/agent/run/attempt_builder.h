@@ -20,6 +20,7 @@ class AttemptBuilder {
   // The plan is kept for as long as the devices stay the same.
   void commit(const CommittedPlan& committed) { committed_ = committed; }
   const std::optional<CommittedPlan>& committed() const { return committed_; }
+  void measure_again() { committed_.reset(); }
   // The next plan must stay well below what the last one expected of this device.
   void tighten(const RankInfo& info, int64_t planned_bytes);
   void drop(const RankInfo& info) { dropped_.insert(info.key); }

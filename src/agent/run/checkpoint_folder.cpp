@@ -61,7 +61,7 @@ bool CheckpointFolder::has_manifest() const {
                              [](const auto& each) { return has_our_manifest(each.second); });
 }
 
-CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& tick) const {
+CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& tick, bool verifies) const {
   Search found;
   for (const auto& [steps, path] : list()) {
     try {
@@ -72,7 +72,7 @@ CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& ti
       if (!found.run) found.run = checkpoint.manifest.run;
       const std::string name = path / kState;
       checkpoint.state = open_input(name);
-      if (digest_file(checkpoint.state.get(), name, 0, [&](Range) { tick(); }) !=
+      if (verifies && digest_file(checkpoint.state.get(), name, 0, [&](Range) { tick(); }) !=
           checkpoint.manifest.state_checksum) {
         throw bad_input("{}: its checksum is wrong", name);
       }
@@ -156,6 +156,16 @@ void CheckpointFolder::commit(const Descriptor& staging_file, Manifest manifest,
   sync_folder(path_.parent_path());
   const auto all = list();
   for (size_t i = kKept; i < all.size(); ++i) discard(all[i].second);
+}
+
+void CheckpointFolder::add(const Checkpoint& checkpoint, bool is_new_run,
+                           const BackgroundTask::Tick& tick) const {
+  constexpr size_t kBlockBytes = 4 << 20;
+  const Descriptor staging_file = begin_staging();
+  const Mapping state(checkpoint.state.get());
+  for (size_t done = 0; done < state.bytes().size(); done += kBlockBytes, tick())
+    write_at(staging_file.get(), done, state.bytes().substr(done, kBlockBytes), "its tensors");
+  commit(staging_file, checkpoint.manifest, is_new_run, tick);
 }
 
 }  // namespace abreast::engine

@@ -5,17 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "agent/supervisor/checkpoint.h"
 #include "base/background_task.h"
-#include "base/file.h"
-#include "core/checkpoint/manifest.h"
 
 namespace abreast::engine {
-
-struct Checkpoint {
-  Path path;
-  Manifest manifest;
-  Descriptor state;
-};
 
 // A run's checkpoints. Each is a folder that gets its name only when all of it is on the disk, and
 // an older one goes only after that. What else a user keeps among them is left alone.
@@ -34,7 +27,8 @@ class CheckpointFolder {
     std::optional<Facts> run;         // from the newest manifest that can be read
     std::vector<std::string> damage;  // of each that was passed over
   };
-  Search search(const BackgroundTask::Tick& tick) const;
+  // Unless it `verifies`, it reads only manifests, and a damaged state passes for sound.
+  Search search(const BackgroundTask::Tick& tick, bool verifies = true) const;
 
   // Returns an empty file for the next checkpoint's tensors. It replaces any earlier staging file.
   Descriptor begin_staging() const;
@@ -43,6 +37,8 @@ class CheckpointFolder {
   // since the run has gone back from those, and all others if the run is a new one.
   void commit(const Descriptor& staging_file, Manifest manifest, bool is_new_run,
               const BackgroundTask::Tick& tick) const;
+  // The same, for one that is complete in a file elsewhere.
+  void add(const Checkpoint& checkpoint, bool is_new_run, const BackgroundTask::Tick& tick) const;
 
  private:
   std::vector<std::pair<int64_t, Path>> list() const;  // newest first

@@ -24,36 +24,37 @@ CallbackReply piece_of(int file, int64_t offset) {
 
 class Training {
  public:
-  Training(const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder,
-           const Environment& environment)
-      : prepared_(prepared),
+  Training(Chief& chief, const Environment& environment)
+      : chief_(chief),
+        prepared_(chief.prepared),
         environment_(environment),
-        group_(group),
-        recorder_(recorder),
+        group_(chief.group),
+        recorder_(chief.recorder),
         console_(environment.console),
-        folder_(prepared.options.out, prepared.job().model.save_format),
-        checkpoints_(folder_,
-                     {prepared.run, prepared.job().recovery.checkpoint_interval,
-                      prepared.job().recovery.checkpoint_steps > 0,
-                      prepared.job().recovery.overwrite, run_details(prepared.options),
-                      prepared.options.user.forces_resume, prepared.options.user.stream},
-                     group, recorder),
-        progress_writer_(folder_, group, recorder) {}
+        folder_(prepared_.options.out, prepared_.job().model.save_format),
+        checkpoints_(folder_, prepared_.job(),
+                     {prepared_.run, prepared_.job().recovery.overwrite, run_details(prepared_.options),
+                      prepared_.options.user.forces_resume, prepared_.options.user.stream},
+                     group_, recorder_),
+        progress_writer_(folder_, group_, recorder_) {}
 
   std::optional<RunReport> run() {
     check_out(folder_, prepared_);
-    std::optional<Checkpoint> checkpoint = checkpoints_.restore();
+    checkpoints_.read_folder();
+    const int64_t taken = checkpoints_.newest()->steps();
     const int64_t steps = prepared_.last_step.value_or(INT64_MAX);
     const std::string& out = prepared_.options.out;
-    check_position(checkpoints_.saved_steps(), steps, out);
-    if (checkpoints_.saved_steps() == steps && folder_.has_finished(steps)) {
+    check_position(taken, steps, out);
+    if (taken == steps && checkpoints_.saved_steps() == steps && folder_.has_finished(steps)) {
       console_.say(
           fmt::format("note: the run in {} has finished its {}; more --epochs continues it", out,
                       format_count(steps, "step")));
       return std::nullopt;
     }
     try {
-      train(std::move(checkpoint));
+      train();
+    } catch (const Deposed&) {
+      throw;
     } catch (const Interrupted& interrupted) {
       const Interrupted told(interrupted.signal(), what_is_kept());
       recorder_.note({"interrupted", "", recorder_.steps(), told.what()});
@@ -75,7 +76,7 @@ class Training {
   }
 
  private:
-  void train(std::optional<Checkpoint> checkpoint) {
+  void train() {
     const auto model = std::make_shared<AtomicFile>(folder_.model());
     const auto weights = std::make_shared<Descriptor>(scratch_file(folder_.path()));
     const auto callback = [&](const CallbackRequest& asked,
@@ -87,21 +88,21 @@ class Training {
         return [asked, callback_handler = environment_.callback_handler] {
           return callback_handler(asked);
         };
-      has_result_ = asked.kind == CallbackRequest::Kind::result;
-      const char* status = has_result_ ? "finished" : "failed";
+      chief_.has_result = asked.kind == CallbackRequest::Kind::result;
+      const char* status = chief_.has_result ? "finished" : "failed";
       return [write = result_writer(result, model, weights, status),
               report = report_json(recorder_.report(status))] {
         write([] {});
         return CallbackReply{.report = report};
       };
     };
-    const Saved saved = Launcher(prepared_, group_, recorder_, console_,
+    const Saved saved = Launcher(chief_,
                                  {&checkpoints_,
                                   {folder_.model(), weights->get()},
                                   callback,
                                   environment_.callback_file,
                                   &progress_writer_})
-                            .run(std::move(checkpoint));
+                            .run();
     if (prepared_.options.user.is_program) {  // which has had its result written, if it has one
       group_.event_loop().throw_if_interrupted();
       return;
@@ -135,7 +136,7 @@ class Training {
   }
 
   std::string what_is_kept() const {
-    if (checkpoints_.saved_steps() == 0 || has_result_ || prepared_.options.user.is_out_temporary)
+    if (checkpoints_.saved_steps() == 0 || chief_.has_result || prepared_.options.user.is_out_temporary)
       return "";
     return fmt::format("; the same command{} goes on from the checkpoint of step {}",
                        prepared_.job().recovery.overwrite ? ", without --overwrite," : "",
@@ -144,12 +145,12 @@ class Training {
 
   // An earlier run's records stay with its model until this one has a checkpoint.
   void leave_records(const std::string& status) {
-    if (prepared_.options.user.is_out_temporary && checkpoints_.saved_steps() > 0 && !has_result_) {
+    if (prepared_.options.user.is_out_temporary && checkpoints_.saved_steps() > 0 && !chief_.has_result) {
       console_.say(fmt::format(
           "note: the checkpoint of step {} is kept in {}; with that as its out, the job goes on",
           checkpoints_.saved_steps(), folder_.path().string()));
     }
-    if (has_result_ || !recorder_.planned() ||
+    if (chief_.has_result || !recorder_.planned() ||
         (exists(folder_.model()) && checkpoints_.saved_steps() == 0))
       return;
     try {
@@ -159,6 +160,7 @@ class Training {
     }
   }
 
+  Chief& chief_;
   const PreparedJob& prepared_;
   const Environment& environment_;
   WorkerGroup& group_;
@@ -167,7 +169,6 @@ class Training {
   RunFolder folder_;
   CheckpointManager checkpoints_;
   ProgressWriter progress_writer_;
-  bool has_result_ = false;
 };
 
 void pack_predictions(const PlanReport& planned, const SharedFile& loose, int descriptor) {
@@ -182,9 +183,9 @@ std::optional<RunReport> run_without_files(Task task, const Options& options,
                                            const Environment& environment) {
   std::optional<RunReport> report;
   run_task(task, options, environment,
-           [&](const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder) {
-             Launcher(prepared, group, recorder, environment.console, {}).run();
-             report = recorder.report("finished");
+           [&](Chief& chief) {
+             Launcher(chief, {}).run();
+             report = chief.recorder.report("finished");
            });
   return report;
 }
@@ -194,8 +195,8 @@ std::optional<RunReport> run_without_files(Task task, const Options& options,
 std::optional<RunReport> train(const Options& options, const Environment& environment) {
   std::optional<RunReport> report;
   run_task(Task::train, options, environment,
-           [&](const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder) {
-             report = Training(prepared, group, recorder, environment).run();
+           [&](Chief& chief) {
+             report = Training(chief, environment).run();
            });
   return report;
 }
@@ -208,16 +209,16 @@ std::optional<RunReport> predict(const Options& options, const Environment& envi
   if (options.user.is_program) return run_without_files(Task::predict, options, environment);
   std::optional<RunReport> report;
   run_task(Task::predict, options, environment,
-           [&](const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder) {
-             prepared.refuse_to_replace_input(options.out);
+           [&](Chief& chief) {
+             chief.prepared.refuse_to_replace_input(options.out);
              AtomicFile predictions(options.out);
              const ClassList classes = saved_classes(options);
-             const bool packs = prepared.job().data.packs_predictions;
+             const bool packs = chief.prepared.job().data.packs_predictions;
              const Descriptor loose =
                  packs ? scratch_file(absolute(Path(options.out)).parent_path()) : Descriptor();
              const SharedFile result{options.out, packs ? loose.get() : predictions.descriptor()};
-             Launcher(prepared, group, recorder, environment.console, {.result = result}).run();
-             const PlanReport& planned = recorder.planned().value();
+             Launcher(chief, {.result = result}).run();
+             const PlanReport& planned = chief.recorder.planned().value();
              if (const std::optional<char> delimiter = prediction_delimiter(options.out)) {
                write_prediction_table(planned, result, classes, *delimiter,
                                       predictions.descriptor());
@@ -228,7 +229,7 @@ std::optional<RunReport> predict(const Options& options, const Environment& envi
                pack_predictions(planned, result, predictions.descriptor());
              }
              predictions.commit();
-             report = recorder.report("finished");
+             report = chief.recorder.report("finished");
            });
   return report;
 }
@@ -236,14 +237,14 @@ std::optional<RunReport> predict(const Options& options, const Environment& envi
 std::optional<PlanReport> plan(const Options& options, const Environment& environment) {
   std::optional<PlanReport> planned;
   run_task(Task::plan, options, environment,
-           [&](const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder) {
+           [&](Chief& chief) {
              std::optional<RunFolder> folder;
              if (!options.out.empty()) {
-               prepared.refuse_to_replace_input(folder.emplace(options.out).profile());
+               chief.prepared.refuse_to_replace_input(folder.emplace(options.out).profile());
                run_files::refuse_foreign({folder->profile()});
              }
-             Launcher(prepared, group, recorder, environment.console, {}).run();
-             planned = recorder.planned();
+             Launcher(chief, {}).run();
+             planned = chief.recorder.planned();
              if (folder) write_file(folder->profile(), planned.value().profile_json);
            });
   return planned;

@@ -10,67 +10,80 @@
 
 namespace abreast::engine {
 
-Launcher::Launcher(const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder,
-                   Console& console, Outputs outputs)
-    : prepared_(prepared),
-      group_(group),
-      recorder_(recorder),
-      console_(console),
+Launcher::Launcher(const Chief& chief, Outputs outputs)
+    : prepared_(chief.prepared),
+      group_(chief.group),
+      recorder_(chief.recorder),
+      console_(group_.agent().console),
       outputs_(std::move(outputs)),
-      attempts_(prepared.job(), recorder),
-      quorum_(group, console, prepared.job().recovery.min_hosts),
-      routing_({prepared.job().devices.transport, prepared.job().recovery.forget_links},
+      attempts_(prepared_.job(), recorder_),
+      quorum_(chief.quorum),
+      routing_({prepared_.job().devices.transport, prepared_.job().recovery.forget_links},
                [this](const Event& event) { recorder_.note_once(event); }),
-      recovery_(prepared.job().recovery.max_restarts) {}
+      recovery_(prepared_.job().recovery.max_restarts) {}
 
-Saved Launcher::run(std::optional<Checkpoint> checkpoint) {
-  while (!attempt(checkpoint)) {
+Saved Launcher::run() try {
+  while (!attempt()) {
     group_.event_loop().throw_if_interrupted();
-    if (outputs_.checkpoints != nullptr) checkpoint = outputs_.checkpoints->restore();
+    for (Event event : quorum_.gather()) {
+      event.step = recorder_.steps();
+      recorder_.note(event);
+    }
   }
   return state_.result.value_or(Saved());
+} catch (const Deposed&) {
+  throw;
+} catch (const std::exception&) {
+  // The newest state outlives a job that ends for no fault of its own.
+  const bool is_mishap = state_.halt.mode != Halt::Mode::kill || group_.event_loop().stop_request();
+  if (outputs_.checkpoints != nullptr && is_mishap && !SignalWatch::is_urgent())
+    outputs_.checkpoints->save_newest();
+  throw;
 }
 
-void Launcher::prepare_attempt(const std::optional<Checkpoint>& checkpoint) {
-  const Manifest manifest = checkpoint ? checkpoint->manifest : Manifest();
-  const int64_t steps = manifest.position.steps;
-  recorder_.rewind(manifest);
+CheckpointPtr Launcher::prepare_attempt() {
+  CheckpointPtr from =
+      outputs_.checkpoints != nullptr ? outputs_.checkpoints->newest() : std::make_shared<Checkpoint>();
+  const Manifest& manifest = from->manifest;
+  recorder_.rewind(*from);
   if (manifest.micro_batch_size > 0) attempts_.pin_micro_batch(manifest.micro_batch_size);
-  for (Event event : quorum_.gather()) {
-    event.step = steps;
-    recorder_.note(event);
-  }
   const std::map<int, NodeResources> nodes = group_.nodes();
-  job_ = attempts_.next(make_topology(nodes, group_.node().cluster.tasks_share_hosts));
+  job_ = attempts_.next(make_topology(nodes, group_.context().cluster.tasks_share_hosts));
   job_.attempt.transport = routing_.choose(job_.attempt.topology, nodes).transport;
   job_.attempt.position = manifest.position;
-  if (outputs_.checkpoints != nullptr && outputs_.checkpoints->stream() > 0)
-    job_.training.seed =
-        RandomKey(job_.training.seed).with("stream").bits(outputs_.checkpoints->stream());
-  if (checkpoint) job_.files.checkpoint = {checkpoint->path, checkpoint->state.get()};
+  if (manifest.stream > 0)
+    job_.training.seed = RandomKey(job_.training.seed).with("stream").bits(manifest.stream);
+  job_.files.checkpoint.name = from->path.empty() ? "the rescued state" : from->path.string();
   if (job_.task == Task::predict) {
-    const auto is_here = [](const RankInfo& info) { return info.task == 0; };
+    const auto is_here = [&](const RankInfo& info) { return info.task == group_.agent().rank(); };
     job_.files.predictions.name = outputs_.result.name;
     if (std::ranges::all_of(job_.attempt.topology.ranks, is_here))
       job_.files.predictions = outputs_.result;
   }
 
   recorder_.begin_attempt(job_.attempt.topology, job_.attempt.transport);
-  const std::string whence =
-      steps > 0 ? fmt::format("the checkpoint of step {}", steps) : "the start";
-  if (attempt_count_++ > 0) {
-    recorder_.note({"restarted", "", steps, "starting the workers again, from " + whence});
-  } else if (checkpoint) {
-    recorder_.note({"resumed", "", steps, "going on from " + whence});
-  }
-  state_ = {};
+  note_start(*from);
+  state_ = {.began = group_.event_loop().now()};
+  return from;
 }
 
-bool Launcher::attempt(const std::optional<Checkpoint>& checkpoint) {
-  prepare_attempt(checkpoint);
+void Launcher::note_start(const Checkpoint& from) {
+  const int64_t steps = from.steps();
+  const std::string whence =
+      steps == 0 ? "the start"
+                 : fmt::format("the {} of step {}", from.path.empty() ? "state" : "checkpoint", steps);
+  if (attempt_count_++ > 0) {
+    recorder_.note({"restarted", "", steps, "training starts again from " + whence});
+  } else if (steps > 0) {
+    recorder_.note({"resumed", "", steps, "going on from " + whence});
+  }
+}
+
+bool Launcher::attempt() {
+  const CheckpointPtr from = prepare_attempt();
   try {
     try {
-      run_attempt(group_, job_, routing_.route().environment, *this);
+      run_attempt(group_, job_, routing_.route().environment, *this, from);
     } catch (const Fault& fault) {
       state_.was_cut_short = true;
       recover(fault);
@@ -80,12 +93,16 @@ bool Launcher::attempt(const std::optional<Checkpoint>& checkpoint) {
     throw;
   }
   end_attempt();
+  if (state_.replans) attempts_.measure_again();
   return state_.result || (!state_.was_cut_short && !state_.is_stopping);
 }
 
 void Launcher::end_attempt() {
   routing_.clear_attempt();
-  for (const int worker : group_.halt()) {
+  const HaltResult halted = group_.halt(state_.halt);
+  if (!halted.problem.empty())
+    recorder_.note({"note", "", recorder_.steps(), "the last step could not be undone: " + halted.problem});
+  for (const int worker : halted.unkillable) {
     drop(worker,
          "its worker will not die, as when it is stuck in a driver; the device may need a "
          "reset, or the host a reboot");
@@ -115,6 +132,14 @@ void Launcher::recover(const Fault& given) {
   const RecoveryAction action =
       recovery_.decide(fault, {job_.attempt.topology.ranks, routing_.has_another(),
                                routing_.has_worked(), group_.event_loop().now()});
+  // Both ends of a link are sound, but what they have of its transport may not be.
+  const bool is_link = cause.kind == Cause::Kind::link;
+  const bool is_same_plan = action == RecoveryAction::restart || action == RecoveryAction::drop_device;
+  const bool is_mishap = fault.failure() == Failure::device || fault.failure() == Failure::memory;
+  if (job_.task == Task::train && !state_.result && (action != RecoveryAction::give_up || is_mishap)) {
+    state_.halt = {is_same_plan && !is_link ? Halt::Mode::keep : Halt::Mode::rescue,
+                   is_link ? std::vector<int>() : cause.workers};
+  }
   const std::string device = culprit < 0 ? "" : job_.attempt.topology.names()[culprit];
   if (action == RecoveryAction::change_route) {
     routing_.mark_failed(fault);
@@ -160,14 +185,15 @@ void Launcher::take(int worker, WorkerMessage message) {
                    routing_.pass_test(passed.all_reduce_bytes_per_second);
                    recorder_.take(passed, group_.event_loop().now() - state_.link_test_began);
                  },
-                 [&](PlanReport& planned) {
-                   attempts_.commit(planned.committed);
-                   recorder_.take(std::move(planned));
+                 [&](PlanReport& planned) { take(std::move(planned)); },
+                 [&](ProgressUpdate& progress_update) {
+                   replanning_.observe(progress_update);
+                   recorder_.take(progress_update);
                  },
-                 [&](ProgressUpdate& progress_update) { recorder_.take(progress_update); },
                  [&](EpochEnded& ended) { recorder_.take(ended); },
                  [&](DeviceUsage& usage) {
-                   state_.is_running = true;
+                   if (!std::exchange(state_.is_running, true) && outputs_.checkpoints != nullptr)
+                     outputs_.checkpoints->schedule().begin(group_.event_loop().now());
                    recorder_.take(worker, std::move(usage));
                  },
                  [&](Division& division) { recorder_.take(std::move(division)); },
@@ -178,6 +204,22 @@ void Launcher::take(int worker, WorkerMessage message) {
                  [&](CallbackRequest& callback) { begin_callback(worker, callback); },
                  [](auto&) { throw internal_error("a worker said something out of turn"); }},
       message);
+}
+
+void Launcher::take(PlanReport planned) {
+  const Seconds now = group_.event_loop().now();
+  attempts_.commit(planned.committed);
+  replanning_.adopt(planned, now - state_.began, now);
+  if (job_.trains()) {
+    CheckpointSchedule unused(job_, group_.context().worker_spec.host, now);
+    const std::string recovery =
+        (outputs_.checkpoints != nullptr ? outputs_.checkpoints->schedule() : unused).adopt(planned);
+    if (planned.committed.stored.plan.devices().size() > 1) {
+      planned.summary.push_back(recovery);
+      planned.explanation_text += fmt::format("\nA{}.\n", recovery.substr(1));
+    }
+  }
+  recorder_.take(std::move(planned));
 }
 
 void Launcher::grant_staging_file() {
@@ -223,7 +265,30 @@ void Launcher::update_callback() {
   group_.tell(done.worker, *done.reply);
 }
 
+void Launcher::stop_if_wanted(bool can_save) {
+  const bool is_asked = group_.event_loop().stop_request().has_value();
+  const bool replans = can_save && replanning_.is_due(group_.event_loop().now());
+  const bool must_stop = is_asked || group_.has_leaver() || replans || (can_save && quorum_.has_newcomer());
+  // The tasks that are lost may have had no part in the plan, and may now choose another chief.
+  if (job_.task == Task::train && !state_.result && !quorum_.has_majority()) {
+    state_.was_cut_short = true;
+    state_.halt.mode = Halt::Mode::keep;
+  }
+  if (must_stop && !can_save && !state_.result) state_.was_cut_short = true;
+  if (is_asked && !can_save) state_.was_cut_short = true;
+  if (!must_stop || !can_save || std::exchange(state_.is_stopping, true)) return;
+  if (is_asked) console_.say("finishing the step and saving; Ctrl-C now exits at once");
+  if (replans) {
+    replanning_.note_try();
+    recorder_.note({"note", "", recorder_.steps(), "measuring again, in case an idle device would now pay"});
+  }
+  state_.replans = replans;
+  for (int worker = 0; worker < std::ssize(job_.attempt.topology.ranks); ++worker)
+    group_.tell(worker, Requests{.stop = true});
+}
+
 AttemptDelegate::Status Launcher::update() {
+  quorum_.update();
   CheckpointManager* checkpoints = outputs_.checkpoints;
   if (checkpoints != nullptr) checkpoints->update();
   const auto is_saving = [&] { return checkpoints != nullptr && checkpoints->is_busy(); };
@@ -234,16 +299,7 @@ AttemptDelegate::Status Launcher::update() {
 
   const bool can_save = checkpoints != nullptr && state_.is_running && !SignalWatch::is_urgent() &&
                         !(state_.result && prepared_.options.user.is_program);
-  const bool must_stop = group_.event_loop().stop_request() || group_.has_leaver() ||
-                         (can_save && quorum_.has_newcomer());
-  if (must_stop && !can_save) state_.was_cut_short = true;
-  if (must_stop && can_save && !std::exchange(state_.is_stopping, true)) {
-    if (group_.event_loop().stop_request())
-      console_.say("finishing the step and saving; Ctrl-C now exits at once");
-    for (int worker = 0; worker < std::ssize(job_.attempt.topology.ranks); ++worker) {
-      group_.tell(worker, Requests{.stop = true});
-    }
-  }
+  stop_if_wanted(can_save);
   if (can_save && attempts_.committed() && checkpoints->is_due()) {
     group_.tell(attempts_.committed()->stored.plan.devices().front(), Requests{.checkpoint = true});
   }

@@ -7,14 +7,15 @@
 #include "agent/run/checkpoint_manager.h"
 #include "agent/run/preparation.h"
 #include "agent/run/progress_writer.h"
+#include "agent/run/replanning.h"
+#include "agent/run/task.h"
 #include "agent/supervisor/attempt.h"
-#include "agent/supervisor/quorum.h"
 #include "agent/supervisor/recovery.h"
 #include "agent/supervisor/routing.h"
 
 namespace abreast::engine {
 
-// The chief's main loop. It starts one attempt after another, each from the last checkpoint, until
+// The chief's main loop. It starts one attempt after another, each from the newest state, until
 // the job is done or another attempt would not help.
 class Launcher final : private AttemptDelegate {
  public:
@@ -28,16 +29,16 @@ class Launcher final : private AttemptDelegate {
     ProgressWriter* progress_writer = nullptr;
   };
 
-  Launcher(const PreparedJob& prepared, WorkerGroup& group, RunRecorder& recorder, Console& console,
-           Outputs outputs);
+  Launcher(const Chief& chief, Outputs outputs);
 
-  // Returns what the leader said of the result. However it ends, no worker is left.
-  Saved run(std::optional<Checkpoint> checkpoint = {});
+  // Returns what the leader said of the result. However it ends, no worker is left working.
+  Saved run();
 
  private:
   // Returns whether the job is done.
-  bool attempt(const std::optional<Checkpoint>& checkpoint);
-  void prepare_attempt(const std::optional<Checkpoint>& checkpoint);
+  bool attempt();
+  CheckpointPtr prepare_attempt();
+  void note_start(const Checkpoint& from);
   void end_attempt();
   void recover(const Fault& given);
   void drop(int worker, const std::string& reason);
@@ -45,6 +46,8 @@ class Launcher final : private AttemptDelegate {
   void before_link_test() override;
   void take(int worker, WorkerMessage message) override;
   Status update() override;
+  void take(PlanReport planned);
+  void stop_if_wanted(bool can_save);
   void grant_staging_file();
   void take(Saved saved);
   void begin_callback(int worker, const CallbackRequest& callback);
@@ -56,9 +59,10 @@ class Launcher final : private AttemptDelegate {
   Console& console_;
   Outputs outputs_;
   AttemptBuilder attempts_;
-  Quorum quorum_;
+  Quorum& quorum_;
   Routing routing_;
   Recovery recovery_;
+  Replanning replanning_;
   int attempt_count_ = 0;
   Job job_;
 
@@ -72,9 +76,12 @@ class Launcher final : private AttemptDelegate {
 
   // What starts afresh with each attempt.
   struct State {
+    Seconds began{0};
     Seconds link_test_began{0};
+    Halt halt;  // how it is to end
     bool is_running = false;  // the workers have their plan, and take requests
     bool is_stopping = false;
+    bool replans = false;  // once it has stopped
     bool was_cut_short = false;
     std::optional<std::pair<int, StagingFileRequest>> wanted;
     enum class Awaited {

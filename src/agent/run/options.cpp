@@ -238,6 +238,8 @@ std::vector<Option> running_options() {
        [](O o, Text t) { o.cluster.hosts = count(t); }},
       {"host-rank", "I", all, "Which of them this is, from 0",
        [](O o, Text t) { o.cluster.host_rank = small_number(t); }},
+      {"max-hosts", "N", all, "The most to train with, as more join (default: --hosts)",
+       [](O o, Text t) { o.cluster.max_hosts = count(t); }},
       {"min-hosts", "N", all, "The fewest to train with (default: all to begin with, and then 1)",
        [](O o, Text t) { o.job.recovery.min_hosts = count(t); }},
       {"wait-for-hosts", "SECONDS", all,

@@ -1,9 +1,10 @@
 #include "agent/run/preparation.h"
 
 #include <algorithm>
+#include <sstream>
 
-#include <fcntl.h>
 #include "agent/cluster/selection.h"
+#include "agent/network/secret.h"
 #include "agent/run/identity.h"
 #include "agent/run/inputs.h"
 #include "agent/run/prediction_table.h"
@@ -31,6 +32,13 @@ GpuSurvey ask_for_gpus(const Environment& environment, const Deadlines& deadline
       .with_hint("see whether `nvidia-smi` works, or choose CPU cores with --devices");
 }
 
+std::vector<std::string> own_command() {
+  std::vector<std::string> words;
+  std::istringstream line(read_text("/proc/self/cmdline").value_or(""));
+  for (std::string word; std::getline(line, word, '\0');) words.push_back(word);
+  return words;
+}
+
 void read_text_file(std::optional<TextFile>& file, PreparedJob& prepared) {
   if (!file) return;
   file->text = Mapping(open_input(prepared.input_paths.emplace_back(file->name)).get()).bytes();
@@ -51,7 +59,7 @@ void adopt_plan(const TextFile& file, const Cluster& cluster, Job& job) {
   const auto has_host = [](const std::string& name) {
     return name.find('/', 1) != std::string::npos;
   };
-  if (!job.devices.named.empty() || cluster.size > 1 ||
+  if (!job.devices.named.empty() || cluster.capacity() > 1 ||
       std::ranges::any_of(stored.devices, has_host)) {
     return;
   }
@@ -88,7 +96,7 @@ void find_devices(PreparedJob& prepared, const Environment& environment) {
   NodeContext& node = prepared.node;
   const Host& host = node.worker_spec.host;
   const std::string visible(trim(variable(environment, "CUDA_VISIBLE_DEVICES", "all")));
-  DeviceRequest request{config.named, visible.empty() || visible == "-1", node.cluster.size > 1};
+  DeviceRequest request{config.named, visible.empty() || visible == "-1", node.cluster.capacity() > 1};
   std::vector<int64_t> limits = config.memory_limits;
   if (config.profile) {  // one worker reads the model, and the file says the rest
     request.named = {{.cores = host.allowed_cores}};
@@ -110,7 +118,7 @@ void find_devices(PreparedJob& prepared, const Environment& environment) {
         std::min<size_t>(node.resources.most, 4);  // one core's links are like another's
   }
   const bool is_free = request.named.empty() && config.shares.empty() && !config.even_shares &&
-                       config.placement.empty() && node.cluster.size == 1;
+                       config.placement.empty() && node.cluster.capacity() == 1;
   if (is_free && node.resources.most > 1 && !devices.front().is_gpu()) {
     config.all_cores = Device{.cores = host.worker_cores()};
   }
@@ -133,18 +141,24 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   node.deadlines = job.recovery.deadlines;
   node.worker_spec.worker_command = environment.worker_command;
 
+  node.worker_spec.is_reusable = task == Task::train && !prepared.options.user.is_program &&
+                                 job.recovery.max_restarts > 0;
+  const bool is_alone = node.cluster.capacity() == 1;
+  const Secret secret = is_alone ? Secret() : find_secret(node.cluster, environment.variables, own_command());
+  prepared.instructions = secret.instructions;
+
   if (task != Task::test_links) open_files(prepared);
-  if (environment.callback_file >= 0 && node.cluster.rank > 0) {
-    const Descriptor& copy = node.worker_spec.descriptors.emplace_back(
-        check_system(fcntl(environment.callback_file, F_DUPFD_CLOEXEC, 0), "fcntl"));
+  if (environment.callback_file >= 0 && !is_alone) {
+    const Descriptor& copy = node.worker_spec.descriptors.emplace_back(duplicate(environment.callback_file));
     node.worker_spec.files.weights_copy = {"the trained weights", copy.get()};
   }
   settle_batches(prepared);
   find_devices(prepared, environment);
-  if (task != Task::train && node.cluster.size == 1) return prepared;
+  if (task != Task::train && is_alone) return prepared;
   prepared.run = run_facts(prepared.options, node.worker_spec.files);
-  node.credentials = {node.cluster.job, variable(environment, kTokenVariable, ""),
-                      job_facts(prepared.run, job, node.cluster.size)};
+  if (is_alone) return prepared;
+  node.credentials = make_credentials(node.cluster.job, secret.text,
+                                      job_facts(prepared.run, job, node.cluster.capacity()));
   return prepared;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "agent/run/options.h"
-#include "agent/supervisor/follower.h"
+#include "agent/supervisor/agent.h"
 #include "core/job/messages.h"
 #include "core/report/console.h"
 
@@ -18,6 +18,8 @@ struct Environment {
   // Runs the user's callbacks, on a thread of its own, while the workers wait.
   std::function<CallbackReply(const CallbackRequest&)> callback_handler;
   int callback_file = -1;  // for the weights that go with them
+  // Hears whether this task is the chief, at the start and after each change.
+  std::function<void(bool is_chief)> on_role = [](bool) {};
 };
 
 // One task's part of a job, with its files open and its devices found. All has been checked that
@@ -29,6 +31,7 @@ struct PreparedJob {
   Facts run;
   std::vector<Path> input_paths;
   std::vector<std::string> columns;  // the names of a table's inputs, if they are known
+  std::string instructions;          // for starting the other hosts, if they need any
 
   // It lacks its files and its attempt, which are added each time that the workers start.
   const Job& job() const { return options.job; }

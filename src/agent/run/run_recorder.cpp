@@ -20,7 +20,7 @@ RunRecorder::RunRecorder(const Job& job, Console& console)
 void RunRecorder::note(Event event) {
   const auto is = [&](const char* kind) { return event.kind == kind; };
   const bool is_note = is("note") || is("advice") || is("rebalanced") || is("resumed") ||
-                       is("restarted") || is("monitor");
+                       is("restarted") || is("monitor") || is("slow") || is("stacks") || is("chief");
   // These kinds of event name the device in their own text, or are printed by whoever catches the
   // error.
   const bool names_device = !event.device.empty() && !is("fault") && !is("replanned");
@@ -86,17 +86,7 @@ void RunRecorder::take(const ProgressUpdate& progress_update) {
 }
 
 void RunRecorder::take(const EpochEnded& ended) {
-  // A callback stops a run after its epoch has ended, and a rerun ends that epoch again.
-  const auto step_of = [](const EpochRecord& row) {
-    return std::pair(row.epoch, row.scores.front().first == "step" ? row.scores.front().second : 0);
-  };
-  if (has_callbacks_ && !report_.history.empty() &&
-      step_of(report_.history.back()) == step_of(ended.record)) {
-    report_.history.pop_back();
-    report_.epoch_seconds.pop_back();
-  }
-  report_.history.push_back(ended.record);
-  report_.epoch_seconds.push_back(ended.seconds);
+  add_epoch(report_.history, report_.epoch_seconds, ended, has_callbacks_);
   if (task_ != Task::train) return;
   console_.say(fmt::format("{}  {}  {}", ended.title, format_seconds(ended.seconds),
                            format_scores(ended.record.scores)));
@@ -148,21 +138,32 @@ Manifest RunRecorder::mark(const Position& position, const std::vector<DeviceUsa
     known.input_seconds = usage[worker].input_seconds;
   }
   report_.steps = position.steps;
-  marks_[position.steps] = with_earlier(current_);
-  // Some marks may never become checkpoints, so keep a good many more than those.
-  if (marks_.size() > 8 * CheckpointFolder::kKept) marks_.erase(marks_.begin());
+  keep_usage_at(position.steps);
   Manifest manifest{.position = position};
-  manifest.micro_batch_size = planned_.value().has_local_statistics ? report_.micro_batch_size : 0;
+  manifest.micro_batch_size = planned_.value().committed.has_local_statistics ? report_.micro_batch_size : 0;
   manifest.history = report_.history;
   manifest.epoch_seconds = report_.epoch_seconds;
   return manifest;
 }
 
-void RunRecorder::rewind(const Manifest& manifest) {
+void RunRecorder::keep_usage_at(int64_t steps) {
+  marks_[steps] = with_earlier(current_);
+  // Some marks may never become checkpoints, so keep a good many more than those.
+  if (marks_.size() > 8 * CheckpointFolder::kKept) marks_.erase(marks_.begin());
+}
+
+void RunRecorder::rewind(const Checkpoint& checkpoint) {
+  const Manifest& manifest = checkpoint.manifest;
+  if (checkpoint.samples.size() == worker_keys_.size() && !marks_.contains(checkpoint.steps())) {
+    for (int worker = 0; worker < std::ssize(worker_keys_); ++worker)
+      current_[worker].samples = checkpoint.samples[worker];
+    keep_usage_at(checkpoint.steps());
+  }
   report_.steps = manifest.position.steps;
   report_.history = manifest.history;
   report_.epoch_seconds = manifest.epoch_seconds;
   earlier_ = marks_[report_.steps];
+  marks_.erase(marks_.upper_bound(report_.steps), marks_.end());
   current_.clear();
   last_watched_.clear();
   timelines_.clear();

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/supervisor/checkpoint.h"
 #include "base/clock.h"
 #include "core/job/messages.h"
 #include "core/report/console.h"
@@ -32,8 +33,8 @@ class RunRecorder {
 
   // Notes what the workers had done by a checkpoint, and returns the manifest's part of the report.
   Manifest mark(const Position& position, const std::vector<DeviceUsage>& usage);
-  // Forgets the work that came after a checkpoint; all of it, for an empty manifest.
-  void rewind(const Manifest& manifest);
+  // Forgets the work that came after a checkpoint; all of it, for one with no step.
+  void rewind(const Checkpoint& checkpoint);
 
   RunReport report(const std::string& status) const;
   int64_t steps() const { return report_.steps; }
@@ -45,6 +46,7 @@ class RunRecorder {
 
   Usages with_earlier(const std::map<int, DeviceUsage>& by_worker) const;
 
+  void keep_usage_at(int64_t steps);
   int id_of(int worker) const;
   void watch_for_idling(int worker, const DeviceUsage& usage);
 

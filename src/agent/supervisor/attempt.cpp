@@ -6,6 +6,7 @@
 #include <map>
 
 #include "agent/health/watchdog.h"
+#include "agent/supervisor/disk_watch.h"
 #include "base/overloaded.h"
 #include "base/text.h"
 
@@ -16,6 +17,10 @@ using Kind = Cause::Kind;
 
 // A transport's error, or a crash inside one, may arrive before the report of what caused it.
 constexpr Seconds kWaitForCause{0.5};
+constexpr Seconds kWaitForStacks{1.5};
+// A stall is looked into at these times, and then at intervals that double.
+constexpr Seconds kFirstInquiry{5};
+constexpr Seconds kFirstReport{20};
 
 class Attempt {
  public:
@@ -25,7 +30,7 @@ class Attempt {
         has_user_code_(job.has_user_code),
         topology_(job.attempt.topology),
         names_(topology_.names()),
-        watchdog_(names_, group.node().deadlines, now()),
+        watchdog_(names_, group.context().deadlines, now()),
         has_ended_(names_.size()) {}
 
   void run() {
@@ -33,7 +38,7 @@ class Attempt {
       for (WorkerEvent& events : group_.turn(status.descriptor))
         std::visit([&](auto& n) { take(n); }, events);
       look_for_lost_tasks();
-      if (const std::optional<Alarm> alarm = watchdog_.check()) suspect(raise(*alarm), Seconds(0));
+      watch();
       if (suspect_ && now() >= fault_time_) throw_fault();
       if (suspect_ || in_link_test_) continue;
 
@@ -47,16 +52,51 @@ class Attempt {
  private:
   Seconds now() const { return group_.event_loop().now(); }
 
+  void watch() {
+    if (const std::optional<Alarm> alarm = watchdog_.check()) {
+      const bool wants_stacks = alarm->kind == Alarm::Kind::stuck && !in_link_test_;
+      if (wants_stacks && !suspect_) group_.tell(alarm->culprits.front(), DumpStacks{});
+      suspect(raise(*alarm), wants_stacks ? kWaitForStacks : Seconds(0));
+      return;
+    }
+    const std::optional<Stall> stall = watchdog_.stall();
+    if (!stall || stall->length < kFirstInquiry) next_inquiry_ = kFirstInquiry;
+    if (!stall || stall->length < next_inquiry_) return;
+    next_inquiry_ *= 2;
+    const bool reports = stall->holds_up_others && stall->length >= kFirstReport;
+    for (const int worker : stall->workers) {
+      // A worker that is still loading its libraries does not listen yet.
+      if (watchdog_.status(worker).heartbeats > 0)
+        group_.tell(worker, DumpStacks{.only_if_deadlocked = !reports || worker != stall->workers[0]});
+    }
+  }
+
+  void take_stacks(int worker, const Stacks& stacks) {
+    if (stacks.text.empty()) return;
+    const WorkerStatus& status = watchdog_.status(worker);
+    const std::string doing = describe(status, names_);
+    const std::optional<Stall> stall = watchdog_.stall();
+    const int64_t step = status.phase_info.step;
+    if (!suspect_ && !stacks.is_deadlocked) {
+      if (!stall) return;
+      client_.take(worker, Event{"slow", names_[worker], step,
+                                 fmt::format("it has been {} for {}, {}; the job waits for it\n{}", doing,
+                                             format_seconds(stall->length.count()), when(step), stacks.text)});
+      return;
+    }
+    client_.take(worker, Event{"stacks", names_[worker], step, "it stands here:\n" + stacks.text});
+    const std::string symptom = fmt::format(
+        "the worker is deadlocked: it was {}, and each of its threads waits for another", doing);
+    suspect(suspect_ ? *suspect_ : blame(Failure::device, {Kind::deadlock, {worker}, step, symptom}, ""),
+            Seconds(0));
+  }
+
   // Watches the progress of file transfers. Once the workers have finished, the watchdog has nobody
   // to watch.
   void follow_progress(int64_t progress, bool have_finished) {
     const bool has_moved = std::exchange(progress_, progress) != progress;
     if (has_moved) watchdog_.note_progress(now());
-    if (has_moved || !have_finished) last_progress_ = now();
-    if (now() - last_progress_ < group_.node().deadlines.stall()) return;
-    throw Error(Failure::device, "saving on {} has made no progress for {}",
-                topology_.hosts[0].name, format_seconds((now() - last_progress_).count()))
-        .with_hint("see whether that disk works; if it is only slow, raise --timeout");
+    disk_.observe(has_moved || !have_finished);
   }
 
   void take(StatusSampled& sampled) {
@@ -68,6 +108,7 @@ class Attempt {
     std::visit(Overloaded{[&](Ready&) { take_ready(); }, [&](Entry& entry) { publish(entry); },
                           [&](EntryWanted& wanted) { look_up(worker, wanted.key); },
                           [&](Failed& failed) { take_failure(worker, failed); },
+                          [&](Stacks& stacks) { take_stacks(worker, stacks); },
                           [&](Finished&) { end(worker, /*has_finished=*/true); },
                           [&](auto&) { pass_on(said); }},
                said.message);
@@ -84,7 +125,7 @@ class Attempt {
     if (++ready_ < std::ssize(names_) || suspect_) return;
     client_.before_link_test();
     in_link_test_ = true;
-    watchdog_.set_stall_deadline(group_.node().deadlines.link_test(topology_.has_gpus()));
+    watchdog_.set_stall_deadline(group_.context().deadlines.link_test(topology_.has_gpus()));
     watchdog_.note_progress(now());
     for (int worker = 0; worker < ready_; ++worker) group_.tell(worker, TestLinks{});
   }
@@ -150,7 +191,7 @@ class Attempt {
       Cause cause{.kind = Kind::host, .step = latest_step()};
       cause.symptom = group_.absence(info.task).reason;
       suspect({Error(Failure::device, "{} ({}) was lost {}: {}",
-                     group_.node().cluster.task_name(info.task), topology_.hosts[info.host].name,
+                     group_.context().cluster.task_name(info.task), topology_.hosts[info.host].name,
                      when(cause.step), cause.symptom),
                cause},
               Seconds(0));
@@ -180,7 +221,8 @@ class Attempt {
     if (alarm.kind == Alarm::Kind::frozen) {
       cause.kind = watchdog_.status(alarm.culprits[0]).is_stopped ? Kind::killed : Kind::frozen;
     }
-    return blame(Failure::device, cause, "if it was only slow, raise --timeout");
+    return blame(Failure::device, cause,
+                 group_.context().deadlines.timeout ? "if it was only slow, raise --timeout" : "");
   }
 
   int64_t latest_step() const {
@@ -238,8 +280,8 @@ class Attempt {
   std::map<std::string, std::vector<int>> askers_;
 
   int64_t progress_ = 0;
-
-  Seconds last_progress_ = now();
+  DiskWatch disk_{group_.agent(), "saving"};
+  Seconds next_inquiry_ = kFirstInquiry;
   std::optional<Fault> suspect_;
   Seconds patience_{0};
   Seconds fault_time_{0};
@@ -248,8 +290,8 @@ class Attempt {
 }  // namespace
 
 void run_attempt(WorkerGroup& group, const Job& job, const std::vector<std::string>& environment,
-                 AttemptDelegate& client) {
-  group.start(job, environment);
+                 AttemptDelegate& client, const CheckpointPtr& from) {
+  group.start(job, environment, from);
   Attempt(group, job, client).run();
 }
 

@@ -1,41 +1,46 @@
 #include "agent/supervisor/follower.h"
 
-#include "agent/supervisor/join.h"
+#include <algorithm>
+
 #include "agent/supervisor/peer.h"
 #include "base/overloaded.h"
 #include "base/socket.h"
+#include "base/text.h"
 
 namespace abreast::engine {
 namespace {
 
-// A session lasts as long as one connection to the chief.
-class FollowerSession {
+// It lasts as long as one connection to the chief.
+class Following {
  public:
-  FollowerSession(const NodeContext& node, FrameStream stream, EventLoop& event_loop,
-                  Console& console)
-      : node_(node),
-        event_loop_(event_loop),
-        console_(console),
-        address_(own_end(stream.descriptor()).host),
-        chief_(std::move(stream), event_loop.now(), node.deadlines.silence()) {}
+  Following(Agent& agent, Welcome welcome)
+      : agent_(agent),
+        event_loop_(agent.event_loop),
+        endpoint_(welcome.chief),
+        address_(own_end(welcome.stream.descriptor()).host),
+        chief_(std::move(welcome.stream), event_loop_.now(), agent.context.deadlines.silence()) {}
 
-  // Returns nothing if the chief was lost. Either way the workers have been ended.
+  // Returns nothing if the chief was lost. Either way the workers have been halted.
   std::optional<JobResult> run() {
-    NodeResources resources = node_.resources;
+    NodeResources resources = agent_.context.resources;
     resources.address = address_;
+    chief_.send(agent_.view);
+    send_holding();
     chief_.send(resources);
     while (!result_ && !chief_.loss()) {
       if (const std::optional<int> signal = event_loop_.stop_request(); signal && !is_leaving_) {
         is_leaving_ = true;
         chief_.send(Leaving{*signal});
       }
-      if (is_leaving_ && !local_workers_) break;
+      if (is_leaving_ && !agent_.workers.is_working()) break;
       turn();
     }
-    if (local_workers_ && !death_deadline_) begin_halt();
-    while (local_workers_) {
-      event_loop_.wait();
-      see_to_halt();
+    if (agent_.workers.is_working() && !agent_.workers.is_halting())
+      begin_halt({result_ ? Halt::Mode::kill : Halt::Mode::keep});
+    for (see_to_halt(); agent_.workers.is_halting(); see_to_halt()) {
+      std::vector<pollfd> interests;
+      agent_.workers.add_interests(interests);
+      event_loop_.wait(interests);
     }
     return result_;
   }
@@ -45,86 +50,109 @@ class FollowerSession {
  private:
   void turn() {
     std::vector interests{chief_.interest()};
-    if (local_workers_ && !death_deadline_) local_workers_->add_interests(interests);
+    agent_.workers.add_interests(interests);
+    agent_.listener->add_interests(interests);
     event_loop_.wait(interests);
+    agent_.listener->update(event_loop_.now(), [&](const Hello&, const Endpoint&) {
+      return Admission{.kind = Admission::Kind::not_now, .chief = endpoint_};
+    });
     for (AgentMessage& message : chief_.pump(event_loop_.now())) obey(message);
-    if (death_deadline_) {
-      see_to_halt();
-      return;
-    }
-    if (!local_workers_) return;
-    for (WorkerEvent& events : local_workers_->collect(event_loop_.now())) {
-      const auto* said = std::get_if<MessageReceived>(&events);
+    see_to_halt();
+    for (WorkerEvent& event : agent_.workers.collect(event_loop_.now())) {
+      const auto* said = std::get_if<MessageReceived>(&event);
       const auto* saved = said != nullptr ? std::get_if<Saved>(&said->message) : nullptr;
       const Descriptor staging_file = saved != nullptr ? std::move(staging_file_) : Descriptor();
       if (staging_file.is_open() && saved->problem.empty()) {
-        chief_.send_file(staging_file.get(), std::move(events));
+        chief_.send_file(staging_file.get(), std::move(event));
       } else {
-        chief_.send(std::move(events));
+        chief_.send(std::move(event));
       }
     }
   }
 
   // Only the chief writes to --out, which may or may not be the same folder here.
   void obey(AgentMessage& message) {
-    std::visit(Overloaded{[&](Start& start) { begin(start); },
-                          [&](Tell& tell) {
-                            if (local_workers_) local_workers_->tell(tell.worker, tell.order);
-                          },
-                          [&](OpenStagingFile& open) {
-                            staging_file_ = temporary_file();
-                            if (local_workers_)
-                              local_workers_->tell(open.worker,
-                                                   StagingFile{shared_path(staging_file_.get())});
-                          },
-                          [&](Chunk& chunk) {
-                            if (chunk.offset == 0) checkpoint_ = temporary_file();
-                            write_at(checkpoint_.get(), chunk.offset, chunk.bytes,
-                                     "the checkpoint to TMPDIR");
-                          },
-                          [&](Halt&) { begin_halt(); },
-                          [&](JobResult& result) { result_ = result; }, [](auto&) {}},
-               message);
+    std::visit(
+        Overloaded{[&](Start& start) { begin(start); },
+                   [&](Tell& tell) { agent_.workers.tell(tell.worker, tell.order); },
+                   [&](OpenStagingFile& open) {
+                     staging_file_ = temporary_file();
+                     agent_.workers.tell(open.worker, StagingFile{shared_path(staging_file_.get())});
+                   },
+                   [&](Chunk& chunk) { store(chunk); },
+                   [&](Backup& backup) {
+                     if (received_.is_open()) agent_.hold(take_received(std::move(backup.manifest)));
+                     send_holding();
+                   },
+                   [&](Fetch&) { chief_.send_file(agent_.newest()->state.get(), Fetched{}); },
+                   [&](View& view) { chief_.send(agent_.view = std::move(view)); },
+                   [&](Halt& halt) { begin_halt(halt); },
+                   [&](JobResult& result) { result_ = result; }, [](auto&) {}},
+        message);
+  }
+
+  // A backup that does not fit is no reason to stop.
+  void store(const Chunk& chunk) try {
+    if (chunk.offset == 0) received_ = temporary_file();
+    if (received_.is_open())
+      write_at(received_.get(), chunk.offset, chunk.bytes, "the checkpoint to TMPDIR");
+  } catch (const Error& error) {
+    received_ = Descriptor();
+    problem_ = error.what();
+    agent_.console.say("warning: " + problem_);
+  }
+
+  CheckpointPtr take_received(Manifest manifest) {
+    return std::make_shared<Checkpoint>(
+        Checkpoint{.manifest = std::move(manifest), .state = std::move(received_)});
+  }
+
+  void send_holding() {
+    const CheckpointPtr& newest = agent_.newest();
+    chief_.send(newest ? Holding{newest->manifest, newest->samples, newest == agent_.held} : Holding());
   }
 
   void begin(Start& start) {
-    const Descriptor checkpoint = std::move(checkpoint_);
     Job& job = start.job;
-    job.files.checkpoint.descriptor = job.resumes() ? checkpoint.get() : -1;
+    if (job.resumes() && !received_.is_open()) throw bad_input("{}", problem_);
+    for (const std::string& setting : start.environment) {
+      if (!is_route_setting(setting))
+        throw Error(Failure::device, "the chief asked for {}, which no route sets", printable(setting));
+    }
+    job.files.predictions.descriptor = -1;  // the number is one of the chief's
+    const CheckpointPtr from = take_received(std::move(start.manifest));
+    // The job goes on from here, whatever this task had before.
+    agent_.stored.reset();
+    agent_.held = job.resumes() ? from : nullptr;
     std::vector<std::string> devices;
     for (const RankInfo& info : job.attempt.topology.ranks) {
-      if (info.task == node_.cluster.rank) devices.push_back(info.device.name());
+      if (info.task == agent_.rank()) devices.push_back(info.device.name());
     }
-    console_.say(fmt::format("{} works on {}; the chief shows the progress",
-                             node_.cluster.task_name(node_.cluster.rank),
-                             fmt::join(devices, ", ")));
-    local_workers_.emplace(node_.worker_spec, node_.cluster.rank, std::move(job),
-                           start.environment);
+    agent_.console.say(fmt::format("{} works on {}; the chief shows the progress",
+                                  agent_.context.cluster.task_name(agent_.rank()), fmt::join(devices, ", ")));
+    agent_.workers.start(std::move(job), start.environment, from);
   }
 
-  void begin_halt() {
+  void begin_halt(const Halt& halt) {
     chief_.cancel_file();
-    if (local_workers_) local_workers_->kill();
-    death_deadline_ = event_loop_.now() + node_.deadlines.death();
+    agent_.workers.begin_halt(halt, agent_.context.deadlines.death(), event_loop_.now());
   }
 
   void see_to_halt() {
-    const std::vector<int> survivors =
-        local_workers_ ? local_workers_->survivors() : std::vector<int>();
-    if (!survivors.empty() && event_loop_.now() < *death_deadline_) return;
-    chief_.send(Halted{survivors});
-    local_workers_.reset();
-    death_deadline_.reset();
+    const std::optional<HaltResult> result = agent_.workers.continue_halt(event_loop_.now());
+    if (!result) return;
+    agent_.hold(result->rescued);
+    send_holding();
+    chief_.send(Halted{result->unkillable});
   }
 
-  const NodeContext& node_;
+  Agent& agent_;
   EventLoop& event_loop_;
-  Console& console_;
+  Endpoint endpoint_;
   std::string address_;  // of the interface that routes to the chief
   Peer chief_;
-  std::optional<LocalWorkerGroup> local_workers_;
-  std::optional<Seconds> death_deadline_;  // while it halts
-  Descriptor checkpoint_;
+  Descriptor received_;
+  std::string problem_;  // with that file
   Descriptor staging_file_;
   bool is_leaving_ = false;
   std::optional<JobResult> result_;
@@ -132,23 +160,51 @@ class FollowerSession {
 
 }  // namespace
 
-void follow(const NodeContext& node, EventLoop& event_loop, Console& console) {
-  for (Seconds deadline = node.deadlines.first_arrival();;
-       deadline = node.deadlines.return_of_host()) {
-    FollowerSession service(
-        node, join_chief(node.cluster, node.credentials, deadline, event_loop, console), event_loop,
-        console);
-    const std::optional<JobResult> result = service.run();
-    event_loop.throw_if_interrupted();
-    if (!result) {
-      console.say(fmt::format("warning: the chief at {} is lost: {}",
-                              node.cluster.coordinator.front().text(), service.loss()));
-      continue;
+Welcome join_chief(Agent& agent, Seconds deadline) {
+  using Stage = Dialer::Obstacle::Stage;
+  const Cluster& cluster = agent.context.cluster;
+  EventLoop& event_loop = agent.event_loop;
+  Dialer dialer(agent.context.credentials.key);
+  for (const Endpoint& endpoint : cluster.coordinator) dialer.add(endpoint);
+  const auto obstacle = [&] {
+    const auto& [stage, text, hint] = dialer.obstacle();
+    if (stage == Stage::none) return std::string("there is no answer");
+    return stage < Stage::not_now ? text
+                                  : fmt::format("{} was turned away: {}", cluster.task_name(cluster.rank), text);
+  };
+  const std::string chief = cluster.coordinator.front().text();
+  const Seconds end = event_loop.now() + deadline;
+  for (Seconds next_word = event_loop.now() + Seconds(1); event_loop.now() < end;) {
+    if (std::optional<Welcome> welcome = dialer.update(event_loop.now(), agent.hello()))
+      return std::move(*welcome);
+    if (dialer.obstacle().stage == Stage::refused)
+      throw bad_input("{}", obstacle()).with_hint(dialer.obstacle().hint);
+    if (event_loop.now() >= next_word) {
+      agent.console.say(fmt::format("waiting for the chief at {}: {}", chief, obstacle()));
+      next_word = event_loop.now() + Seconds(15);
     }
-    if (result->signal != 0) throw Interrupted(result->signal, " on the chief");
-    if (!result->failure) return;
-    throw Error(*result->failure, "{}", result->message).with_hint(result->hint);
+    std::vector<pollfd> interests;
+    dialer.add_interests(interests);
+    event_loop.wait(interests);
+    event_loop.throw_if_interrupted();
   }
+  throw Error(Failure::device, "the chief at {} was not reached within {}: {}", chief,
+              format_seconds(deadline.count()), obstacle())
+      .with_hint("see the chief's own log; if it is only late, raise --wait-for-hosts");
+}
+
+bool follow(Agent& agent, Welcome welcome) {
+  const std::string chief = welcome.chief.text();
+  Following following(agent, std::move(welcome));
+  const std::optional<JobResult> result = following.run();
+  agent.event_loop.throw_if_interrupted();
+  if (!result) {
+    agent.console.say(fmt::format("warning: the chief at {} is lost: {}", chief, following.loss()));
+    return false;
+  }
+  if (result->signal != 0) throw Interrupted(result->signal, " on the chief");
+  if (result->failure) throw Error(*result->failure, "{}", result->message).with_hint(result->hint);
+  return true;
 }
 
 }  // namespace abreast::engine

@@ -1,25 +1,16 @@
 #pragma once
 
-#include "agent/cluster/launchers.h"
-#include "agent/supervisor/handshake.h"
-#include "agent/supervisor/local_worker_group.h"
-#include "core/job/deadlines.h"
-#include "core/report/console.h"
+#include "agent/supervisor/agent.h"
 
 namespace abreast::engine {
 
-// All that one task brings to its job.
-struct NodeContext {
-  Cluster cluster;
-  Credentials credentials;
-  NodeResources resources;
-  WorkerSpec worker_spec;
-  Deadlines deadlines;
-};
+// Finds the chief and shakes hands. It tries until the deadline, and then throws the last thing that
+// stood in the way.
+Welcome join_chief(Agent& agent, Seconds deadline);
 
-// Runs a task other than the chief. It starts workers as it is told, and relays their events. If it
-// loses the chief it ends them, and tries to join again. Returns when the job has finished, and
-// otherwise throws the chief's error.
-void follow(const NodeContext& node, EventLoop& event_loop, Console& console);
+// Starts workers as the chief says, and relays their events. Returns true when the job has finished,
+// and throws the chief's error if it has failed. If the chief is lost, it halts the workers, keeps
+// the state that they had, and returns false.
+bool follow(Agent& agent, Welcome welcome);
 
 }  // namespace abreast::engine

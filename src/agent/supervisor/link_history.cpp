@@ -1,7 +1,6 @@
 #include "agent/supervisor/link_history.h"
 
 #include <fcntl.h>
-#include <pwd.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -9,7 +8,8 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
-#include "agent/supervisor/handshake.h"
+#include "agent/network/tls.h"
+#include "base/environment.h"
 #include "base/fields.h"
 #include "base/text.h"
 
@@ -21,16 +21,7 @@ constexpr int kLinkRecordFormat = 1;
 }  // namespace
 
 Path LinkHistory::usual_folder() {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return Path(value != nullptr ? value : "");
-  };
-  Path state = variable("XDG_STATE_HOME");
-  if (state.is_absolute()) return state / "abreast/links";
-  state = variable("HOME");
-  if (const passwd* user = getpwuid(geteuid()); state.empty() && user != nullptr)
-    state = user->pw_dir;
-  return "/" / state / ".local/state/abreast/links";
+  return state_folder() / "links";
 }
 
 std::string LinkHistory::prefix_of(const std::string& route) const {
@@ -76,7 +67,7 @@ Path LinkHistory::write_record(const std::string& route, const std::string& reas
   std::error_code problem;
   create_directories(folder_, problem);
   if (problem) throw bad_input("cannot make {}: {}", folder_.string(), problem.message());
-  Path path = folder_ / (prefix_of(route) + make_nonce().substr(0, 8) + ".json");
+  Path path = folder_ / (prefix_of(route) + random_text(4) + ".json");
   AtomicFile file(path);
   write_at(file.descriptor(), 0,
            to_pretty({{"format", kLinkRecordFormat}, {"route", route}, {"reason", reason}}),

@@ -1,7 +1,5 @@
 #include "agent/supervisor/peer.h"
 
-#include <fcntl.h>
-
 #include "base/text.h"
 
 namespace abreast::engine {
@@ -15,7 +13,7 @@ Peer::Peer(FrameStream stream, Seconds now, Seconds longest_silence)
 }
 
 void Peer::send_file(int descriptor, AgentMessage after) {
-  transfer_.emplace(Descriptor(check_system(fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "fcntl")),
+  transfer_.emplace(duplicate(descriptor),
                     std::move(after));
 }
 

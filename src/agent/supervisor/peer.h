@@ -20,7 +20,7 @@ class Peer {
   // As chunks, and then `after`. Other messages overtake it, so that a large file holds up none.
   void send_file(int descriptor, AgentMessage after);
   void cancel_file() { transfer_.reset(); }
-  bool has_unsent() const { return stream_.has_unsent(); }
+  bool is_sending_file() const { return transfer_.has_value(); }
 
   pollfd interest() const;
   std::vector<AgentMessage> pump(Seconds now);

@@ -53,7 +53,6 @@ pid_t spawn(const ProcessSpec& spec) {
 
   // From here to exec, system calls only: another thread may have held malloc's lock at the fork.
   bool ready = prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
-
                (spec.cores.empty() || sched_setaffinity(0, sizeof cores, &cores) == 0);
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     ready = ready && std::signal(number, SIG_IGN) != SIG_ERR;
@@ -61,6 +60,12 @@ pid_t spawn(const ProcessSpec& spec) {
   for (const int descriptor : spec.descriptors) ready = ready && fcntl(descriptor, F_SETFD, 0) == 0;
   if (ready) execve(arguments.front(), arguments.data(), variables.data());
   _exit(127);
+}
+
+// The fields after the program's name, from the third on; see proc(5).
+std::vector<std::string> stat_fields(const std::string& folder) {
+  const std::string text = read_text(folder + "/stat").value_or("");
+  return split(trim(text.substr(text.rfind(')') + 1)), ' ');
 }
 
 }  // namespace
@@ -72,10 +77,13 @@ std::string describe_end(int wait_status) {
                                   : fmt::format("exited with status {}", WEXITSTATUS(wait_status));
 }
 
+bool Process::is_starved(int thread) const {
+  const std::string state = stat_fields(fmt::format("/proc/{}/task/{}", pid_, thread)).front();
+  return state == "R" || state == "D";
+}
+
 Process::Activity Process::activity() const {
-  // The fields after the program's name, from the third on; see proc(5).
-  const std::string text = read_text(fmt::format("/proc/{}/stat", pid_)).value_or("");
-  const std::vector<std::string> fields = split(trim(text.substr(text.rfind(')') + 1)), ' ');
+  const std::vector<std::string> fields = stat_fields(fmt::format("/proc/{}", pid_));
   if (status_ || fields.size() < 13) return {};
   Activity activity{.is_stopped = fields[0] == "T" || fields[0] == "t"};
   for (const int field : {10, 12, 14, 15}) {

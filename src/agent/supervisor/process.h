@@ -25,6 +25,7 @@ std::string describe_end(int wait_status);
 class Process {
  public:
   explicit Process(const ProcessSpec& spec);
+  explicit Process(pid_t adopted) : pid_(adopted) {}
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process() { kill(); }
@@ -39,6 +40,8 @@ class Process {
     int64_t work = 0;  // grows with the processor time that it gets, and the pages that it loads
   };
   Activity activity() const;
+  // Whether that thread would run if the kernel had a core or a page for it.
+  bool is_starved(int thread) const;
 
  private:
   pid_t pid_;

@@ -9,7 +9,8 @@ ABREAST_SERIALIZE(CommCall, kind, peer, group, number, bytes)
 ABREAST_SERIALIZE(WorkerDied, worker, wait_status, for_memory)
 ABREAST_SERIALIZE(PhaseInfo, step, phase, call, subject)
 ABREAST_SERIALIZE(JobResult, failure, signal, message, hint)
-ABREAST_SERIALIZE(Halted, survivors)
+ABREAST_SERIALIZE(Halt, mode, culprits)
+ABREAST_SERIALIZE(Halted, unkillable)
 ABREAST_SERIALIZE(Leaving, signal)
 ABREAST_SERIALIZE(NodeResources, host_name, kernel, sandbox, address, devices, most, is_named,
                   shown_gpus, nccl_settings, has_translating_iommu, has_small_shared_memory,
@@ -17,30 +18,47 @@ ABREAST_SERIALIZE(NodeResources, host_name, kernel, sandbox, address, devices, m
 ABREAST_SERIALIZE(AvailableDevice, device, uuid, memory_limit, has_nccl, physical_core)
 ABREAST_SERIALIZE(OpenStagingFile, worker)
 ABREAST_SERIALIZE(StatusSampled, worker, status)
-ABREAST_SERIALIZE(WorkerStatus, process, is_stopped, heartbeats, progress, step_seconds, backlog,
+ABREAST_SERIALIZE(View, number, members, electorates, saved_steps)
+ABREAST_SERIALIZE(View::Electorate, tasks, chief)
+ABREAST_SERIALIZE(WorkerStatus, process, is_stopped, is_starved, heartbeats, progress, traffic, step_seconds, backlog,
                   phase_info, collectives)
 
-// These three carry what core/job/wire.cpp encodes.
-template <typename Archive, typename Plain, typename Inner>
-void with_inner(Archive& archive, Plain& plain, Inner& inner, Inner (*decode)(std::string_view)) {
+// These carry what core/job/wire.cpp encodes.
+template <typename Archive, typename Inner>
+void serialize_inner(Archive& archive, Inner& inner, Inner (*decode)(std::string_view)) {
   std::string bytes = Archive::is_saving::value ? encode(inner) : "";
-  archive(plain, bytes);
+  archive(bytes);
   if (Archive::is_loading::value) inner = decode(bytes);
 }
 
 template <typename Archive>
 void serialize(Archive& archive, MessageReceived& said) {
-  with_inner(archive, said.worker, said.message, decode_worker_message);
+  archive(said.worker);
+  serialize_inner(archive, said.message, decode_worker_message);
 }
 
 template <typename Archive>
 void serialize(Archive& archive, Start& start) {
-  with_inner(archive, start.environment, start.job, decode_job);
+  archive(start.environment);
+  serialize_inner(archive, start.job, decode_job);
+  serialize_inner(archive, start.manifest, decode_manifest);
 }
 
 template <typename Archive>
 void serialize(Archive& archive, Tell& tell) {
-  with_inner(archive, tell.worker, tell.order, decode_supervisor_message);
+  archive(tell.worker);
+  serialize_inner(archive, tell.order, decode_supervisor_message);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, Holding& holding) {
+  archive(holding.samples, holding.is_live);
+  serialize_inner(archive, holding.manifest, decode_manifest);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, Backup& backup) {
+  serialize_inner(archive, backup.manifest, decode_manifest);
 }
 
 std::string encode(const AgentMessage& message) {

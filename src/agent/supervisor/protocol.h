@@ -1,13 +1,14 @@
 #pragma once
 
 // What the chief and the other tasks' supervisors, its followers, say to each other once they have
-// shaken hands. The chief decides everything, so a partition cannot leave two halves training.
+// shaken hands. The chief decides everything, and a task follows one chief at a time.
 
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "agent/cluster/node_resources.h"
+#include "agent/supervisor/view.h"
 #include "core/job/messages.h"
 #include "core/job/worker_status.h"
 
@@ -32,10 +33,20 @@ struct StatusSampled {
 
 using WorkerEvent = std::variant<MessageReceived, WorkerDied, StatusSampled>;
 
-// From a follower. Its first word is its NodeResources.
-struct Halted {
-  std::vector<int> survivors;  // workers that would not die
+// From a follower. It first sends its View and its Holding, and then its NodeResources. It answers
+// each View with the same, and each Backup, Halt and Fetch with its Holding.
+struct Holding {
+  Manifest manifest;  // of the newest state that it has, which may have no step
+  std::vector<int64_t> samples;
+  bool is_live = false;  // it is of the job in progress, and was not found in --out
 };
+
+struct Halted {
+  std::vector<int> unkillable;  // workers that would not die
+};
+
+// It has sent the file of its Holding.
+struct Fetched {};
 
 // It has been told to stop, and will go after the next Halt.
 struct Leaving {
@@ -46,7 +57,15 @@ struct Leaving {
 struct Start {
   Job job;
   std::vector<std::string> environment;
+  Manifest manifest;
 };
+
+// Keep the file that has just come, in case the chief is lost.
+struct Backup {
+  Manifest manifest;
+};
+
+struct Fetch {};
 
 struct Tell {
   int worker = 0;
@@ -58,7 +77,16 @@ struct OpenStagingFile {
   int worker = 0;
 };
 
-struct Halt {};
+struct Halt {
+  enum class Mode {
+    kill,
+    rescue,  // first take the last step's state from a worker that has it
+    keep,    // and then keep the workers that can go on to another attempt
+  };
+
+  Mode mode = Mode::kill;
+  std::vector<int> culprits;  // which are killed at once
+};
 
 // How the job ended.
 struct JobResult {
@@ -77,7 +105,7 @@ struct Chunk {
 struct KeepAlive {};
 
 using AgentMessage = std::variant<NodeResources, WorkerEvent, Halted, Leaving, Start, Tell,
-                                  OpenStagingFile, Halt, JobResult, Chunk, KeepAlive>;
+                                  OpenStagingFile, Halt, JobResult, Chunk, KeepAlive, View, Holding, Backup, Fetch, Fetched>;
 
 std::string encode(const AgentMessage& message);
 AgentMessage decode_agent_message(std::string_view bytes);

@@ -16,6 +16,12 @@ bool Recovery::would_repeat(const Fault& fault, const Record& record,
                             const Situation& situation) const {
   const Cause& cause = fault.cause();
   if (cause.kind == Kind::mismatch || fault.failure() == Failure::user) return true;
+  // A deadlock may have been a race, but not if it comes again in the same place.
+  if (cause.kind == Kind::deadlock) {
+    return std::ranges::any_of(records_, [&](const Record& earlier) {
+      return earlier.cause.kind == cause.kind && earlier.cause.step == cause.step;
+    });
+  }
   // A GPU can raise an error of its own, such as a fault in its memory. A CPU raises only ours.
   if (cause.kind == Kind::error &&
       (cause.workers.empty() || !situation.ranks[cause.workers[0]].device.is_gpu())) {

@@ -24,9 +24,8 @@ class LinkSweep final : private AttemptDelegate {
         job_(prepared.job()) {}
 
   void run() {
-    Quorum(group_, console_, prepared_.job().recovery.min_hosts).gather();
     const std::map<int, NodeResources> nodes = group_.nodes();
-    job_.attempt.topology = make_topology(nodes, group_.node().cluster.tasks_share_hosts);
+    job_.attempt.topology = make_topology(nodes, group_.context().cluster.tasks_share_hosts);
     const RouteList fallbacks = choose_routes(
         route_request(job_.attempt.topology, nodes, prepared_.job().devices.transport));
     if (!fallbacks.warning.empty())
@@ -135,8 +134,8 @@ class LinkSweep final : private AttemptDelegate {
 void test_links(Options options, const Environment& environment, Diagnosis& diagnosis) try {
   options.user.has_model = options.user.has_data = true;  // it needs neither
   run_task(Task::test_links, options, environment,
-           [&](const PreparedJob& prepared, WorkerGroup& group, RunRecorder&) {
-             LinkSweep(prepared, group, environment.console, diagnosis).run();
+           [&](Chief& chief) {
+             LinkSweep(chief.prepared, chief.group, environment.console, diagnosis).run();
            });
 } catch (const Error& error) {
   if (error.failure() == Failure::input && !options.job.devices.named.empty()) throw;

@@ -93,6 +93,7 @@ std::string manifest_text(const Manifest& manifest) {
          {"tuning", manifest.details.tuning},
          {"length", manifest.details.length}}},
        {"stream", manifest.stream},
+       {"began", manifest.began},
        {"steps", position.steps},
        {"optimizer_iterations", position.optimizer_iterations},
        {"micro_batch_size", manifest.micro_batch_size},
@@ -133,6 +134,7 @@ Manifest read_manifest(std::string text, const std::string& name) {
                         read_facts(details["tuning"]), details["length"].text()};
   }
   if (file.has("stream")) manifest.stream = file["stream"].integer(0);
+  if (file.has("began")) manifest.began = file["began"].integer(0, kMost);
   manifest.state_checksum = file["state_checksum"].text();
   manifest.micro_batch_size = file["micro_batch_size"].integer(0);
   Position& position = manifest.position;

@@ -52,6 +52,7 @@ struct Manifest {
   Facts run;
   RunDetails details;
   int64_t stream = 0;  // of random numbers, among those of the run's seed
+  int64_t began = 0;   // when the run took its first step, in milliseconds since 1970; 0 if unknown
   Position position;
   int64_t micro_batch_size = 0;  // if that is part of the mathematics; otherwise 0
   std::vector<EpochRecord> history;

@@ -60,6 +60,10 @@ std::string_view transport_name(Transport transport) {
   return transport == Transport::gloo ? "gloo" : "nccl";
 }
 
+bool is_route_setting(std::string_view setting) {
+  return setting == "NCCL_P2P_LEVEL=NVL" || setting == "NCCL_P2P_DISABLE=1" || setting == "NCCL_SHM_DISABLE=1";
+}
+
 RouteList choose_routes(const RouteRequest& request) {
   Transport fastest = Transport::gloo;
   if (request.distinct_gpus == 0) fastest = Transport::shared_memory;

@@ -24,6 +24,9 @@ struct Route {
   bool operator==(const Route&) const = default;
 };
 
+// Whether this NAME=value is one that some route has.
+bool is_route_setting(std::string_view setting);
+
 struct RouteRequest {
   size_t workers = 0;
   size_t distinct_gpus = 0;

@@ -25,6 +25,7 @@ class RingLog {
   }
 
   int64_t count() const { return count_; }
+  void clear() { count_ = 0; }
 
   std::vector<Entry> last(int64_t wanted) const {
     const int64_t end = count_;
@@ -47,7 +48,9 @@ class RingLog {
 
 struct Heartbeat::Page {
   std::atomic<int64_t> heartbeats;
+  std::atomic<int> beating_thread;
   std::atomic<Backlog> backlog;
+  std::atomic<int64_t> traffic;
   std::atomic<double> step_seconds;
   RingLog<PhaseInfo, 16> phases;
   RingLog<CommCall, 64> collectives;
@@ -82,9 +85,27 @@ void Heartbeat::set_step_seconds(double seconds) {
   page().step_seconds.store(seconds, std::memory_order_relaxed);
 }
 
-void Heartbeat::beat(Backlog backlog) {
-  page().backlog = backlog;
+void Heartbeat::reset() {
+  page().collectives.clear();
+  set_step_seconds(0);
+  enter(PhaseInfo());
+}
+
+void Heartbeat::beat() {
+  page().beating_thread = gettid();
   ++page().heartbeats;
+}
+
+void Heartbeat::set_backlog(Backlog backlog) {
+  page().backlog = backlog;
+}
+
+void Heartbeat::set_traffic(int64_t traffic) {
+  page().traffic = traffic;
+}
+
+int Heartbeat::beating_thread() const {
+  return page().beating_thread;
 }
 
 int64_t Heartbeat::progress() const {
@@ -94,6 +115,7 @@ int64_t Heartbeat::progress() const {
 WorkerStatus Heartbeat::read() const {
   WorkerStatus status{.heartbeats = page().heartbeats,
                       .progress = progress(),
+                      .traffic = page().traffic,
                       .step_seconds = page().step_seconds,
                       .backlog = page().backlog};
   for (const PhaseInfo& phase_info : page().phases.last(1)) status.phase_info = phase_info;

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 
-#include <functional>
 #include "base/file.h"
 #include "core/job/worker_status.h"
 
@@ -31,11 +31,18 @@ class Heartbeat {
   // The observer is called whenever a phase is entered.
   void observe(std::function<void(const PhaseInfo&)> observer) { observer_ = std::move(observer); }
 
-  // The worker's control thread calls this.
-  void beat(Backlog backlog = Backlog::none);
+  // For a worker that goes on into another attempt.
+  void reset();
+
+  // One thread does nothing but call this.
+  void beat();
+  // The worker's control thread calls these.
+  void set_backlog(Backlog backlog);
+  void set_traffic(int64_t traffic);
 
   // Any thread or process may call these.
   int64_t progress() const;
+  int beating_thread() const;
   WorkerStatus read() const;
 
  private:

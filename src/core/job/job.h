@@ -56,6 +56,7 @@ struct CommittedPlan {
   // The memory that it expects of each worker: 0 where it has no estimate, and empty if no other
   // plan may replace it.
   std::vector<int64_t> planned_bytes;
+  bool has_local_statistics = false;  // if so, the micro-batch's size is part of the mathematics
 };
 
 // With a value, set the key; without one, wait for it.
@@ -73,6 +74,7 @@ struct AttemptConfig {
   std::optional<CommittedPlan> committed;  // by an earlier attempt on the same devices
   std::map<int, int64_t> memory_caps;      // to plan within, on devices where memory has run out
   int64_t micro_batch_size = 0;            // that a checkpoint has pinned, or 0
+  std::string checkpoint_path;             // by which a worker opens it
 };
 
 struct Job {

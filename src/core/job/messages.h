@@ -55,11 +55,15 @@ struct PlanReport {
   std::string explanation_json;
   std::string classes_json;
   std::vector<std::pair<std::string, Range>> predictions;  // each output's bytes in the file
-  bool has_local_statistics = false;  // if so, the micro-batch's size is part of the mathematics
   double predicted_samples_per_second = 0;
   double profile_seconds = 0;
   std::vector<LinkRecord> links;
   RunLayout layout;
+  // How training's state comes back after a fault.
+  enum class Redundancy { none, replicated, divided } redundancy = Redundancy::none;
+  int64_t state_bytes = 0;  // about the size of a checkpoint
+  // Whether a device is idle for being slow or full, which it may not stay.
+  bool has_handicapped_device = false;
 };
 
 struct ProgressUpdate {
@@ -79,6 +83,8 @@ struct StagingFileRequest {
   std::optional<Position> checkpoint;  // nothing if it is the job's result, or for callbacks
   std::vector<DeviceUsage> usage;      // by worker, at that position
   bool is_for_callback = false;
+  bool is_optional = false;  // the checkpoint is only what the supervisor asked for
+  double spent_seconds = 0;  // on it so far
 };
 
 // The leader has closed the staging file.
@@ -109,6 +115,7 @@ struct CallbackRequest {
   bool has_weights = false;  // it has just saved them
   std::string objects;       // the state of a program's, if it has weights
   int64_t offset = 0;        // of a piece
+  std::string callbacks;     // their own state, at the beginning of a run that resumes
 };
 
 struct Failed {
@@ -125,10 +132,34 @@ struct Failed {
 // A worker that exits without this or Failed has failed, whatever its status.
 struct Finished {};
 
+// The answer to DumpStacks.
+struct Stacks {
+  std::string text;
+  bool is_deadlocked = false;
+};
+
+// The end of the last step that a replica has committed, and what the attempt had done by then.
+struct StepMark {
+  Position position;
+  std::vector<EpochEnded> epochs;
+  std::vector<int64_t> samples;  // by worker
+  int64_t micro_batch_size = 0;  // as a manifest has it
+  int64_t state_bytes = 0;
+};
+
+// After an Abort, the worker has stopped where it waited for the others. It waits for a StagingFile
+// in which to save the state of its mark, or for an empty one.
+struct Paused {
+  std::optional<StepMark> mark;
+};
+
+// It has let go of the aborted attempt, and waits for an Assignment.
+struct Idle {};
+
 using WorkerMessage =
     std::variant<Ready, LinksPassed, LinkTimed, Traced, Entry, EntryWanted, PlanReport,
                  ProgressUpdate, EpochEnded, DeviceUsage, Event, StagingFileRequest, Saved,
-                 CallbackRequest, Division, GpuSurvey, Failed, Finished>;
+                 CallbackRequest, Division, GpuSurvey, Failed, Finished, Stacks, Paused, Idle>;
 
 struct TestLinks {};
 
@@ -156,8 +187,24 @@ struct CallbackReply {
   std::string bytes;  // a piece of that file
 };
 
-using SupervisorMessage = std::variant<TestLinks, Entry, StagingFile, Requests, CallbackReply>;
+struct DumpStacks {
+  bool only_if_deadlocked = false;
+};
 
+// The attempt is over, and none of its collectives will end.
+struct Abort {};
+
+// A part in the next attempt, on the same device.
+struct Assignment {
+  int id = 0;
+  std::string job_path;
+};
+
+using SupervisorMessage = std::variant<TestLinks, Entry, StagingFile, Requests, CallbackReply,
+                                       DumpStacks, Abort, Assignment>;
+
+std::string encode(const Manifest& manifest);
+Manifest decode_manifest(std::string_view bytes);
 std::string encode(const WorkerMessage& message);
 std::string encode(const SupervisorMessage& order);
 WorkerMessage decode_worker_message(std::string_view bytes);

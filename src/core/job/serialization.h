@@ -1,6 +1,6 @@
 #pragma once
 
-// The serialization helpers of the two files that turn messages into bytes.
+// The serialization helpers of the files that turn messages into bytes.
 
 #include <cereal/archives/binary.hpp>
 #include <cereal/types/array.hpp>
@@ -13,6 +13,7 @@
 #include <cereal/types/vector.hpp>
 #include <sstream>
 
+#include "base/endpoint.h"
 #include "core/hardware/device.h"
 
 // A structured binding must name every member, so one that is added to a struct and forgotten here
@@ -27,6 +28,7 @@
 namespace abreast::engine {
 
 ABREAST_SERIALIZE(Device, gpu, cores)
+ABREAST_SERIALIZE(Endpoint, host, port)
 
 template <typename Archive, typename T>
   requires std::is_empty_v<T>

@@ -39,14 +39,22 @@ enum class Backlog { none, compute, communication };
 struct WorkerStatus {
   int process = 0;
   bool is_stopped = false;  // by a signal or a debugger
+  bool is_starved = false;  // its heartbeat waits for a core or for a page of memory
   // These two counters keep growing: the first while the process runs at all, and the second while
   // it makes progress.
   int64_t heartbeats = 0;
   int64_t progress = 0;
+  int64_t traffic = 0;      // grows while a collective that holds it up moves bytes
   double step_seconds = 0;  // 0 until it has taken one
   Backlog backlog = Backlog::none;
   PhaseInfo phase_info;
   std::vector<CommCall> collectives;  // the last few that it began, oldest first
+
+  // For other workers.
+  bool is_waiting() const {
+    return backlog == Backlog::none ? phase_info.phase == Phase::communication
+                                    : backlog == Backlog::communication;
+  }
 };
 
 // "all_reduce of 388 KiB". `names` are the workers'.

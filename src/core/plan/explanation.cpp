@@ -72,21 +72,21 @@ std::optional<Candidate> what_if(const CostModel& model, const PlanRequest& requ
   return search.best.at(*search.chosen);
 }
 
-std::string why_idle(const CostModel& model, const Plan& plan, int device) {
-  if (is_pinned(model.request())) return "--place leaves it out";
+Explanation::Idle why_idle(const CostModel& model, const Plan& plan, int device) {
+  if (is_pinned(model.request())) return {device, "--place leaves it out"};
   const Load everything{.nodes = {0, model.node_count()}};
   if (plan.stages.size() == 1 &&
       model.footprint(device, everything, 1).total() > model.budget(device)) {
-    return "it cannot hold a copy of the model, and a pipeline would be slower";
+    return {device, "it cannot hold a copy of the model, and a pipeline would be slower", true};
   }
   const Replica& busiest = *std::ranges::max_element(plan.stages[0].replicas, {}, &Replica::share);
   const double slower = model.seconds(device, everything, busiest.share) /
                         model.seconds(busiest.device, everything, busiest.share);
-  return fmt::format("{}at batch {}, keeping it in step would cost more time than it would save",
+  return {device, fmt::format("{}at batch {}, keeping it in step would cost more time than it would save",
                      slower < 2 ? ""
                                 : fmt::format("it is {:.0f} times slower than {}, and ", slower,
                                               device_names(model.profile())[busiest.device]),
-                     format_count(plan.batch_size));
+                     format_count(plan.batch_size)), slower >= 1.5};
 }
 
 std::vector<Explanation::Idle> find_idle(const CostModel& model, const Plan& plan) {
@@ -95,7 +95,7 @@ std::vector<Explanation::Idle> find_idle(const CostModel& model, const Plan& pla
   std::vector<Explanation::Idle> idle;
   for (int device = 0; device < std::ssize(devices) && !devices[used[0]].is_all_cores; ++device) {
     if (devices[device].is_all_cores || std::ranges::binary_search(used, device)) continue;
-    idle.push_back({device, why_idle(model, plan, device)});
+    idle.push_back(why_idle(model, plan, device));
   }
   const auto is_open = [](const Explanation::Idle& entry) { return entry.paying_batch_size == 0; };
   PlanRequest larger = model.request();

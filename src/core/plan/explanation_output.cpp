@@ -71,7 +71,7 @@ std::string explanation_json(const CostModel& model, const Explanation& explanat
                                 {"reason", reason},
                                 {"step_seconds", seconds > 0 ? Json(seconds) : Json()}});
   }
-  for (const auto& [device, reason, batch_size] : explanation.idle) {
+  for (const auto& [device, reason, is_handicapped, batch_size] : explanation.idle) {
     json["idle"].push_back({{"id", device},
                             {"name", names[device]},
                             {"reason", reason},

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <condition_variable>
+
 #include "base/text.h"
 #include "runtime/device/gpu_errors.h"
 
@@ -12,10 +14,36 @@ template <typename Call>
 auto naming_link_errors(std::string_view operation, const Call& call) {
   try {
     return call();
+  } catch (const Aborted&) {
+    throw;
   } catch (const std::exception& error) {
     if (gpu_memory_problem(error.what())) throw;  // which is no fault of the link's
     throw LinkError(fmt::format("{} failed: {}", operation, split(error.what(), '\n').front()));
   }
+}
+
+// Gloo can abort a send or a receive. A collective runs on, and only the wait for it can end.
+void wait_on_host(c10d::Work& work, const std::stop_token& abort) {
+  if (c10d::isP2POp(work.retrieveOpType())) {
+    const std::stop_callback on_abort(abort, [&] { work.abort(); });
+    if (!work.wait()) throw Aborted();
+    return;
+  }
+  struct Completion {
+    std::mutex mutex;
+    std::condition_variable_any changed;
+    bool is_done = false;
+  };
+  const auto completion = std::make_shared<Completion>();
+  work.getFuture()->addCallback([completion](c10::ivalue::Future&) {
+    const std::scoped_lock lock(completion->mutex);
+    completion->is_done = true;
+    completion->changed.notify_all();
+  });
+  std::unique_lock lock(completion->mutex);
+  if (!completion->changed.wait(lock, abort, [&] { return completion->is_done; })) throw Aborted();
+  lock.unlock();
+  work.wait();
 }
 
 // Holds one operation's handles, and the host copies that must go back to a device afterwards.
@@ -40,8 +68,8 @@ class InFlight {
     if (work) works_.push_back(std::move(work));
   }
 
-  void land() const {
-    for (const auto& work : works_) work->wait();
+  void land(const std::function<void(c10d::Work&)>& wait) const {
+    for (const auto& work : works_) wait(*work);
     for (const auto& [tensor, host] : copies_) tensor.copy_(host, /*non_blocking=*/true);
   }
 
@@ -53,18 +81,41 @@ class InFlight {
 
 class C10dCommunicator final : public Communicator {
  public:
-  C10dCommunicator(c10::intrusive_ptr<c10d::Backend> backend, C10dTraits traits)
+  C10dCommunicator(c10::intrusive_ptr<c10d::Backend> backend, C10dTraits traits,
+                   std::stop_token abort)
       : Communicator(backend->getRank(), backend->getSize()),
         backend_(std::move(backend)),
-        traits_(traits) {}
-  ~C10dCommunicator() override { backend_->shutdown(); }
+        traits_(traits),
+        abort_(std::move(abort)),
+        free_device_(abort_, [this] {
+          if (traits_.runs_on_device) backend_->abort();
+        }) {}
+  ~C10dCommunicator() override {
+    if (!abort_.stop_requested()) backend_->shutdown();
+  }
+
+  void confirm() override {
+    if (traits_.runs_on_device && abort_.stop_requested()) throw Aborted();
+  }
 
  private:
   template <typename Start>
   Work launch(std::string_view operation, Start start) {
+    confirm();
     InFlight flight(traits_.needs_host_memory);
     naming_link_errors(operation, [&] { start(flight); });
-    return Work([=] { naming_link_errors(operation, [&] { flight.land(); }); });
+    return Work([=, this] {
+      confirm();
+      naming_link_errors(operation, [&] { flight.land([&](c10d::Work& work) { wait(work); }); });
+    });
+  }
+
+  void wait(c10d::Work& work) const {
+    if (traits_.runs_on_device) {
+      work.wait();
+    } else {
+      wait_on_host(work, abort_);
+    }
   }
 
   Work start_all_reduce(const at::Tensor& tensor) override {
@@ -122,13 +173,15 @@ class C10dCommunicator final : public Communicator {
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   C10dTraits traits_;
+  std::stop_token abort_;
+  std::stop_callback<std::function<void()>> free_device_;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> adapt_c10d(
-    const std::function<c10::intrusive_ptr<c10d::Backend>()>& open, C10dTraits traits) {
-  return std::make_unique<C10dCommunicator>(naming_link_errors("connecting", open), traits);
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& open, C10dTraits traits, std::stop_token abort) {
+  return std::make_unique<C10dCommunicator>(naming_link_errors("connecting", open), traits, std::move(abort));
 }
 
 }  // namespace abreast::engine

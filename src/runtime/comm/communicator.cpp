@@ -56,8 +56,10 @@ std::vector<std::vector<double>> gather_numbers(Communicator& group, c10::Device
   const at::Tensor offered = at::tensor(mine, at::kDouble).to(device);
   const at::Tensor all = offered.new_empty({group.size(), std::ssize(mine)});
   group.all_gather(offered, all).wait();
+  const at::Tensor host = all.cpu();
+  group.confirm();
   std::vector<std::vector<double>> rows;
-  for (const at::Tensor& row : all.cpu().unbind()) {
+  for (const at::Tensor& row : host.unbind()) {
     rows.emplace_back(row.const_data_ptr<double>(), row.const_data_ptr<double>() + mine.size());
   }
   return rows;

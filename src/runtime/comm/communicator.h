@@ -40,6 +40,12 @@ class LinkError : public Error {
   explicit LinkError(const std::string& message) : Error(Failure::device, "{}", message) {}
 };
 
+// The supervisor has ended the attempt, so whatever was waited for will not come.
+class Aborted : public Error {
+ public:
+  Aborted() : Error(Failure::device, "the attempt was aborted") {}
+};
+
 // A group of workers. All must make the same collective calls, in the same order, on contiguous
 // tensors of the same size and type. There are no time-outs here: deadlines are the supervisor's.
 class Communicator {
@@ -62,6 +68,10 @@ class Communicator {
   // Sends and receives that make progress together, so that two ranks can swap without deadlock.
   // Between two ranks they match in order. Not a collective: only the peers take part.
   Work exchange(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives);
+
+  // An aborted collective on a GPU ends with wrong values and no error. So whoever has waited for
+  // the device calls this before acting on what has come, and it throws if that may have happened.
+  virtual void confirm() {}
 
   // Host memory that it holds outside the tensor allocator.
   virtual int64_t buffer_bytes() const { return 0; }

@@ -26,7 +26,7 @@ std::unique_ptr<Communicator> connect_gloo(const Rendezvous& rendezvous, const M
     return c10::make_intrusive<c10d::ProcessGroupGloo>(rendezvous.c10d_store(), member.rank,
                                                        member.size, options);
   };
-  return adapt_c10d(open, {.needs_host_memory = true});
+  return adapt_c10d(open, {.needs_host_memory = true}, rendezvous.abort());
 }
 
 }  // namespace abreast::engine

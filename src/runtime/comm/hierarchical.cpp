@@ -34,6 +34,7 @@ class HierarchicalCommunicator final : public Communicator {
     if (local_->rank() == 0) across_ = connect_gloo(rendezvous.within("across"), among(firsts));
   }
 
+  void confirm() override { local_->confirm(); }
   int64_t buffer_bytes() const override { return local_->buffer_bytes(); }
 
  private:

@@ -25,6 +25,8 @@ std::unique_ptr<Communicator> connect_nccl(const Rendezvous& rendezvous, const M
   // c10d's monitor would kill a process that it takes for stuck, and poll the store for others.
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
   setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*replace=*/0);
+  // Its watchdog would kill this one when a peer dies, and the state that it holds with it.
+  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*replace=*/1);
 
   const auto open = [&] {
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
@@ -37,7 +39,7 @@ std::unique_ptr<Communicator> connect_nccl(const Rendezvous& rendezvous, const M
     group->eagerConnectSingleDevice(member.device);
     return group;
   };
-  return adapt_c10d(open, {.needs_batching = true, .works_in_place = true});
+  return adapt_c10d(open, {.needs_batching = true, .works_in_place = true, .runs_on_device = true}, rendezvous.abort());
 }
 
 }  // namespace abreast::engine

@@ -47,7 +47,7 @@ class P2PThread {
   const SharedRegion& region_;
   int rank_;
   mutable std::mutex mutex_;
-  std::condition_variable delivered_;
+  std::condition_variable_any delivered_;
   std::map<Lane, std::deque<PendingTransfer>> lanes_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

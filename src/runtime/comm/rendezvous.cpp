@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "runtime/comm/communicator.h"
 
 namespace abreast::engine {
 namespace {
@@ -52,6 +52,12 @@ class TableStore final : public c10d::Store {
 };
 
 }  // namespace
+
+std::string Rendezvous::await(const std::string& key) const {
+  std::optional<std::string> value = store_->await(prefix_ + '/' + key, abort_);
+  if (!value) throw Aborted();
+  return std::move(*value);
+}
 
 c10::intrusive_ptr<c10d::Store> Rendezvous::c10d_store() const {
   return c10::make_intrusive<TableStore>(*this);

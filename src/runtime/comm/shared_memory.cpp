@@ -18,9 +18,9 @@ namespace {
 
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  SharedMemoryCommunicator(int file, const Membership& member)
+  SharedMemoryCommunicator(int file, const Membership& member, const std::stop_token& abort)
       : Communicator(member.rank, member.size),
-        region_(file, member.rank, {member.size, member.pipe_bytes}),
+        region_(file, member.rank, {member.size, member.pipe_bytes}, abort),
         p2p_(region_, member.rank) {
     region_.barrier();
   }
@@ -159,7 +159,7 @@ std::unique_ptr<Communicator> connect_shared_memory(const Rendezvous& rendezvous
     file = Descriptor(open(rendezvous.await("region").c_str(), O_RDWR | O_CLOEXEC));
     if (!file.is_open()) throw LinkError("cannot open the shared memory: " + errno_text());
   }
-  return std::make_unique<SharedMemoryCommunicator>(file.get(), member);
+  return std::make_unique<SharedMemoryCommunicator>(file.get(), member, rendezvous.abort());
 }
 
 }  // namespace abreast::engine

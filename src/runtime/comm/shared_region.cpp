@@ -5,6 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "runtime/comm/communicator.h"
+
 namespace abreast::engine {
 namespace {
 
@@ -34,8 +36,9 @@ int64_t SharedRegion::Dimensions::bytes() const {
   return ranks * static_cast<int64_t>(sizeof(Seat) + ranks * (sizeof(Pipe::Counts) + pipe_bytes));
 }
 
-SharedRegion::SharedRegion(int file, int rank, Dimensions dimensions)
-    : mapping_(file, Mapping::Access::write), rank_(rank), dimensions_(dimensions) {}
+SharedRegion::SharedRegion(int file, int rank, Dimensions dimensions, std::stop_token abort)
+    : mapping_(file, Mapping::Access::write), rank_(rank), dimensions_(dimensions),
+      abort_(std::move(abort)), wake_on_abort_(abort_, [this] { seat(rank_).barrier_futex.ring(); }) {}
 
 SharedRegion::Pipe SharedRegion::pipe(int from, int to) const {
   const auto [ranks, pipe_bytes] = dimensions_;
@@ -64,9 +67,11 @@ void SharedRegion::barrier() {
   // The last to arrive sees all the others, so only it needs to wake them.
   if (all_arrived()) {
     for (int rank = 0; rank < dimensions_.ranks; ++rank) seat(rank).barrier_futex.ring();
-  } else {
-    seat(rank_).barrier_futex.wait_until(std::ref(all_arrived), std::chrono::microseconds(200));
+    return;
   }
+  seat(rank_).barrier_futex.wait_until([&] { return all_arrived() || abort_.stop_requested(); },
+                                       std::chrono::microseconds(200));
+  if (!all_arrived()) throw Aborted();
 }
 
 }  // namespace abreast::engine

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <stop_token>
 
 #include "base/file.h"
 
@@ -44,7 +45,9 @@ class SharedRegion {
   };
 
   // `file` has dimensions.bytes() bytes, all zero before the first rank maps it.
-  SharedRegion(int file, int rank, Dimensions dimensions);
+  SharedRegion(int file, int rank, Dimensions dimensions, std::stop_token abort = {});
+
+  const std::stop_token& abort() const { return abort_; }
 
   // Where a rank offers data in this round. Rounds alternate between two slots, so a rank may fill
   // its next one while slower ranks still read the last.
@@ -74,6 +77,8 @@ class SharedRegion {
   int rank_;
   Dimensions dimensions_;
   int64_t round_ = 0;
+  std::stop_token abort_;
+  std::stop_callback<std::function<void()>> wake_on_abort_;
 };
 
 }  // namespace abreast::engine

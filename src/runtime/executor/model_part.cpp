@@ -36,7 +36,8 @@ ModelPart::ModelPart(const Graph& graph, Plan plan, Worker& worker, bool trainin
              {worker.id, worker.device, training, plan_.shard_optimizer, plan_.pooling,
               make_pool(plan_, worker)}),
       executor_(graph, plan_, comm_plan_, store_, worker.connect, worker.heartbeat),
-      peers_(worker.connect(plan_.devices())) {}
+      peers_(worker.connect(plan_.devices())),
+      samples_(worker.count) {}
 
 StateGatherer ModelPart::gatherer() const {
   return {graph_, store_, peers_, plan_.devices(), worker_.heartbeat};
@@ -60,22 +61,26 @@ void ModelPart::agree_on_weights() const {
   }
 }
 
-int64_t ModelPart::samples_here(int64_t size) const {
+void ModelPart::count_samples(int64_t size) {
+  const Range rest{.begin = 0, .end = size % plan_.micro_batch_size};
+  std::vector<bool> is_counted(samples_.size());  // a device may hold several stages
   for (const Stage& stage : plan_.stages) {
-    const auto mine = std::ranges::find(stage.replicas, worker_.id, &Replica::device);
-    if (mine == stage.replicas.end()) continue;
-    const Range rest{.begin = 0, .end = size % plan_.micro_batch_size};
-    return size / plan_.micro_batch_size * mine->share +
-           (rest.empty() ? 0 : share_positions(stage, rest)[mine - stage.replicas.begin()].size());
+    const std::vector<Range> rests =
+        rest.empty() ? std::vector<Range>(stage.replicas.size()) : share_positions(stage, rest);
+    for (size_t i = 0; i < rests.size(); ++i) {
+      const Replica& replica = stage.replicas[i];
+      if (is_counted[replica.device]) continue;
+      is_counted[replica.device] = true;
+      samples_[replica.device] += size / plan_.micro_batch_size * replica.share + rests[i].size();
+    }
   }
-  return 0;
 }
 
 DeviceUsage ModelPart::usage() const {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   const int64_t buffers = worker_.device.is_cpu() ? worker_.buffer_bytes() : 0;
-  return {.samples = samples_,
+  return {.samples = samples_[worker_.id],
           .layers = layers_on(graph_, plan_, worker_.id),
           .weight_bytes = store_.weight_bytes(),
           .peak_memory_bytes = worker_.memory.peak_bytes() - worker_.idle_bytes + buffers,

@@ -26,14 +26,13 @@ class ModelPart {
   // Gives all holders of each parameter the first one's values.
   void agree_on_weights() const;
 
-  // Counts those samples of such a batch that pass through this device.
-  void count_samples(int64_t size) { samples_ += samples_here(size); }
+  // Counts those samples of such a batch that pass through each device.
+  void count_samples(int64_t size);
+  const std::vector<int64_t>& samples() const { return samples_; }  // by worker
   // What this device has done so far. This waits for the device.
   DeviceUsage usage() const;
 
  private:
-  int64_t samples_here(int64_t size) const;
-
   const Graph& graph_;
   Plan plan_;
   Worker& worker_;
@@ -41,7 +40,7 @@ class ModelPart {
   ParameterStore store_;
   Executor executor_;
   Communicator& peers_;
-  int64_t samples_ = 0;
+  std::vector<int64_t> samples_;
 };
 
 }  // namespace abreast::engine

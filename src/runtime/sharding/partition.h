@@ -18,6 +18,8 @@ class MeshCommunicator final : public Communicator {
   MeshCommunicator(Communicator& group, std::optional<c10::Device> device)
       : Communicator(group.rank(), group.size()), group_(group), device_(device) {}
 
+  void confirm() override { group_.confirm(); }
+
  private:
   Work start_all_reduce(const at::Tensor& tensor) override;
   Work start_all_gather(const at::Tensor& mine, const at::Tensor& all) override;

@@ -9,32 +9,43 @@ using Kind = CommCall::Kind;
 
 // Returns what `work` does. After an error, the heartbeat still says where that arose.
 template <typename Work>
-auto in_call(Heartbeat& heartbeat, const CommCall& call, Work& work) {
-  const PhaseInfo before = heartbeat.phase_info();
-  heartbeat.enter({.step = before.step, .phase = Phase::communication, .call = call});
+auto in_call(const Watch& watch, const CommCall& call, Work& work) try {
+  const PhaseInfo before = watch.heartbeat.phase_info();
+  watch.heartbeat.enter({.step = before.step, .phase = Phase::communication, .call = call});
   auto result = work();
-  heartbeat.enter(before);
+  watch.heartbeat.enter(before);
   return result;
+} catch (const LinkError&) {
+  watch.on_interruption();
+  throw;
+} catch (const Aborted&) {
+  watch.on_interruption();
+  throw;
 }
 
 class WatchedCommunicator final : public Communicator {
  public:
-  WatchedCommunicator(std::unique_ptr<Communicator> group, uint64_t id, Group members,
-                      Heartbeat& heartbeat, ActivityClock& clock)
+  WatchedCommunicator(std::unique_ptr<Communicator> group, uint64_t id, Group members, Watch watch)
       : Communicator(group->rank(), group->size()),
         group_(std::move(group)),
         id_(id),
         members_(std::move(members)),
-        heartbeat_(heartbeat),
-        clock_(clock) {}
+        watch_(std::move(watch)) {}
+
+  void confirm() override try {
+    group_->confirm();
+  } catch (const Aborted&) {
+    watch_.on_interruption();
+    throw;
+  }
 
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
 
  private:
   template <typename Work>
   auto waiting(const CommCall& call, const Work& work) {
-    const auto timed = [&] { return clock_.during(Activity::wait, work); };
-    return in_call(heartbeat_, call, timed);
+    const auto timed = [&] { return watch_.clock.during(Activity::wait, work); };
+    return in_call(watch_, call, timed);
   }
 
   template <typename Start>
@@ -45,17 +56,18 @@ class WatchedCommunicator final : public Communicator {
                   .bytes = static_cast<int64_t>(tensor.nbytes())};
     if (call.is_collective()) {
       call.number = ++collectives_;
-      heartbeat_.begin_collective(call);
+      watch_.heartbeat.begin_collective(call);
     }
     Work pending = waiting(call, start);
     if (pending.is_complete()) return {};
     // A GPU's host would run on, and a link that hangs would stop it later, at no call in
     // particular. While setting up, as in the link test, it can afford to wait here.
-    const bool blocks = !tensor.is_cpu() && heartbeat_.phase_info().phase == Phase::setting_up;
+    const bool blocks = !tensor.is_cpu() && watch_.heartbeat.phase_info().phase == Phase::setting_up;
     return Work([=, this, device = tensor.device(), pending = std::move(pending)]() mutable {
       waiting(call, [&] {
         pending.wait();
         if (blocks) record_event(device).synchronize();
+        if (blocks) group_->confirm();
         return true;
       });
     });
@@ -87,22 +99,19 @@ class WatchedCommunicator final : public Communicator {
   std::unique_ptr<Communicator> group_;
   uint64_t id_;
   Group members_;
-  Heartbeat& heartbeat_;
-  ActivityClock& clock_;
+  Watch watch_;
   int64_t collectives_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
-                                      const Group& members, Heartbeat& heartbeat,
-                                      ActivityClock& clock) {
+                                      const Group& members, const Watch& watch) {
   if (members.size() == 1) return open();
   const CommCall call{.kind = Kind::connect,
                       .group = RandomKey(0).with(fmt::format("{}", members)).bits(0)};
-  heartbeat.begin_collective(call);
-  return std::make_unique<WatchedCommunicator>(in_call(heartbeat, call, open), call.group, members,
-                                               heartbeat, clock);
+  watch.heartbeat.begin_collective(call);
+  return std::make_unique<WatchedCommunicator>(in_call(watch, call, open), call.group, members, watch);
 }
 
 }  // namespace abreast::engine

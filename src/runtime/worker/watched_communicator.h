@@ -10,10 +10,16 @@
 
 namespace abreast::engine {
 
+struct Watch {
+  Heartbeat& heartbeat;
+  ActivityClock& clock;
+  // It is called while a LinkError or Aborted is being handled, before the caller's stack unwinds.
+  std::function<void()> on_interruption;
+};
+
 // Opens the communicator of these workers. Its calls, and the opening itself, go into the
 // heartbeat, and the time in them counts as waiting.
 std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
-                                      const Group& members, Heartbeat& heartbeat,
-                                      ActivityClock& clock);
+                                      const Group& members, const Watch& watch);
 
 }  // namespace abreast::engine

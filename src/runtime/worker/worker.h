@@ -15,6 +15,20 @@
 
 namespace abreast::engine {
 
+// What a worker can give its supervisor when the attempt is aborted.
+class Rescuer {
+ public:
+  Rescuer() = default;
+  Rescuer(const Rescuer&) = delete;
+  Rescuer& operator=(const Rescuer&) = delete;
+  virtual ~Rescuer() = default;
+
+  virtual std::optional<StepMark> offer() const = 0;
+  // Writes a checkpoint of that step with no other worker's help, or throws. It is called once, on
+  // a thread of its own, while the worker's thread stands still in the middle of a later step.
+  virtual void rescue(int descriptor) = 0;
+};
+
 // One worker's place in a job: its device, its peers, and its channel to the supervisor.
 struct Worker {
   int id = 0;
@@ -39,6 +53,7 @@ struct Worker {
   int64_t step = 0;
   std::optional<int64_t> planned_bytes;
 
+  Rescuer* rescuer = nullptr;
   std::vector<int> tasks;  // by worker, or empty if one supervisor has started them all
 
   Group everyone() const;

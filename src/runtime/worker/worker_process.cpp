@@ -3,15 +3,18 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/AutogradState.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdio>
+#include <future>
 
 #include "base/text.h"
 #include "runtime/device/cuda.h"
 #include "runtime/device/gpu_errors.h"
 #include "runtime/memory/arena.h"
 #include "runtime/worker/link_test.h"
+#include "runtime/worker/threads.h"
 #include "runtime/worker/watched_communicator.h"
 
 namespace abreast::engine {
@@ -79,18 +82,45 @@ WorkerProcess::WorkerProcess(const WorkerEnv& env, Connector connector)
     : heartbeat_(env.heartbeat),
       channel_(env.channel, heartbeat_),
       connector_(std::move(connector)) {
-  try {
-    job_ = decode_job(Mapping(env.job).bytes());
-    if (job_.task == Task::survey_gpus) leave(survey_gpus());
-    if (job_.task == Task::use_torchrun_store) {
-      const auto& [store, key, value] = job_.store_request;
-      leave(Entry{key, use_torchrun_store(store, key, value)});
-    }
-    open_device(env.id);
-    if (worker_->count > 1) pass_link_test();
-  } catch (const std::exception&) {
-    fail(job_.attempt.topology.has_gpus() ? kCrowdedGpuHint : "");
+  if (!join(env.id, env.job)) rejoin();
+}
+
+bool WorkerProcess::join(int id, int job_file) try {
+  job_ = decode_job(Mapping(job_file).bytes());
+  if (job_.task == Task::survey_gpus) leave(survey_gpus());
+  if (job_.task == Task::use_torchrun_store) {
+    const auto& [store, key, value] = job_.store_request;
+    leave(Entry{key, use_torchrun_store(store, key, value)});
   }
+  if (job_.resumes()) checkpoint_ = open_input(job_.attempt.checkpoint_path);
+  job_.files.checkpoint.descriptor = checkpoint_.get();
+  if (!memory_) open_device(id);
+  make_worker(id);
+  if (worker_->count > 1) pass_link_test();
+  return true;
+} catch (const std::exception&) {
+  if (is_aborted()) return false;
+  fail(job_.attempt.topology.has_gpus() ? kCrowdedGpuHint : "");
+}
+
+// Closing a transport may hang after an abort. The supervisor then replaces this process.
+void WorkerProcess::rejoin() {
+  for (bool has_joined = false; !has_joined;) {
+    channel_.watch_backlog(nullptr);
+    if (worker_) worker_->lift_memory_limit();
+    worker_.reset();
+    groups_.clear();
+    checkpoint_ = Descriptor();
+    if (memory_) memory_->release_cache();
+    if (memory_) memory_->reset_peak();
+    heartbeat_.reset();
+    has_paused_ = false;
+    const auto [id, job_path] = std::get<Assignment>(channel_.ask(Idle{}).value());
+    has_joined = join(id, open_input(job_path).get());
+  }
+  // The last plan may have given this worker all the cores.
+  const Device& mine = job_.attempt.topology.ranks[worker_->id].device;
+  if (!mine.is_gpu()) use_cores(mine.cores);
 }
 
 void WorkerProcess::open_device(int id) {
@@ -102,17 +132,21 @@ void WorkerProcess::open_device(int id) {
   at::set_num_threads(mine.is_gpu() ? 1 : static_cast<int>(mine.cores.size()));
   // Autograd sees one node at a time; handing each to another thread would cost more than it runs.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  // The supervisor has put this worker's card first among those that it sees.
-  const c10::Device device = mine.is_gpu() ? bind_gpu(0, mine.name()) : c10::Device(c10::kCPU);
-  memory_ = mine.is_gpu() ? make_gpu_memory(device) : make_cpu_memory();
+  if (mine.is_gpu()) {
+    const StartingHelpers drivers;
+    device_ = bind_gpu(0, mine.name());  // the supervisor has put this card first
+  }
+  memory_ = mine.is_gpu() ? make_gpu_memory(device_) : make_cpu_memory();
+}
 
+void WorkerProcess::make_worker(int id) {
   // NOLINTNEXTLINE(modernize-make-unique): a clock cannot be moved
   worker_.reset(new Worker{.id = id,
                            .count = static_cast<int>(job_.attempt.topology.ranks.size()),
-                           .device = device,
+                           .device = device_,
                            .memory = *memory_,
                            .heartbeat = heartbeat_,
-                           .clock = ActivityClock(device)});
+                           .clock = ActivityClock(device_)});
   if (job_.task == Task::train)
     worker_->traced_steps = job_.training.traces ? kTracedSteps : kOutlinedSteps;
   worker_->active = worker_->everyone();
@@ -124,26 +158,35 @@ void WorkerProcess::open_device(int id) {
     return bytes;
   };
   worker_->send = [this](const WorkerMessage& message) { channel_.send(message); };
-  worker_->ask = [this](const WorkerMessage& message) { return channel_.ask(message); };
+  worker_->ask = [this](const WorkerMessage& message) { return ask(message); };
   worker_->take_requests = [this] { return channel_.take_requests(); };
-  if (mine.is_gpu()) channel_.watch_backlog([this] { return worker_->clock.backlog(); });
+  if (!device_.is_cpu()) channel_.watch_backlog([this] { return worker_->clock.backlog(); });
 }
 
 Communicator& WorkerProcess::communicator(const Group& group) {
   const auto open = [&] {
-    return connector_(job_.attempt.transport, {channel_.store(), fmt::format("{}", group)},
+    const StartingHelpers transports;
+    return connector_(job_.attempt.transport,
+                      {channel_.store(), fmt::format("{}", group), channel_.abort()},
                       membership(job_, *worker_, group));
   };
-  std::unique_ptr<Communicator>& known = groups_[group];
-  if (!known) known = watched(open, group, heartbeat_, worker_->clock);
-  return *known;
+  if (const auto known = groups_.find(group); known != groups_.end()) return *known->second;
+  const Watch watch{heartbeat_, worker_->clock, [this] { on_interruption(); }};
+  return *groups_.emplace(group, watched(open, group, watch)).first->second;
+}
+
+SupervisorMessage WorkerProcess::ask(const WorkerMessage& message) {
+  if (std::optional<SupervisorMessage> answer = channel_.ask(message, channel_.abort()))
+    return std::move(*answer);
+  pause_for_rescue();
+  throw Aborted();
 }
 
 // The supervisor answers once all workers are ready, and it has noted the attempt on disk.
 void WorkerProcess::pass_link_test() {
   const CommCall meeting{.kind = CommCall::Kind::connect};
   heartbeat_.enter({.phase = Phase::communication, .call = meeting});
-  channel_.ask(Ready{});
+  ask(Ready{});
   heartbeat_.enter(Phase::setting_up, "testing its links");
   const int64_t free_before = memory_->available_bytes();
   const LinksPassed passed =
@@ -155,21 +198,61 @@ void WorkerProcess::pass_link_test() {
     worker_->communicator_bytes = std::max<int64_t>(0, free_before - memory_->available_bytes());
 }
 
-void WorkerProcess::fail(const std::string& memory_hint) {
+Failed WorkerProcess::describe_failure() const {
   Failed failed = describe_current_exception();
-  if (failed.failure == Failure::memory && !memory_hint.empty()) failed.hint = memory_hint;
   if (worker_)
     std::tie(failed.step, failed.planned_bytes) = std::pair(worker_->step, worker_->planned_bytes);
+  return failed;
+}
+
+// A transport's error is nearly always a peer's fault, so this worker stays to be of help.
+void WorkerProcess::on_interruption() {
+  if (!is_aborted()) channel_.send(describe_failure());
+  unlocked([&] { channel_.wait_for_abort(); });
+  pause_for_rescue();
+}
+
+void WorkerProcess::pause_for_rescue() {
+  if (std::exchange(has_paused_, true)) return;
+  Rescuer* rescuer = worker_->rescuer;
+  const Paused paused{rescuer != nullptr ? rescuer->offer() : std::nullopt};
+  const auto [path] = std::get<StagingFile>(channel_.ask(paused).value());
+  if (path.empty()) return;
+  // A new thread has none of the modes that the step has set, such as autocast.
+  const auto rescue = [&, &path = path] {
+    rescuer->rescue(Descriptor(check_system(open(path.c_str(), O_RDWR | O_CLOEXEC), "open")).get());
+  };
+  Saved saved;
+  try {
+    worker_->lift_memory_limit();
+    if (!device_.is_cpu()) record_event(device_).synchronize();
+    unlocked([&] { std::async(std::launch::async, rescue).get(); });
+  } catch (const std::exception&) {
+    saved.problem = describe_current_exception().message;
+  }
+  channel_.send(saved);
+}
+
+void WorkerProcess::finish_attempt() {
+  std::fflush(nullptr);
+  channel_.send(Finished{});
+  channel_.wait_for_abort();
+}
+
+void WorkerProcess::fail(const std::string& memory_hint) {
+  Failed failed = describe_failure();
+  if (failed.failure == Failure::memory && !memory_hint.empty()) failed.hint = memory_hint;
   leave(failed);
 }
 
-// Sends the worker's last message, and waits for the supervisor to end it. Closing a transport in
-// good order could hang on peers that are in a collective, or cut off one that is about to leave
-// it.
+// Sends the worker's last message, and waits for the supervisor to end the attempt. Closing a
+// transport in good order could hang on peers that are in a collective, or cut off one that is about
+// to leave it.
 void WorkerProcess::leave(const WorkerMessage& last_message) {
   std::fflush(nullptr);
   channel_.send(last_message);
-  while (true) pause();
+  channel_.wait_for_abort();
+  _exit(0);
 }
 
 int run_worker(const WorkerParts& parts) {
@@ -179,12 +262,14 @@ int run_worker(const WorkerParts& parts) {
     return static_cast<int>(Failure::input);
   }
   WorkerProcess process(*env, parts.connector);
-  try {
-    parts.work(process.job(), process.worker());
-  } catch (const std::exception&) {
-    process.fail();
+  for (;; process.rejoin()) {
+    try {
+      parts.work(process.job(), process.worker());
+      process.finish_attempt();
+    } catch (const std::exception&) {
+      if (!process.is_aborted()) process.fail();
+    }
   }
-  process.finish();
 }
 
 }  // namespace abreast::engine

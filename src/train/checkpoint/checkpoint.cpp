@@ -82,9 +82,8 @@ std::vector<DeviceUsage> gather_usage(const ModelPart& model) {
   return all;
 }
 
-}  // namespace
-
-void check_finite(const ModelPart& model) {
+// Among this worker's own elements. It is the number of parameters if all are finite.
+ParameterId first_not_finite(const ModelPart& model) {
   const std::vector<Parameter>& parameters = model.graph().parameters;
   const auto is_finite = [&](ParameterId id) {
     // A module's buffer, such as a mask, may be infinite on purpose.
@@ -95,8 +94,56 @@ void check_finite(const ModelPart& model) {
     const auto [least, most] = value.view(c10::toRealValueType(value.scalar_type())).aminmax();
     return std::isfinite(least.item<double>()) && std::isfinite(most.item<double>());
   };
-  ParameterId own = 0;
-  while (own < std::ssize(parameters) && is_finite(own)) ++own;
+  ParameterId id = 0;
+  while (id < std::ssize(parameters) && is_finite(id)) ++id;
+  return id;
+}
+
+struct TrainingState {
+  const ModelPart& model;
+  const Optimizer& optimizer;
+  const BestWeights* best;
+  const ByteTensors& others;
+
+  StateRun own_run(const Stored& stored, ParameterId id) const {
+    StateRun run = stored.slot ? optimizer.own_run(*stored.slot, id) : model.store().own_run(id);
+    if (stored.is_best) run.tensor = best->value(id);
+    return run;
+  }
+
+  std::vector<StateRun> runs(const Stored& stored, ParameterId id) const {
+    if (stored.slot) return optimizer.runs(*stored.slot, id);
+    return stored.is_best ? best->runs(id) : model.store().runs(id);
+  }
+
+  // Returns the first problem that any of the writers has had.
+  std::string write(int descriptor, Writers writers) const {
+    const std::vector<Stored> all = stored_tensors(model.graph(), optimizer, best);
+    const UserOptimizerState own(model, optimizer.spec().user.get(), writers);
+    std::vector<TensorFile::Tensor> tensors(all.size());
+    std::ranges::transform(all, tensors.begin(), &Stored::tensor);
+    std::ranges::copy(own.tensors(), std::back_inserter(tensors));
+    for (const auto& [name, bytes] : others) tensors.push_back({name, {std::ssize(bytes)}, true});
+
+    StateWriter writer(model, descriptor, {"its tensors", tensors}, writers);
+    for (const Stored& stored : all) {
+      for (const ParameterId id : model.graph().parts_of(stored.whole)) {
+        writer.write(stored.tensor,
+                     writers == Writers::all ? runs(stored, id) : std::vector{own_run(stored, id)}, id);
+      }
+    }
+    own.write(writer);
+    for (const auto& [name, bytes] : others)
+      writer.write_leaders({name, {std::ssize(bytes)}, true}, as_tensor(bytes));
+    return writer.finish();
+  }
+};
+
+}  // namespace
+
+void check_finite(const ModelPart& model) {
+  const std::vector<Parameter>& parameters = model.graph().parameters;
+  const ParameterId own = first_not_finite(model);
   const Worker& worker = model.worker();
   const auto first = static_cast<size_t>(
       std::ranges::min(worker.gather(worker.active, {static_cast<double>(own)})).front());
@@ -119,8 +166,7 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
   if (!optimizer.spec().user) adopt_names(tensors, all);
   for (const Stored& stored : all) {
     for (const ParameterId id : model.graph().parts_of(stored.whole)) {
-      StateRun run = stored.slot ? optimizer.own_run(*stored.slot, id) : model.store().own_run(id);
-      if (stored.is_best) run.tensor = best->value(id);
+      const StateRun run = TrainingState{model, optimizer, best, {}}.own_run(stored, id);
       if (!run.tensor.defined()) continue;
       model.worker().heartbeat.enter(Phase::setting_up, "reading a checkpoint");
       read_parameter(tensors, stored.tensor.name, model.graph(), id, run);
@@ -188,19 +234,12 @@ void spread_file(const Job& job, const Worker& worker, int descriptor) {
 }
 
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
-                     Position position, const ByteTensors& others) {
+                     StagingFileRequest wanted, const ByteTensors& others) {
   Worker& worker = model.worker();
-  const Graph& graph = model.graph();
   worker.heartbeat.enter(Phase::saving);
-  check_finite(model);  // the last update comes after the last loss, which cannot vouch for it
-  position.optimizer_iterations = optimizer.iterations();
-  position.loss_scale = optimizer.loss_scale;
-  const std::vector<DeviceUsage> usage = gather_usage(model);
-
-  const std::vector<Stored> all = stored_tensors(graph, optimizer, best);
-  const UserOptimizerState own(model, optimizer.spec().user.get());
+  wanted.usage = gather_usage(model);
   const StagingFile staging_file =
-      worker.id == worker.leader ? worker.ask_for_staging_file({position, usage}) : StagingFile();
+      worker.id == worker.leader ? worker.ask_for_staging_file(wanted) : StagingFile();
   Saved saved;
   Descriptor descriptor;
   try {
@@ -208,27 +247,18 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
   } catch (const Error& error) {
     saved.problem = error.what();
   }
-  std::vector<TensorFile::Tensor> tensors(all.size());
-  std::ranges::transform(all, tensors.begin(), &Stored::tensor);
-  std::ranges::copy(own.tensors(), std::back_inserter(tensors));
-  for (const auto& [name, bytes] : others) tensors.push_back({name, {std::ssize(bytes)}, true});
-
-  StateWriter writer(model, descriptor.get(), {"its tensors", tensors});
-  for (const Stored& stored : all) {
-    for (const ParameterId id : graph.parts_of(stored.whole)) {
-      if (stored.slot) {
-        writer.write(stored.tensor, optimizer.runs(*stored.slot, id), id);
-      } else {
-        writer.write(stored.tensor, stored.is_best ? best->runs(id) : model.store().runs(id), id);
-      }
-    }
-  }
-  own.write(writer);
-  for (const auto& [name, bytes] : others)
-    writer.write_leaders({name, {std::ssize(bytes)}, true}, as_tensor(bytes));
-  saved.problem += writer.finish();
+  saved.problem += TrainingState{model, optimizer, best, others}.write(descriptor.get(), Writers::all);
   descriptor = Descriptor();  // on a network's file system, closing is what sends the data
   if (!staging_file.path.empty()) worker.send(saved);
+}
+
+void save_replica(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
+                  const ByteTensors& others, int descriptor) {
+  if (first_not_finite(model) < std::ssize(model.graph().parameters))
+    throw Error(Failure::not_finite, "a weight is not finite");
+  const std::string problem =
+      TrainingState{model, optimizer, best, others}.write(descriptor, Writers::this_replica);
+  if (!problem.empty()) throw bad_input("{}", problem);
 }
 
 }  // namespace abreast::engine

@@ -26,8 +26,12 @@ void load_checkpoint(const SharedFile& file, const ModelPart& model, Optimizer& 
 // Every worker of the plan calls it. They write into the page cache, and leave the rest to
 // the supervisor, so training goes on while the disk works unless memory is short. A disk that is
 // full costs the checkpoint, but not the run.
+// `wanted` has the position.
 void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
-                     Position position, const ByteTensors& others = {});
+                     StagingFileRequest wanted, const ByteTensors& others = {});
+// Writes the same file from one replica, with no collective. It throws after any problem.
+void save_replica(const ModelPart& model, const Optimizer& optimizer, const BestWeights* best,
+                  const ByteTensors& others, int descriptor);
 
 // Saves the model's tensors under their own names, `others` in place of any of the same names, and
 // the state of `optimizer` unless that is null. Every worker of the plan calls it, and only the

@@ -52,16 +52,18 @@ at::Tensor as_tensor(const std::string& bytes) {
   return at::from_blob(const_cast<char*>(bytes.data()), {std::ssize(bytes)}, at::kByte);
 }
 
-StateWriter::StateWriter(const ModelPart& model, int descriptor, const Contents& contents)
-    : model_(model), worker_(model.worker()) {
-  const bool is_leader = worker_.id == worker_.leader;
+StateWriter::StateWriter(const ModelPart& model, int descriptor, const Contents& contents, Writers writers)
+    : model_(model), worker_(model.worker()),
+      leader_(writers == Writers::all ? worker_.leader : worker_.id),
+      peers_(writers == Writers::all ? model.peers() : worker_.connect({worker_.id})) {
+  const bool is_leader = worker_.id == leader_;
   if (is_leader && descriptor >= 0)
     try_to([&] {
       file_ = TensorFile::create(descriptor, contents.name, contents.tensors, contents.notes);
     });
   const std::string path =
-      gather_texts(model.peers(), worker_.device, file_ ? shared_path(descriptor) : "").front();
-  if (is_leader || path.empty() || !worker_.are_neighbours(worker_.id, worker_.leader)) return;
+      gather_texts(peers_, worker_.device, file_ ? shared_path(descriptor) : "").front();
+  if (is_leader || path.empty() || !worker_.are_neighbours(worker_.id, leader_)) return;
   try_to([&] {
     descriptor_ = Descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
     if (!descriptor_.is_open())
@@ -86,7 +88,7 @@ void StateWriter::write(const TensorFile::Tensor& tensor, const std::vector<Stat
     try_to([&] { file_->write_bytes(tensor, first, {bytes.data(), bytes.size()}); });
   };
   for (const auto& [holder, elements, values] : runs) {
-    const int writer = worker_.are_neighbours(holder, worker_.leader) ? holder : worker_.leader;
+    const int writer = worker_.are_neighbours(holder, leader_) ? holder : leader_;
     if (worker_.id != holder && worker_.id != writer) continue;
     for (int64_t done = 0; done < elements.size(); done += kChunkBytes / item) {
       const int64_t count = std::min(kChunkBytes / item, elements.size() - done);
@@ -94,9 +96,9 @@ void StateWriter::write(const TensorFile::Tensor& tensor, const std::vector<Stat
           worker_.id == holder
               ? values.narrow(0, done, count).view(at::kByte)
               : at::empty({count * item}, at::TensorOptions(at::kByte).device(worker_.device));
-      if (worker_.id != writer) model_.peers().exchange({{0, chunk.to(worker_.device)}}, {}).wait();
+      if (worker_.id != writer) peers_.exchange({{0, chunk.to(worker_.device)}}, {}).wait();
       if (worker_.id != holder)
-        model_.peers().exchange({}, {{rank_in(model_.plan().devices(), holder), chunk}}).wait();
+        peers_.exchange({}, {{rank_in(model_.plan().devices(), holder), chunk}}).wait();
       worker_.heartbeat.tick();
       if (!file_) continue;
       const at::Tensor host = chunk.cpu();
@@ -108,13 +110,13 @@ void StateWriter::write(const TensorFile::Tensor& tensor, const std::vector<Stat
 }
 
 void StateWriter::write_leaders(const TensorFile::Tensor& tensor, const at::Tensor& values) {
-  if (worker_.id == worker_.leader)
+  if (worker_.id == leader_)
     write(tensor, {{worker_.id, {0, values.numel()}, values.contiguous().view(-1)}});
 }
 
 std::string StateWriter::finish() {
   descriptor_ = Descriptor();  // on a network's file system, closing is what sends the data
-  for (const std::string& problem : gather_texts(model_.peers(), worker_.device, problem_)) {
+  for (const std::string& problem : gather_texts(peers_, worker_.device, problem_)) {
     if (!problem.empty()) return problem;
   }
   return "";

@@ -13,6 +13,9 @@ TensorFile::Tensor file_entry(const std::string& name, const Shape& shape, at::S
 void for_each_piece(const Graph& graph, ParameterId id, int64_t first, std::span<char> bytes,
                     const std::function<void(int64_t, std::span<char>)>& visit);
 
+// Who writes a file: all the workers of the plan, or one replica that has everything.
+enum class Writers { all, this_replica };
+
 // Writes one file of tensors from all the workers of a plan, which all make the same calls. Each
 // writes what it holds into the leader's file. Those that cannot open that file, as on another
 // host, send their part to the leader a little at a time.
@@ -25,7 +28,8 @@ class StateWriter {
   };
 
   // Only the leader's arguments count. With a `descriptor` below 0, nothing is written.
-  StateWriter(const ModelPart& model, int descriptor, const Contents& contents);
+  StateWriter(const ModelPart& model, int descriptor, const Contents& contents,
+ Writers writers = Writers::all);
 
   // The runs are of the parameter `part`, if that is given, and otherwise of the tensor itself.
   void write(const TensorFile::Tensor& tensor, const std::vector<StateRun>& runs,
@@ -41,6 +45,8 @@ class StateWriter {
 
   const ModelPart& model_;
   const Worker& worker_;
+  int leader_;
+  Communicator& peers_;
   Descriptor descriptor_;
   std::optional<TensorFile> file_;
   std::string problem_;

@@ -12,12 +12,13 @@ std::string name_of(const Graph& graph, ParameterId id) {
 }  // namespace
 
 int UserOptimizerState::holder(ParameterId id) const {
+  if (writers_ == Writers::this_replica) return model_.worker().id;
   return id == kNone ? model_.worker().leader : model_.store().runs(id).front().device;
 }
 
 // The bytes are made twice, because keeping them all would double the state's memory.
-UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer)
-    : model_(model), optimizer_(optimizer) {
+UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer, Writers writers)
+    : model_(model), optimizer_(optimizer), writers_(writers) {
   if (optimizer == nullptr) return;
   const Worker& worker = model.worker();
   const auto count = static_cast<ParameterId>(model.graph().parameters.size());
@@ -32,9 +33,10 @@ UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimiz
       pooled_.emplace_back(file_entry(name, tensor.sizes().vec(), tensor.scalar_type()), tensor);
     }
   }
-  const auto rows = worker.gather(worker.active, sizes);
+  const Group group = writers == Writers::all ? worker.active : Group{worker.id};
+  const auto rows = worker.gather(group, sizes);
   for (ParameterId id = kNone; id < count; ++id) {
-    const int64_t size = std::llround(rows[rank_in(worker.active, holder(id))][id - kNone]);
+    const int64_t size = std::llround(rows[rank_in(group, holder(id))][id - kNone]);
     if (size > 0)
       serialized_.emplace_back(file_entry(name_of(model.graph(), id), {size}, at::kByte), id);
   }

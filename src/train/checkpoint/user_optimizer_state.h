@@ -14,7 +14,8 @@ class UserOptimizerState {
   static constexpr const char* kRest = "own/rest";
 
   // Every worker of the plan makes these first two calls. With no optimizer they do nothing.
-  UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer);
+  UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer,
+ Writers writers = Writers::all);
   void write(StateWriter& writer) const;
 
   std::vector<TensorFile::Tensor> tensors() const;
@@ -26,6 +27,7 @@ class UserOptimizerState {
 
   const ModelPart& model_;
   const UserOptimizer* optimizer_;
+  Writers writers_;
   std::vector<std::pair<TensorFile::Tensor, ParameterId>> serialized_;
   std::vector<std::pair<TensorFile::Tensor, at::Tensor>> pooled_;
 };

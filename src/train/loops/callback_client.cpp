@@ -38,6 +38,8 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
   CallbackReply reply;
   if (worker_.id == worker_.leader) {
     if (request.has_weights && objects_.save) request.objects = objects_.save();
+    if (const SharedFile& file = trainer_.job().files.checkpoint; request.kind == Kind::begin && request.step > 0)
+      request.callbacks = TensorFile::open(file.descriptor, file.name).read_bytes(kCallbacksTensor);
     reply = std::get<CallbackReply>(worker_.ask(request));
   }
   const std::vector<double> told =
@@ -54,7 +56,9 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
 
   const Descriptor weights = told[3] > 0 ? download(reply) : Descriptor();
   if (stops && before_stopping) before_stopping();
-  if (weights.is_open()) {
+  LiveState* live = trainer_.live_state();
+  if (live != nullptr && told[3] + told[4] + told[5] > 0) live->forget();
+  if (told[3] > 0) {
     broadcast_file(worker_, weights.get(), worker_.id == worker_.leader ? -1 : weights.get());
     serializer.load_from_callbacks(trainer_.model(), optimizer, weights.get());
   }
@@ -62,7 +66,15 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
   if (told[5] != 0)
     serializer.amend_optimizer(optimizer, broadcast_bytes(worker_, reply.optimizer));
   optimizer.set_learning_rate(told[1]);
+  // Every replica has their state, so that it outlives the chief's host.
+  if (live != nullptr && (request.kind == Kind::begin || request.kind == Kind::epoch))
+    live->set_callbacks(broadcast_bytes(worker_, worker_.id == worker_.leader ? own_state() : ""));
   return stops;
+}
+
+std::string CallbackClient::own_state() const {
+  const CallbackRequest request{.kind = Kind::checkpoint, .step = worker_.step};
+  return std::string(Mapping(download(std::get<CallbackReply>(worker_.ask(request))).get()).bytes());
 }
 
 ByteTensors CallbackClient::state() const {
@@ -70,11 +82,7 @@ ByteTensors CallbackClient::state() const {
   if (objects_.gather) objects_.gather();
   if (worker_.id != worker_.leader) return state;
   if (objects_.save) state[kObjectsTensor] = objects_.save();
-  if (is_wanted(Kind::checkpoint)) {
-    const CallbackRequest request{.kind = Kind::checkpoint, .step = worker_.step};
-    state[kCallbacksTensor] =
-        Mapping(download(std::get<CallbackReply>(worker_.ask(request))).get()).bytes();
-  }
+  if (is_wanted(Kind::checkpoint)) state[kCallbacksTensor] = own_state();
   return state;
 }
 

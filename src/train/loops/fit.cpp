@@ -172,6 +172,7 @@ class FitLoop {
   bool restore_best() {
     const MonitorState::Record& best = trainer_.monitor().best;
     if (trainer_.best_weights() == nullptr || best.step == 0) return false;
+    if (LiveState* live = trainer_.live_state()) live->forget();
     trainer_.best_weights()->restore();
     announce(fmt::format("the model has the weights of step {}, where {} was {:.4g}", best.step,
                          monitored_.name, best.score));

@@ -55,7 +55,7 @@ void ManualStep::pause() {
   loop_.program().return_to_program();
 }
 
-void ManualStep::end() {
+void ManualStep::end(bool marks) {
   scope_.reset();
   // The program may have given a parameter other memory, as `p.data = p.data.clamp(...)` does.
   for (ParameterId id = 0; id < std::ssize(tensors_); ++id) {
@@ -72,7 +72,7 @@ void ManualStep::end() {
     has_bad_loss |= is_bad;
   }
   if (has_bad_loss) check_finite(model_);
-  loop_.end_step(batch_->size());
+  loop_.end_step(batch_->size(), marks);
 }
 
 }  // namespace abreast::engine

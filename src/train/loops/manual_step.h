@@ -23,7 +23,7 @@ class ManualStep {
   void add_loss(const UserScore& loss);
   // The first makes no collective, and so may come as an exception passes.
   void pause();
-  void end();
+  void end(bool marks = false);
   at::Tensor make_gradient(ParameterId id) { return reducer_.make_gradient(id); }
   // After this the model is an ordinary one.
   void release() { reducer_.release(); }

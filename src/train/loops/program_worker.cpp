@@ -120,6 +120,13 @@ ProgramWorker* ProgramWorker::join() {
   return instance;
 }
 
+void ProgramWorker::rejoin() {
+  mesh_.reset();
+  process_.rejoin();
+  follow_leader();
+  return_to_program();
+}
+
 void ProgramWorker::exit_with(int status, ProgramWorker& program) {
   try {
     if (status != 0) throw Error(Failure::user, "the program exited with status {}", status);

@@ -73,6 +73,10 @@ class ProgramWorker {
   // Only the leader returns, and is then alone.
   void dismiss_others();
 
+  // A worker of fit() goes on from one attempt to the next: see WorkerProcess.
+  WorkerProcess& process() { return process_; }
+  void rejoin();
+
   [[noreturn]] void leave() { process_.finish(); }
   // With the exception that is being handled.
   [[noreturn]] void fail();

@@ -70,6 +70,8 @@ UserLoop::UserLoop(ProgramWorker& program, Setup setup)
       setup.takes_plain_tensors};
   ModelSpec spec = setup.make_model(job_, loss);
   spec.batches_may_grow = static_cast<bool>(loss_);
+  spec.can_rewind = static_cast<bool>(setup.rewinder.record);
+  spec.hooks.objects.rewinder = std::move(setup.rewinder);
   if (!spec.architecture.graph.sequences.values.empty())
     throw bad_input("a model with a sequence() needs fit(), and not a loop");
 
@@ -115,8 +117,8 @@ void UserLoop::begin_step(double fingerprint, bool may_save) {
   trainer_->begin_step();
 }
 
-void UserLoop::end_step(int64_t size) {
-  trainer_->end_step(size);
+void UserLoop::end_step(int64_t size, bool marks) {
+  trainer_->end_step(size, marks);
   // Whatever the program does until its next step counts as input.
   worker_.clock.switch_to(Activity::input);
   trainer_->report_step(size);
@@ -131,7 +133,7 @@ at::Tensor UserLoop::step(Loss loss, const Batch& batch, bool may_save) {
     const WholeBatchScope scope(trainer_->model(), size, /*training=*/true);
     return trainer_->train_step({size}, slices_of(batch, worker_.device));
   }();
-  end_step(size);
+  end_step(size, /*marks=*/false);  // the program has more to do with this batch
   return sums[0].div(sums[1].masked_fill(sums[1].eq(0), 1)).to(at::kFloat);
 }
 

@@ -20,6 +20,7 @@ class UserLoop {
     bool takes_plain_tensors = false;  // see UserMetric
     Tensors example_labels;
     std::function<void()> before_saving;  // a checkpoint, in every worker; may be empty
+    Rewinder rewinder;                    // with it, the program calls Trainer::mark_step()
   };
 
   // It returns only in those workers that have a part in the plan.
@@ -47,7 +48,7 @@ class UserLoop {
 
   // The two ends of any step. `fingerprint` is the batch's, and must be the same in every worker.
   void begin_step(double fingerprint, bool may_save);
-  void end_step(int64_t size);
+  void end_step(int64_t size, bool marks);
 
   ProgramWorker& program() const { return program_; }
   Trainer& trainer() { return *trainer_; }

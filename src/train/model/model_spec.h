@@ -8,6 +8,7 @@
 
 #include "core/plan/memory_planner.h"
 #include "runtime/executor/model_part.h"
+#include "train/checkpoint/tensor_log.h"
 #include "train/loss/objective.h"
 #include "train/model/architecture.h"
 #include "train/optim/optimizer.h"
@@ -40,12 +41,21 @@ class ModelSerializer {
   }
 };
 
+// Takes a program's objects back to the end of the last step; see LiveState.
+struct Rewinder {
+  // Notes how the objects are now, and adds their tensors to the list.
+  std::function<void(std::vector<TensorLog::Item>&)> record;
+  // Is called once those tensors have their old values. It throws if some change cannot be undone.
+  std::function<void()> rewind;
+};
+
 // What a program's objects hold beside the weights, such as counters and an optimizer's options.
 struct ObjectState {
   std::function<std::string()> save;
   std::function<void(const std::string&)> load;
   // Every worker calls this before the leader saves, to make any sharded tensors in it whole.
   std::function<void()> gather;
+  Rewinder rewinder;
 };
 
 // How the engine calls back into the user's code. Each may be empty.
@@ -76,6 +86,7 @@ struct ModelSpec {
   std::optional<OptimizerSpec> optimizer;  // only if the job trains
 
   bool batches_may_grow = false;  // beyond the size that the plan is made for
+  bool can_rewind = true;         // whether the hooks know all that a step changes
 
   std::unique_ptr<ModelSerializer> serializer;
   ModelHooks hooks;

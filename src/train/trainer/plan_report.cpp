@@ -61,6 +61,7 @@ void add_explanation(PlanReport& report, const CostModel& model, const Search& s
     report.layout.single_samples_per_second =
         report.predicted_samples_per_second / explanation.speed_up;
   for (const Explanation::Idle& idle : explanation.idle) {
+    report.has_handicapped_device |= idle.is_handicapped;
     report.layout.paying_batch_size =
         std::max(report.layout.paying_batch_size, idle.paying_batch_size);
     report.events.push_back(

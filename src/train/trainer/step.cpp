@@ -84,14 +84,18 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
   return total;
 }
 
-void apply_update(Executor& executor, Optimizer& optimizer) {
+void apply_update(Executor& executor, Optimizer& optimizer, const std::function<void()>& commit) {
   const Graph& graph = executor.graph();
   const ParameterStore& store = executor.store();
   Communicator& peers = executor.peers();
   executor.heartbeat().enter(Phase::compute);
-  if (graph.needs_loss_scale() && skips_update(store, optimizer, peers)) return;
+  if (graph.needs_loss_scale() && skips_update(store, optimizer, peers)) {
+ commit();
+ return;
+}
   clip_gradients(graph, store, optimizer.spec().clipping, peers);
   clip_rates(graph, store, optimizer.spec().larc, optimizer.rate(), peers);
+  commit();
   optimizer.step();
   executor.gather_shards();
   constrain(graph, store);
@@ -101,7 +105,7 @@ StepRunner::StepRunner(ModelPart& model)
     : model_(model), requests_row_(at::zeros({2}, model.store().options().dtype(at::kDouble))) {}
 
 at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
-                             const Objective& objective, Optimizer& optimizer) {
+                             const Objective& objective, Optimizer& optimizer, const Commit& commit) {
   const Graph& graph = model_.graph();
   const ParameterStore& store = model_.store();
   Executor& executor = model_.executor();
@@ -119,7 +123,7 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
   if (optimizer.spec().run_gradient_hooks) optimizer.spec().run_gradient_hooks();
   if (objective.shows_gradient_norm())
     objective.set_gradient_norm(sums, gradient_norm(graph, store, model_.peers()));
-  apply_update(executor, optimizer);
+  apply_update(executor, optimizer, [&] { commit(sums); });
   return sums;
 }
 

@@ -19,17 +19,20 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
                             const Objective& objective);
 
 // Clips the reduced gradients and applies them. Under a loss scale, all workers skip the update if
-// any gradient has overflowed.
-void apply_update(Executor& executor, Optimizer& optimizer);
+// any gradient has overflowed. Either way it calls `commit` after its last collective on gradients.
+void apply_update(Executor& executor, Optimizer& optimizer, const std::function<void()>& commit = [] {});
 
 // Takes whole steps. train() and evaluate() return the objective's sums over the whole batch,
 // followed by the workers' requests, as a MetricAccumulator takes them.
 class StepRunner {
  public:
+  // It is given the sums just before the update.
+  using Commit = std::function<void(const at::Tensor&)>;
+
   explicit StepRunner(ModelPart& model);
 
   at::Tensor train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
-                   const Objective& objective, Optimizer& optimizer);
+                   const Objective& objective, Optimizer& optimizer, const Commit& commit = [](const at::Tensor&) {});
   at::Tensor evaluate(BatchShape shape, const FetchSlice& fetch, const Objective& objective);
   void predict(BatchShape shape, const FetchSlice& fetch,
                const std::function<void(const Executor::Part&)>& take);

@@ -41,7 +41,31 @@ bool Trainer::announce(const std::string& details) {
   summary.insert(summary.begin(), fmt::format("{}: {}{}", spec_.name, weights, details));
   for (const std::string& warning : spec_.warnings)
     plan_->report.events.push_back({"warning", "", 0, warning});
+  if (job_.trains()) {
+    plan_->report.redundancy = redundancy();
+    plan_->report.state_bytes = state_bytes();
+  }
   return announce_plan(job_, *plan_, worker_);
+}
+
+// Callbacks that run at each step would have to send their state to the workers as often.
+PlanReport::Redundancy Trainer::redundancy() const {
+  using enum PlanReport::Redundancy;
+  const Plan& plan = plan_->stored.plan;
+  if (plan.devices().size() == 1) return none;
+  if (plan.stages.size() > 1 || plan.shard_optimizer || plan.pooling.shards()) return divided;
+  return spec_.can_rewind && job_.training.callback_level != CallbackLevel::each_step ? replicated : none;
+}
+
+int64_t Trainer::state_bytes() const {
+  int64_t bytes = 0;
+  for (const Parameter& parameter : plan_->graph.parameters) {
+    const bool learns = parameter.role == Parameter::Role::trainable;
+    const int copies = (job_.training.monitoring.keeps_best ? 2 : 1) +
+                       (learns ? spec_.optimizer->state_copies() : 0);
+    if (!parameter.part) bytes += copies * parameter.bytes();
+  }
+  return bytes;
 }
 
 void Trainer::start() {
@@ -57,6 +81,12 @@ void Trainer::start() {
     optimizer_.emplace(*spec_.optimizer, model_->store());
     if (job_.training.monitoring.keeps_best) best_.emplace(model_->graph(), model_->store());
     job_.resumes() ? resume() : spec_.serializer->load_optimizer(*model_, *optimizer_);
+  }
+  if (plan_->report.redundancy == PlanReport::Redundancy::replicated) {
+    live_state_.emplace(*model_, *optimizer_, best_weights(), spec_.hooks.objects, job_.has_user_code);
+    mark_.state_bytes = plan_->report.state_bytes;
+    if (job_.attempt.committed.value_or(plan_->report.committed).has_local_statistics)
+      mark_.micro_batch_size = model_->plan().micro_batch_size;
   }
   rebalancing_.emplace(worker_, model_->plan(), plan_->stored.devices);
   worker_.send(model_->usage());
@@ -94,8 +124,9 @@ void Trainer::restart_clock() {
 }
 
 void Trainer::record_epoch(int64_t number, const Scores& scores) {
-  const EpochRecord record{number, scores};
-  worker_.announce(EpochEnded{record, epoch_title_, epoch_seconds_});
+  const EpochEnded ended{{number, scores}, epoch_title_, epoch_seconds_};
+  worker_.announce(ended);
+  if (live_state_) live_state_->add_epoch(ended);
 }
 
 void Trainer::reset_metrics() {
@@ -122,9 +153,43 @@ RandomKey Trainer::step_random() const {
 }
 
 at::Tensor Trainer::train_step(BatchShape shape, const FetchSlice& fetch) {
-  at::Tensor sums = runner_->train(shape, fetch, step_random(), *objective_, *optimizer_);
-  add_metrics(sums);
+  const auto commit = [&](const at::Tensor& sums) {
+    metrics_.add(worker_.step, sums);
+    commit_step();
+  };
+  at::Tensor sums = runner_->train(shape, fetch, step_random(), *objective_, *optimizer_, commit);
+  has_metrics_ = true;
+  check_loss();
   return sums;
+}
+
+// An update that a GPU has queued behind a collective would run even if that were aborted.
+void Trainer::wait_for_collectives() {
+  if (worker_.device.is_cpu()) return;
+  record_event(worker_.device).synchronize();
+  model_->peers().confirm();
+  metrics_.sync();
+}
+
+void Trainer::commit_step() {
+  if (!live_state_) return;
+  wait_for_collectives();
+  live_state_->before_update();
+}
+
+Position Trainer::position() const {
+  return {worker_.step, optimizer_->iterations(), metrics_.totals(), epoch_seconds_, monitor_,
+          optimizer_->loss_scale};
+}
+
+void Trainer::mark_step() {
+  if (!live_state_) return;
+  // A program may have begun collectives of its own since the update.
+  if (worker_.heartbeat.phase_info().phase == Phase::user_code) wait_for_collectives();
+  mark_.position = position();
+  mark_.samples = model_->samples();
+  const double rate = meter_.rate();
+  live_state_->mark(mark_, rate > 0 ? static_cast<double>(model_->plan().batch_size) / rate : 0);
 }
 
 void Trainer::add_metrics(const at::Tensor& sums) {
@@ -133,7 +198,7 @@ void Trainer::add_metrics(const at::Tensor& sums) {
   check_loss();
 }
 
-bool Trainer::end_step(int64_t size) {
+bool Trainer::end_step(int64_t size, bool marks) {
   if (work_meter_) {
     work_meter_.reset();
     ++division_.steps;
@@ -143,9 +208,9 @@ bool Trainer::end_step(int64_t size) {
   if (meter_.steps() == 0) sync_metrics();
   add_requests(metrics_.take_requests());
   model_->count_samples(size);
-  const bool has_rebalanced = rebalancing_->after_step();
   epoch_seconds_ += ThroughputMeter::lap(counted_until_);
-  return has_rebalanced;
+  if (marks) mark_step();
+  return rebalancing_->after_step();
 }
 
 void Trainer::report_step(int64_t size, bool is_last) {
@@ -169,6 +234,7 @@ void Trainer::check_loss() {
 
 void Trainer::sync_metrics() {
   metrics_.sync();
+  model_->peers().confirm();
   check_loss();
 }
 
@@ -181,26 +247,40 @@ void Trainer::add_requests(Requests requests) {
   requests_ = {requests_.checkpoint || requests.checkpoint, requests_.stop || requests.stop};
 }
 
-bool Trainer::is_checkpoint_due() const {
+bool Trainer::is_counted_checkpoint_due() const {
   const int64_t every = job_.recovery.checkpoint_steps;
-  return requests_ != Requests() || (every > 0 && worker_.step / every > saved_step_ / every);
+  return every > 0 && worker_.step / every > saved_step_ / every;
+}
+
+bool Trainer::is_checkpoint_due() const {
+  return requests_ != Requests() || is_counted_checkpoint_due();
 }
 
 bool Trainer::serve_requests() {
-  if (is_checkpoint_due()) save_checkpoint();
+  if (requests_.stop || is_counted_checkpoint_due()) {
+    save_checkpoint();
+  } else if (requests_.checkpoint && worker_.step != saved_step_) {
+    write_checkpoint(/*is_optional=*/true);
+  }
   return !std::exchange(requests_, {}).stop;
 }
 
 void Trainer::save_checkpoint() {
-  if (std::exchange(saved_step_, worker_.step) == worker_.step) return;
+  if (std::exchange(saved_step_, worker_.step) != worker_.step)
+    write_checkpoint(/*is_optional=*/false);
+}
+
+void Trainer::write_checkpoint(bool is_optional) {
   pause();
+  const ThroughputMeter::Time start = ThroughputMeter::now();
   check_replicas();
-  const Position position{.steps = worker_.step,
-                          .epoch_totals = metrics_.totals(),
-                          .epoch_seconds = epoch_seconds_,
-                          .monitor = monitor_};
-  engine::save_checkpoint(*model_, *optimizer_, best_weights(), position,
-                          checkpoint_hook_ ? checkpoint_hook_() : ByteTensors());
+  const ByteTensors others = checkpoint_hook_ ? checkpoint_hook_() : ByteTensors();
+  check_finite(*model_);  // the last update comes after the last loss, which cannot vouch for it
+  engine::save_checkpoint(*model_, *optimizer_, best_weights(),
+                          {.checkpoint = position(),
+                           .is_optional = is_optional,
+                           .spent_seconds = ThroughputMeter::seconds_since(start)},
+                          others);
 }
 
 Descriptor Trainer::save_result() {

@@ -7,7 +7,7 @@
 #include "runtime/profiler/rebalancing.h"
 #include "runtime/profiler/throughput_meter.h"
 #include "runtime/sharding/work_meter.h"
-#include "train/checkpoint/checkpoint.h"
+#include "train/checkpoint/live_state.h"
 #include "train/loss/metric_accumulator.h"
 #include "train/trainer/planning.h"
 #include "train/trainer/step.h"
@@ -65,8 +65,12 @@ class Trainer {
   // Both add the batch's sums to the epoch's metrics. The first computes and returns them.
   at::Tensor train_step(BatchShape shape, const FetchSlice& fetch);
   void add_metrics(const at::Tensor& sums);
-  // Returns whether the devices' shares have changed.
-  bool end_step(int64_t size);
+  // A program that makes the update itself calls this first.
+  void commit_step();
+  // Returns whether the devices' shares have changed. With `marks` it calls mark_step().
+  bool end_step(int64_t size, bool marks = true);
+  // After a fault, training goes on from here if the plan has replicas that can see to that.
+  void mark_step();
   // Times the step, and sends the progress if that is due or the loop ends here.
   void report_step(int64_t size, bool is_last = false);
   // If the epoch ends here, its length is the steps taken, whatever was expected.
@@ -102,6 +106,8 @@ class Trainer {
   StepRunner& runner() { return *runner_; }
   Optimizer& optimizer() { return *optimizer_; }
   BestWeights* best_weights() { return best_ ? &*best_ : nullptr; }
+  // It is null if the plan has no such replicas.
+  LiveState* live_state() { return live_state_ ? &*live_state_ : nullptr; }
   MonitorState& monitor() { return monitor_; }
   ThroughputMeter& meter() { return meter_; }
   const MetricAccumulator& metrics() const { return metrics_; }
@@ -115,6 +121,12 @@ class Trainer {
  private:
   void resume();
   void check_loss();
+  void wait_for_collectives();
+  PlanReport::Redundancy redundancy() const;
+  int64_t state_bytes() const;
+  Position position() const;
+  bool is_counted_checkpoint_due() const;
+  void write_checkpoint(bool is_optional);
 
   const Job& job_;
   Worker& worker_;
@@ -126,6 +138,8 @@ class Trainer {
   std::optional<Optimizer> optimizer_;
   std::optional<BestWeights> best_;
   std::optional<Rebalancing> rebalancing_;
+  std::optional<LiveState> live_state_;
+  StepMark mark_;  // has what is the same in all marks
   MonitorState monitor_;
 
   MetricAccumulator metrics_;

@@ -54,15 +54,34 @@ class WatchdogTest : public ::testing::Test {
   double time = 0;
 };
 
-TEST_F(WatchdogTest, NamesAFrozenWorkerWithinTenSeconds) {
+TEST_F(WatchdogTest, NamesAFrozenWorkerWithinThreeSeconds) {
   frozen = 1;
-  const Alarm alarm = watch(10).value();
+  const Alarm alarm = watch(2.5).value();
   EXPECT_EQ(alarm.kind, Alarm::Kind::frozen);
   EXPECT_THAT(alarm.culprits, ElementsAre(1));
   EXPECT_THAT(alarm.message, HasSubstr("in all_reduce of 64 B"));
 }
 
-TEST_F(WatchdogTest, NamesTheOneThatIsStuckAndNotThoseWhoWait) {
+TEST_F(WatchdogTest, WaitsForAWorkerThatTheKernelCannotRun) {
+  frozen = 1;
+  workers[1].is_starved = true;
+  EXPECT_FALSE(watch(50, [&] { ++workers[0].progress; }));
+  EXPECT_EQ(watch(61, [&] { ++workers[0].progress; }).value().kind, Alarm::Kind::frozen);
+}
+
+TEST_F(WatchdogTest, NeverKillsOneThatIsOnlySlow) {
+  for (const Phase phase : {Phase::compute, Phase::input, Phase::user_code, Phase::saving}) {
+    workers[2].phase_info = {.phase = phase};
+    EXPECT_FALSE(watch(10'000));
+  }
+}
+
+TEST_F(WatchdogTest, WaitsForACollectiveThatMovesBytes) {
+  EXPECT_FALSE(watch(1000, [&] { ++workers[0].traffic; }));
+}
+
+TEST_F(WatchdogTest, WithATimeoutNamesTheOneThatIsStuckAndNotThoseWhoWait) {
+  deadlines.timeout = Seconds(25);
   for (const auto& [phase, words] : {std::pair(Phase::compute, "computing 'gru'"),
                                      std::pair(Phase::input, "waiting for input")}) {
     workers[2].phase_info = {.phase = phase, .subject = {"gru"}};
@@ -86,6 +105,8 @@ TEST_F(WatchdogTest, LooksAtTheDeviceWhenTheHostHasRunAhead) {
   }
   EXPECT_EQ(watch(30).value().kind, Alarm::Kind::link);
   workers[1].backlog = Backlog::compute;
+  EXPECT_FALSE(watch(1000));
+  deadlines.timeout = Seconds(25);
   EXPECT_THAT(watch(30).value().culprits, ElementsAre(1));
 }
 

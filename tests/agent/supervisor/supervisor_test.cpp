@@ -34,7 +34,8 @@ class SupervisorTest : public ::testing::Test, AttemptDelegate {
     Job job;
     job.attempt.topology.hosts = {{"here"}};
     job.attempt.topology.ranks.resize(scripts.size());
-    WorkerGroup group(node, event_loop, console);
+    Agent agent(node, event_loop, console);
+    WorkerGroup group(agent);
     try {
       run_attempt(group, job, {}, *this);
     } catch (const Fault& fault) {
@@ -132,7 +133,8 @@ TEST_F(SupervisorTest, KeepsADeadlineForAnErrand) {
 
 TEST_F(SupervisorTest, KeepsADeadlineForADisk) {
   node.deadlines.timeout = Seconds(0.2);
-  WorkerGroup group(node, event_loop, console);
+  Agent agent(node, event_loop, console);
+  WorkerGroup group(agent);
   const auto release = std::make_shared<std::promise<void>>();
   const BackgroundTask::Tick hang = [release] { release->get_future().wait(); };
   EXPECT_THAT([&] { group.finish(BackgroundTask([hang](const auto&) { hang(); }), "writing"); },
@@ -143,24 +145,6 @@ TEST_F(SupervisorTest, KeepsADeadlineForADisk) {
 TEST_F(SupervisorTest, HearsASignalThatItsWorkersIgnore) {
   run({std::string("kill -TERM $$; kill -TERM $PPID; ") + kForEver});
   EXPECT_EQ(event_loop.stop_request(), SIGTERM);
-}
-
-TEST(Handshake, ProvesTheTokenBothWaysWithoutSendingIt) {
-  const Hello hello{.rank = 2, .facts = {{"--seed", "1"}}, .nonce = make_nonce()};
-  const std::string challenge = read_challenge(challenge_text(make_nonce())).value();
-  const std::string text = hello_text(hello, challenge, "secret");
-  EXPECT_THAT(text, ::testing::Not(::testing::HasSubstr("secret")));
-  EXPECT_EQ(read_hello(text, challenge, "secret")->facts, hello.facts);
-  EXPECT_TRUE(read_hello(text, challenge, "secret")->knows_token);
-  EXPECT_FALSE(read_hello(text, challenge, "")->knows_token);
-  EXPECT_FALSE(read_hello(text, make_nonce(), "secret")->knows_token) << "it was replayed";
-
-  const std::string welcome = verdict_text({Admission::Kind::welcome}, hello.nonce, "secret");
-  EXPECT_TRUE(read_verdict(welcome, hello.nonce, "secret"));
-  EXPECT_FALSE(read_verdict(welcome, hello.nonce, "guess"));
-  for (const char* junk : {"", "GET / HTTP/1.1", "[]", "{}", R"({"hello": "7", "proof": ""})"}) {
-    EXPECT_FALSE(read_hello(junk, challenge, "")) << junk;
-  }
 }
 
 }  // namespace
