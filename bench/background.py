@@ -1,5 +1,6 @@
 """A command that runs while a test or a benchmark does things to it."""
 
+import bisect
 import os
 import re
 import subprocess
@@ -23,6 +24,13 @@ def wait_for(condition: Callable[[], object], seconds: float = 120, pause: float
 def is_alive(pid: int) -> bool:
     with suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def is_worker(pid: int) -> bool:
+    """A supervisor's only other child is the spare process from which it forks replacements."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return is_alive(pid) and Path(f"/proc/{pid}/comm").read_text() != "abreast-spare\n"
     return False
 
 
@@ -72,6 +80,10 @@ class Background:
     def stderr(self) -> str:
         return "".join(line for _, line in self.lines)
 
+    def said_since(self, moment: float) -> str:
+        first = bisect.bisect(self.lines, moment, key=lambda entry: entry[0])
+        return "".join(line for _, line in self.lines[first:])
+
     def await_line(self, pattern: str, seconds: float = 120) -> float:
         """Returns when the next line that matches was written."""
         deadline = time.monotonic() + seconds
@@ -89,7 +101,7 @@ class Background:
         """In the order in which they were started."""
         with suppress(FileNotFoundError, ProcessLookupError):
             listed = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
-            return [pid for pid in map(int, listed.split()) if is_alive(pid)]
+            return [pid for pid in map(int, listed.split()) if is_worker(pid)]
         return []
 
     def signal_worker(self, pid: int, number: int) -> None:

@@ -32,7 +32,7 @@ def across(bench: Bench, network: Network, job: Command, reasons: set[str]) -> R
     for rank, host in enumerate(network.hosts):
         own = ["--host-rank", rank, "--devices", bench.devices(rank)]
         commands.append([*host.prefix, *bench.command([*job, *meeting, *own], out)])
-    run_together(commands, {})
+    run_together(commands, {"ABREAST_TOKEN": "for the benchmark"})
     report = json.loads((out / "report.json").read_text())
     reasons.update(e["message"] for e in report["events"] if e["kind"] in {"idle", "advice"})
     return Result.of([report])

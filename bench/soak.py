@@ -1,80 +1,175 @@
-"""Two long runs, killed and frozen at random, must end as two undisturbed ones do."""
+"""Runs that suffer seeded faults must end as undisturbed ones do, bit for bit.
+
+`python -m bench.soak cpu replicas 20 7` runs one of them, with 20 faults from the seed 7.
+"""
 
 import json
+import os
 import random
-import signal
-import time
-from contextlib import closing
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
-from bench.background import Background, wait_for
-from bench.replicas import rice_data
-from bench.runner import Bench, run_together
+from safetensors.numpy import load_file
 
-FAULTS = 200
-STEPS_AN_EPOCH = 64
+from bench import processes, soak_jobs
+from bench.background import Background
+from bench.network import Network, can_make_hosts
+from bench.runner import ROOT, Bench, Command, run_together
+from bench.soak_faults import HostFaults, Tally, WorkerFaults
 
-
-def disturb(running: Background, rng: random.Random, start_seconds: float) -> int:
-    """Returns the number of faults. Each comes at any time from a start to some steps after it."""
-
-    def dawdle() -> None:
-        time.sleep(rng.uniform(0.5 * rng.randrange(3), 1.4) * start_seconds)
-
-    workers: list[int] = []
-
-    def has_new_workers() -> bool:
-        found = running.workers()
-        return len(found) == 2 and not set(found) & set(workers)
-
-    # At a third fault the device would be dropped, and the plan would no longer be the same.
-    victims = rng.sample([0, 0, 1, 1], 4)
-    for victim in victims:
-        wait_for(has_new_workers, 60)
-        workers = running.workers()
-        dawdle()
-        running.signal_worker(workers[victim], rng.choice([signal.SIGKILL, signal.SIGSTOP]))
-    wait_for(has_new_workers, 60)
-    dawdle()
-    running.process.kill()
-    running.finish(-signal.SIGKILL)
-    return len(victims) + 1
+FOR_EVER = 10**6
+HOSTS = ["alpha", "beta", "gamma"]
+# By where the job runs, and by its kind.
+FAULTS = {
+    ("cpu", "replicas"): 170,
+    ("cpu", "shards"): 130,
+    ("cpu", "pipeline"): 130,
+    ("cpu", "fit"): 50,
+    ("cpu", "loop"): 30,
+    ("cpu", "pooled"): 20,
+    ("emulated", "replicas"): 70,
+    ("emulated", "shards"): 60,
+    ("emulated", "pipeline"): 60,
+    ("emulated", "fit"): 20,
+    ("emulated", "loop"): 10,
+    ("hosts", "replicas"): 110,
+    ("hosts", "shards"): 70,
+    ("hosts", "pipeline"): 70,
+}
 
 
-def outcome(bench: Bench, job: list[object], out: Path) -> tuple[bytes, bytes]:
-    run_together([bench.command(job, out)], {})
-    state = max(out.glob("checkpoints/step-*")) / "state.safetensors"
-    return state.read_bytes(), (out / "history.csv").read_bytes()
+class Soak:
+    def __init__(self, folder: Path, place: str, network: Network | None) -> None:
+        self.folder, self.network = folder, network
+        cores = sorted(os.sched_getaffinity(0))
+        self.devices = (
+            ["gpu:0", "gpu:1"] if place == "emulated" else [f"cpu:{c}" for c in cores[:2]]
+        )
+        self.job: Command = []
+        self.outs = self.new_outs()
+
+    def new_outs(self) -> list[Path]:
+        return [Path(tempfile.mkdtemp(dir=self.folder)) for _ in (HOSTS if self.network else [0])]
+
+    def command(self, rank: int, out: Path, epochs: int) -> Command:
+        job = [*self.job, "--out", out, "--epochs", epochs]
+        if not self.network:
+            return [*job, "--devices", ",".join(self.devices)]
+        hosts = self.network.hosts
+        job += ["--coordinator", f"{hosts[0].address}:2222", "--hosts", len(hosts)]
+        # The timeout only shortens the wait for a silent host.
+        job += ["--host-rank", rank, "--timeout", 3, "--wait-for-hosts", 60]
+        return [*hosts[rank].prefix, *job, "--devices", self.devices[rank % 2]]
+
+    def finish(self, outs: list[Path], epochs: int) -> Path:
+        run_together([self.command(rank, out, epochs) for rank, out in enumerate(outs)], {})
+        return outs[0]
+
+    def pin(self, kind: str) -> None:
+        if kind in {"fit", "loop", "pooled"}:
+            self.job = soak_jobs.script(kind)
+            return
+        job = soak_jobs.command_line(self.folder)
+        self.job = [*job, "--shares", "3,2,2" if self.network else "3,2"]
+        if kind == "replicas":
+            return
+        plan = json.loads((self.finish(self.new_outs(), 1) / "plan.json").read_text())
+        plan["shard_optimizer"] = kind == "shards"
+        if kind == "pipeline":
+            (whole,) = plan["stages"]
+            nodes, count = whole["nodes"], len(whole["replicas"])
+            parts = [[node] for node in nodes[: count - 1]] + [nodes[count - 1 :]]
+            plan["micro_batch_size"] = 16
+            plan["stages"] = [
+                whole | {"nodes": part, "replicas": [{"device": device, "share": 16}]}
+                for device, part in enumerate(parts)
+            ]
+        (self.folder / "plan.json").write_text(json.dumps(plan))
+        self.job = [*job, "--plan", self.folder / "plan.json"]
+
+    def start(self, rank: int, is_empty: bool = False) -> Background:
+        if is_empty:
+            self.outs[rank] = self.new_outs()[0]
+        return Background(self.command(rank, self.outs[rank], FOR_EVER))
+
+    def disturb(self, faults: int, rng: random.Random) -> Tally:
+        tally = Tally()
+        if self.network:
+            HostFaults(self.network, self.start, rng, tally).run(faults)
+        while (left := faults - count(tally.faults)) > 0:
+            with closing(self.start(0)) as job:
+                WorkerFaults(job, rng, tally).run(left - 1)
+        return tally
+
+    def saved_steps(self) -> int:
+        checkpoints = [x for out in self.outs for x in out.glob("checkpoints/step-*")]
+        return max(int(path.name.removeprefix("step-")) for path in checkpoints)
 
 
-def soak_plan(bench: Bench, job: list[object], faults: int, rng: random.Random) -> bool:
-    began = time.monotonic()
-    bench.train([*job, "--steps", 1])
-    start_seconds = time.monotonic() - began
+def count(faults: Mapping[str, int]) -> int:
+    return sum(faults.values()) - faults.get("of those, in a recovery", 0)
 
-    out = bench.new_folder()
-    # Its supervisor may be killed in the link test, which would be held against the transport.
-    options = ["--checkpoint-every", "3steps", "--timeout", 3, "--forget-links"]
-    while faults > 0:
-        with closing(
-            Background(bench.command([*job, *options, "--epochs", 10**6], out))
-        ) as running:
-            faults -= disturb(running, rng, start_seconds)
-    steps = json.loads((out / "report.json").read_text())["steps"]
-    print(f"  {steps:,} steps were taken between the faults", flush=True)
-    whole = [*job, "--epochs", steps // STEPS_AN_EPOCH + 1]
-    return outcome(bench, whole, out) == outcome(bench, whole, bench.new_folder())
+
+def outcome(out: Path) -> dict[str, bytes]:
+    """A sample that was skipped, or seen twice, would change all of it."""
+    state = load_file(max(out.glob("checkpoints/step-*")) / "state.safetensors")
+    tensors = {name: x.tobytes() for name, x in state.items() if not name.startswith("own/")}
+    return tensors | {"history": (out / "history.csv").read_bytes()}
+
+
+def soak_here(place: str, kind: str, faults: int, seed: int) -> dict[str, Any]:
+    """A hang, or a process that is left behind, raises an error."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ.update(XDG_STATE_HOME=str(folder), ABREAST_TOKEN="for the soak")
+        network = stack.enter_context(Network(folder, HOSTS)) if place == "hosts" else None
+        soak = Soak(folder, place, network)
+        soak.pin(kind)
+        tally = soak.disturb(faults, random.Random(seed))
+        steps = soak.saved_steps()
+        epochs = steps // soak_jobs.STEPS_AN_EPOCH + 2
+        resumed = soak.finish(soak.outs, epochs)
+        events = json.loads((resumed / "report.json").read_text())["events"]
+        if [event["step"] for event in events if event["kind"] == "resumed"] != [steps]:
+            raise RuntimeError(f"the rerun did not go on from step {steps}: {events}")
+        ours, theirs = outcome(resumed), outcome(soak.finish(soak.new_outs(), epochs))
+    return vars(tally) | {"differing": [name for name in theirs if ours[name] != theirs[name]]}
+
+
+def soak_apart(place: str, kind: str, faults: int, seed: int) -> dict[str, Any]:
+    """The same in a process of its own, which has the emulator's cards if it needs them."""
+    command: Command = [sys.executable, "-m", "bench.soak", place, kind, faults, seed]
+    if place == "emulated":
+        command = [sys.executable, ROOT / "tools" / "emulator.py", "--count", 2, "--", *command]
+    done = processes.run(command, text=True, check=True, cwd=ROOT, timeout=1700)
+    return dict(json.loads(done.stdout))
 
 
 def soak(bench: Bench) -> None:
-    """A hang, or a process that is left behind, raises an error."""
-    first, second = bench.devices(0), bench.devices(1)
-    data = rice_data(bench, samples=20 * STEPS_AN_EPOCH)
-    job = [bench.rice_model, *data, "--validation-split", 0.2, "--batch-size", 16]
-    job += ["--devices", bench.devices(0, 1)]
-    stages = ["--place", f"*={second}", "--place", f"gru,gru_1={first}", "--micro-batches", 2]
-    plans: list[list[object]] = [["--shares", "3,2"], stages]
     print("\nSoak")
-    rng = random.Random(0)
-    wrong = sum(not soak_plan(bench, job + plan, FAULTS // len(plans), rng) for plan in plans)
-    bench.at_most(f"Soak of {FAULTS} kills and freezes: runs that differ in any bit", wrong, 0)
+    total: Counter[str] = Counter()
+    wrong = 0
+    for seed, ((place, kind), faults) in enumerate(FAULTS.items()):
+        if place == "hosts" and not can_make_hosts():
+            bench.skip(f"Soak of {kind} on hosts", "it needs the right to make network namespaces")
+            continue
+        result = soak_apart(place, kind, faults, seed)
+        total.update(result["faults"])
+        wrong += bool(result["differing"])
+        repeated = result["repeated_steps"]
+        print(
+            f"  {place}, {kind}: {result['faults']}; {len(result['differing'])} tensors differ; "
+            f"{repeated.count(0)} of {len(repeated)} single faults repeated no finished step",
+            flush=True,
+        )
+    print(f"  In all: {dict(total)}")
+    bench.at_most(f"Soak of {count(total):,} faults: runs that differ in any bit", wrong, 0)
+
+
+if __name__ == "__main__":
+    print(json.dumps(soak_here(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))))

@@ -26,9 +26,7 @@ spec:
               command: [abreast, train, model.keras, --x, x.npy, --y, y.npy, --out, run]
               args: [--epochs, "10", --batch-size, "1024"]
               env:
-                - name: ABREAST_TOKEN
-                  valueFrom:
-                    secretKeyRef: {name: abreast, key: token}
+                - {name: ABREAST_TOKEN_FILE, value: /run/secrets/abreast/token}
                 - name: XDG_STATE_HOME  # so that a failed link is remembered by the next pod
                   value: /data/state
               resources:
@@ -36,10 +34,13 @@ spec:
                 limits: {nvidia.com/gpu: 2}
               volumeMounts:
                 - {name: data, mountPath: /data}
+                - {name: secret, mountPath: /run/secrets/abreast, readOnly: true}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
             - name: data
               persistentVolumeClaim: {claimName: abreast-data}
+            - name: secret
+              secret: {secretName: abreast}
             - name: shared-memory
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
     Worker:

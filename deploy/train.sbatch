@@ -13,9 +13,10 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
+# A secret of its own for each job, which needs no shared home.
 ABREAST_TOKEN=$(head -c 24 /dev/urandom | base64)
 export ABREAST_TOKEN
 
 # Without srun, only the first node would work. Some versions of it do not inherit the cores.
-# A task that fails must not take the others with it: the chief goes on without that host.
+# A task that fails must not take the others with it: the others go on without that host.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 abreast train "$@"

@@ -34,17 +34,18 @@ spec:
                     - name: node
                       image: abreast
                       env:
-                        - name: ABREAST_TOKEN
-                          valueFrom:
-                            secretKeyRef: {name: abreast, key: token}
+                        - {name: ABREAST_TOKEN_FILE, value: /run/secrets/abreast/token}
                         - name: XDG_STATE_HOME  # so that the next pod remembers a failed link
                           value: /data/state
                       volumeMounts:
                         - {name: data, mountPath: /data}
+                        - {name: secret, mountPath: /run/secrets/abreast, readOnly: true}
                         - {name: shared-memory, mountPath: /dev/shm}
                   volumes:
                     - name: data
                       persistentVolumeClaim: {claimName: abreast-data}
+                    - name: secret
+                      secret: {secretName: abreast}
                     - name: shared-memory
                       emptyDir: {medium: Memory, sizeLimit: 2Gi}
 ---

@@ -11,8 +11,10 @@ pytest.register_assert_rewrite(
     "basics", "doctor", "harness", "jobs", "keras_reference", "modules", "recipes"
 )
 
-from harness import BUILD, Abreast, real_card_count  # noqa: E402
+from bench.network import Network, can_make_hosts  # noqa: E402
+from harness import BUILD, CORES, Abreast, real_card_count  # noqa: E402
 from scripts import Scripts  # noqa: E402
+from sites import Site  # noqa: E402
 
 GPUS = [
     pytest.param("emulated", marks=pytest.mark.emulated),
@@ -79,6 +81,14 @@ def faulty(abreast):
     """On CPUs, with the worker that has faults on demand."""
     abreast.program = BUILD / "tests" / "faulty" / "abreast"
     return abreast
+
+
+@pytest.fixture
+def site(faulty, tmp_path):
+    if len(CORES) < 2 or not can_make_hosts():
+        pytest.skip("needs two cores, and the right to make namespaces")
+    with Network(tmp_path, ["alpha", "beta", "gamma"]) as network:
+        yield Site(faulty, network)
 
 
 @pytest.fixture(params=["cpu", *GPUS])

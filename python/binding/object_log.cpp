@@ -72,8 +72,9 @@ bool ObjectLog::is_light(PyObject* object, int depth) {
   if (is_scalar(object) || PyFloat_Check(object)) return true;
   if (at::Tensor tensor; from_python(object, tensor))
     return sharding::is_whole(tensor) && static_cast<size_t>(tensor.numel()) <= kLightBytes;
-  const py::object values =
-      PyDict_Check(object) ? py::reinterpret_steal<py::object>(PyDict_Values(object)) : borrowed(object);
+  const py::object values = PyDict_Check(object)
+                                ? py::reinterpret_steal<py::object>(PyDict_Values(object))
+                                : borrowed(object);
   if (PyList_Check(values.ptr()) || PyTuple_Check(values.ptr())) {
     const std::span items = items_of(values.ptr());
     return depth < 4 && std::ssize(items) <= kLongestInScope &&
@@ -115,11 +116,13 @@ bool ObjectLog::visit_other(PyObject* object) {
     return true;
   }
   if (PyCell_Check(object)) {
-    if (PyObject* value = PyCell_GET(object)) add_sequence(object, py::make_tuple(borrowed(value)).ptr());
+    if (PyObject* value = PyCell_GET(object))
+      add_sequence(object, py::make_tuple(borrowed(value)).ptr());
     return true;
   }
   if (at::Tensor tensor; from_python(object, tensor)) {
-    if (tensor.layout() != at::kStrided || tensor.is_meta() || !sharding::is_whole(tensor)) return false;
+    if (tensor.layout() != at::kStrided || tensor.is_meta() || !sharding::is_whole(tensor))
+      return false;
     // The alias of a gathered tensor has a version counter of its own.
     at::Tensor plain = sharding::whole(tensor, "a step's mark");
     if (!plain.is_same(tensor) && plain.nbytes() > kLightBytes) return false;
@@ -208,8 +211,10 @@ void ObjectLog::add_array(PyObject* array) {
 py::list ObjectLog::contents() const {
   py::list all;
   for (const auto& [container, begin, end] : records_)
-    all.append(py::make_tuple(container, std::vector(items_.begin() + begin, items_.begin() + end)));
-  for (const auto& [address, series] : series_) all.append(py::make_tuple(series.list, series.copy));
+    all.append(
+        py::make_tuple(container, std::vector(items_.begin() + begin, items_.begin() + end)));
+  for (const auto& [address, series] : series_)
+    all.append(py::make_tuple(series.list, series.copy));
   return all;
 }
 

@@ -66,7 +66,7 @@ std::optional<std::string> run(
                              .console = console,
                              .callback_handler = guarded(callback_handler),
                              .callback_file = callback_file,
- .on_role = [&](bool is_chief) { request.is_chief = is_chief; }});
+                             .on_role = [&](bool is_chief) { request.is_chief = is_chief; }});
   } catch (const Error& error) {
     console.clear();
     note_outer_status(static_cast<int>(error.failure()));

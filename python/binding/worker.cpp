@@ -52,13 +52,15 @@ std::unique_ptr<UserLoop> make_loop(const UserModel& model,
                                     const std::shared_ptr<UserOptimizer>& optimizer,
                                     double learning_rate, int64_t batch_size,
                                     const PythonLoss& loss, const Tensors& labels,
-                                    const std::function<void()>& before_saving, const Rewinder& rewinder) {
+                                    const std::function<void()>& before_saving,
+                                    const Rewinder& rewinder) {
   const py::gil_scoped_release released;
   if (optimizer) optimizer->learning_rate = learning_rate;
   const auto make_model = [&](const Job& job, const UserMetric& measure) {
     return make_model_spec(job, model, {{measure}, optimizer});
   };
-  UserLoop::Setup setup{make_model, batch_size, {}, false, labels, guarded(before_saving), rewinder};
+  UserLoop::Setup setup{make_model, batch_size, {}, false, labels, guarded(before_saving),
+                        rewinder};
   if (loss) setup.loss = measuring(loss);
   return std::make_unique<UserLoop>(program(), std::move(setup));
 }
@@ -73,8 +75,10 @@ void bind_loops(py::module_& module) {
           },
           Released())
       .def("save_if_due", &UserLoop::save_if_due, Released())
-      .def("commit_step", [](UserLoop& loop) { loop.trainer().commit_step(); }, Released())
-      .def("mark_step", [](UserLoop& loop) { loop.trainer().mark_step(); }, Released())
+      .def(
+          "commit_step", [](UserLoop& loop) { loop.trainer().commit_step(); }, Released())
+      .def(
+          "mark_step", [](UserLoop& loop) { loop.trainer().mark_step(); }, Released())
       .def("predict", &UserLoop::predict, Released())
       .def("begin_epoch", &UserLoop::begin_epoch)
       .def("end_epoch", &UserLoop::end_epoch, Released())

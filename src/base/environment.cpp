@@ -23,7 +23,8 @@ std::filesystem::path state_folder(const Variables& variables) {
   };
   if (variable("XDG_STATE_HOME").is_absolute()) return variable("XDG_STATE_HOME") / "abreast";
   std::filesystem::path home = variable("HOME");
-  if (const passwd* user = getpwuid(geteuid()); home.empty() && user != nullptr) home = user->pw_dir;
+  if (const passwd* user = getpwuid(geteuid()); home.empty() && user != nullptr)
+    home = user->pw_dir;
   return "/" / home / ".local/state/abreast";
 }
 

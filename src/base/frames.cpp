@@ -39,10 +39,10 @@ void write_frame(int descriptor, std::string_view bytes) {
 
 void FrameStream::send(std::string_view bytes) {
   if (cipher_) {
- cipher_->write(framed(bytes));
-} else {
- unsent_ += framed(bytes);
-}
+    cipher_->write(framed(bytes));
+  } else {
+    unsent_ += framed(bytes);
+  }
   flush();
 }
 

@@ -37,7 +37,7 @@ class FrameStream {
  public:
   FrameStream() = default;
   explicit FrameStream(Descriptor socket, std::unique_ptr<Cipher> cipher = nullptr)
- : socket_(std::move(socket)), cipher_(std::move(cipher)) {}
+      : socket_(std::move(socket)), cipher_(std::move(cipher)) {}
 
   // A longer frame, or anything that is not a frame, closes the stream.
   void limit_frames(uint64_t bytes) { most_bytes_ = bytes; }

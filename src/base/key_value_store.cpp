@@ -22,7 +22,8 @@ bool KeyValueStore::has(const std::string& key) {
   return false;
 }
 
-std::optional<std::string> KeyValueStore::await(const std::string& key, const std::stop_token& stop) {
+std::optional<std::string> KeyValueStore::await(const std::string& key,
+                                                const std::stop_token& stop) {
   has(key);
   std::unique_lock lock(mutex_);
   if (!learned_.wait(lock, stop, [&] { return entries_.contains(key); })) return std::nullopt;

@@ -28,7 +28,7 @@ std::atomic<bool> is_aborted = false;
 class Channel {
  public:
   Channel(const Endpoint& own, const Endpoint& peer, std::string name)
- : own_(own), peer_(peer), name_(std::move(name)) {}
+      : own_(own), peer_(peer), name_(std::move(name)) {}
 
   void announce(const std::vector<Transfer*>& transfers) {
     Batch batch;
@@ -54,7 +54,8 @@ class Channel {
 
  private:
   std::string file(const Endpoint& from, const Endpoint& to, int64_t number) const {
-    return fmt::format("{}-{}.{}-{}.{}-{}", name_, from.process, from.card, to.process, to.card, number);
+    return fmt::format("{}-{}.{}-{}.{}-{}", name_, from.process, from.card, to.process, to.card,
+                       number);
   }
 
   void read_next() {

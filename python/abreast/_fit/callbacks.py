@@ -52,9 +52,7 @@ def steps_without_weights(callback: Any) -> int:
 
 
 class CallbackRunner:
-    def __init__(
-        self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path
-    ) -> None:
+    def __init__(self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path) -> None:
         self.callbacks = callbacks
         self.adapter = adapter
         self.staging = staging

@@ -119,7 +119,9 @@ class Iterators:
         found = self.found() if ids else {}
         self.feeding = {location: position(x) for location, x in found.items() if id(x) in ids}
 
-    def save(self, position_of: Callable[[Any], Position] = position) -> dict[str, dict[Location, Position]]:
+    def save(
+        self, position_of: Callable[[Any], Position] = position
+    ) -> dict[str, dict[Location, Position]]:
         """Returns the positions that have changed. A resumed pass reads its first batches again."""
         other = {at: position_of(x) for at, x in self.found().items() if at not in self.feeding}
         return {

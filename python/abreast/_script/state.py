@@ -141,7 +141,9 @@ class ScriptState:
             title, key, *keys = setting
             if title in scopes and key in scopes[title].entries:
                 _, part = follow(scopes[title].entries[key], keys)
-                self.settings[setting] = current = self.describe(functools.reduce(name_of, setting), part)
+                self.settings[setting] = current = self.describe(
+                    functools.reduce(name_of, setting), part
+                )
                 before, now = before | facts, now | current
         return before, now
 

@@ -108,7 +108,9 @@ class UndoLog:
         The caller has seen to the objects whose ids are in `restored`.
         """
         for location, scope, value in state.changed():
-            is_held = has_state_dict(scope.owner) or id(value) in restored or self.holds_value(value)
+            is_held = (
+                has_state_dict(scope.owner) or id(value) in restored or self.holds_value(value)
+            )
             if not (is_held and self.holds_entry(scope, location[1])):
                 raise cannot_undo(name_of(*location))
         for location, _, value, _ in state.entries():

@@ -14,10 +14,10 @@
 namespace abreast::engine {
 
 struct Cluster {
-  std::string launcher;  // empty if there is none
-  int rank = 0;          // of this task; the first chief's is 0
-  int size = 1;          // the tasks that the job begins with
-  std::optional<int> most_tasks;  // with those that may join it later
+  std::string launcher;                 // empty if there is none
+  int rank = 0;                         // of this task; the first chief's is 0
+  int size = 1;                         // the tasks that the job begins with
+  std::optional<int> most_tasks;        // with those that may join it later
   std::vector<std::string> task_names;  // by rank, if the launcher gives any
   bool tasks_share_hosts = false;
   std::optional<int> most_devices;

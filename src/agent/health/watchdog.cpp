@@ -40,7 +40,8 @@ void Watchdog::observe(int worker, WorkerStatus status, Seconds now) {
   watched.silence = has_beaten ? Seconds(0) : watched.silence + gap;
   watched.willful_silence =
       has_beaten || status.is_starved ? Seconds(0) : watched.willful_silence + gap;
-  if (is_first || status.progress != watched.status.progress || status.traffic != watched.status.traffic)
+  if (is_first || status.progress != watched.status.progress ||
+      status.traffic != watched.status.traffic)
     last_progress_ = now;
   // A long kernel that ends in a collective leaves the host where it was.
   if (status.backlog != watched.status.backlog && watched.status.backlog == Backlog::compute)
@@ -71,19 +72,22 @@ std::vector<int> Watchdog::not_waiting() const {
 Seconds Watchdog::time_without_progress() const {
   const std::vector<int> workers = running();
   const auto sampled = [&](int worker) { return watched_[worker].sampled; };
-  return workers.empty() ? Seconds(0) : sampled(std::ranges::min(workers, {}, sampled)) - last_progress_;
+  return workers.empty() ? Seconds(0)
+                         : sampled(std::ranges::min(workers, {}, sampled)) - last_progress_;
 }
 
 std::optional<Alarm> Watchdog::find_frozen() const {
   for (const int worker : running()) {
     const Watched& watched = watched_[worker];
-    if (watched.willful_silence < deadlines_.heartbeat() && watched.silence < deadlines_.starvation())
+    if (watched.willful_silence < deadlines_.heartbeat() &&
+        watched.silence < deadlines_.starvation())
       continue;
-    return Alarm{Alarm::Kind::frozen,
-                 {worker},
-                 fmt::format("the worker is frozen: it has {} for {}, and was {}",
-                             watched.status.is_stopped ? "been stopped" : "had no heartbeat",
-                             format_seconds(watched.silence.count()), describe(watched.status, names_))};
+    return Alarm{
+        Alarm::Kind::frozen,
+        {worker},
+        fmt::format("the worker is frozen: it has {} for {}, and was {}",
+                    watched.status.is_stopped ? "been stopped" : "had no heartbeat",
+                    format_seconds(watched.silence.count()), describe(watched.status, names_))};
   }
   return std::nullopt;
 }
@@ -108,7 +112,8 @@ std::optional<Alarm> Watchdog::check() const {
   if (const std::optional<Stall> slow = stall(); slow && !(given && slow->holds_up_others))
     return std::nullopt;
   double step_seconds = 0;
-  for (const int worker : running()) step_seconds = std::max(step_seconds, status(worker).step_seconds);
+  for (const int worker : running())
+    step_seconds = std::max(step_seconds, status(worker).step_seconds);
   if (stalled < given.value_or(deadlines_.stall(step_seconds))) return std::nullopt;
   return explain_stall(stalled);
 }

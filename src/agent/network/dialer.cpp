@@ -60,7 +60,8 @@ Dialer::Outcome call_address(const Endpoint& numeric, const SharedKey& key, cons
                  verdict->reason);
 }
 
-Dialer::Outcome call_endpoint(const Endpoint& endpoint, const SharedKey& key, const Hello& hello) try {
+Dialer::Outcome call_endpoint(const Endpoint& endpoint, const SharedKey& key,
+                              const Hello& hello) try {
   Dialer::Outcome furthest;
   for (const std::string& address : resolve(endpoint.host)) {
     Dialer::Outcome outcome = call_address({address, endpoint.port}, key, hello);
@@ -88,8 +89,9 @@ std::optional<Welcome> Dialer::update(Seconds now, const Hello& hello) {
   for (Line& line : lines_) {
     if (!line.call && now >= line.next_try) {
       line.outcome = std::make_shared<Outcome>();
-      line.call.emplace([outcome = line.outcome, endpoint = line.endpoint, key = key_, hello](
-                            const BackgroundTask::Tick&) { *outcome = call_endpoint(endpoint, key, hello); });
+      line.call.emplace(
+          [outcome = line.outcome, endpoint = line.endpoint, key = key_,
+           hello](const BackgroundTask::Tick&) { *outcome = call_endpoint(endpoint, key, hello); });
     }
     if (!line.call || !line.call->is_done()) continue;
     std::exchange(line.call, std::nullopt)->finish();

@@ -1,7 +1,7 @@
 #pragma once
 
-// How a task joins its chief, once TLS has shown that both have the job's secret. It says who it is,
-// and gets a verdict. Both are JSON, so that any two versions can name their difference.
+// How a task joins its chief, once TLS has shown that both have the job's secret. It says who it
+// is, and gets a verdict. Both are JSON, so that any two versions can name their difference.
 
 #include <optional>
 #include <string>

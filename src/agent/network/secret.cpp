@@ -52,11 +52,13 @@ std::string users_secret(const Variables& variables) {
 
 std::string shell_word(const std::string& word) {
   const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("%+,-./:=@_").find(letter) != std::string::npos;
+    return std::isalnum(letter) != 0 ||
+           std::string_view("%+,-./:=@_").find(letter) != std::string::npos;
   };
   if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
   std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? std::string(R"('\'')") : std::string{letter};
+  for (const char letter : word)
+    quoted += letter == '\'' ? std::string(R"('\'')") : std::string{letter};
   return quoted + "'";
 }
 
@@ -97,7 +99,8 @@ Secret find_secret(const Cluster& cluster, const Variables& variables,
         .with_hint(is_by_hand ? "use the command that the chief prints" : kSetIt);
   }
   // A chief that is started again must come to the same one.
-  const std::string secret = derive_key(users_secret(variables), cluster.coordinator.front().text());
+  const std::string secret =
+      derive_key(users_secret(variables), cluster.coordinator.front().text());
   return {secret, instructions(secret, command)};
 }
 

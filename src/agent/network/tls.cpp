@@ -63,23 +63,25 @@ std::string random_text(int bytes) {
 std::string derive_key(const std::string& secret, const std::string& purpose) {
   constexpr int kRounds = 20'000;
   std::array<unsigned char, 16> key{};
-  check_ssl(PKCS5_PBKDF2_HMAC(secret.data(), std::ssize(secret), bytes_of(purpose),
-                              std::ssize(purpose), kRounds, EVP_sha256(), key.size(), key.data()) == 1,
-            "PBKDF2");
+  check_ssl(
+      PKCS5_PBKDF2_HMAC(secret.data(), std::ssize(secret), bytes_of(purpose), std::ssize(purpose),
+                        kRounds, EVP_sha256(), key.size(), key.data()) == 1,
+      "PBKDF2");
   return fmt::format("{:02x}", fmt::join(key, ""));
 }
 
 TlsSession::TlsSession(Role role, SharedKey key)
     : key_(std::move(key)), ssl_(make_connection(), SSL_free) {
   SSL_set_app_data(ssl_.get(), this);
-  SSL_set_psk_use_session_callback(ssl_.get(), [](SSL* ssl, const EVP_MD*, const unsigned char** identity,
-                                                  size_t* size, SSL_SESSION** session) {
-    const SharedKey& ours = owner_of(ssl).key_;
-    *identity = bytes_of(ours.identity);
-    *size = ours.identity.size();
-    *session = session_with(ssl, ours.key);
-    return 1;
-  });
+  SSL_set_psk_use_session_callback(
+      ssl_.get(), [](SSL* ssl, const EVP_MD*, const unsigned char** identity, size_t* size,
+                     SSL_SESSION** session) {
+        const SharedKey& ours = owner_of(ssl).key_;
+        *identity = bytes_of(ours.identity);
+        *size = ours.identity.size();
+        *session = session_with(ssl, ours.key);
+        return 1;
+      });
   SSL_set_psk_find_session_callback(
       ssl_.get(), [](SSL* ssl, const unsigned char* identity, size_t size, SSL_SESSION** session) {
         TlsSession& self = owner_of(ssl);

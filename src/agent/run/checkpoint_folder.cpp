@@ -61,7 +61,8 @@ bool CheckpointFolder::has_manifest() const {
                              [](const auto& each) { return has_our_manifest(each.second); });
 }
 
-CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& tick, bool verifies) const {
+CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& tick,
+                                                  bool verifies) const {
   Search found;
   for (const auto& [steps, path] : list()) {
     try {
@@ -73,7 +74,7 @@ CheckpointFolder::Search CheckpointFolder::search(const BackgroundTask::Tick& ti
       const std::string name = path / kState;
       checkpoint.state = open_input(name);
       if (verifies && digest_file(checkpoint.state.get(), name, 0, [&](Range) { tick(); }) !=
-          checkpoint.manifest.state_checksum) {
+                          checkpoint.manifest.state_checksum) {
         throw bad_input("{}: its checksum is wrong", name);
       }
       found.newest_sound = std::move(checkpoint);

@@ -49,7 +49,8 @@ void CheckpointManager::read_folder() {
           .with_hint(kOverwriteHint);
     }
   }
-  if (const std::string changes = checkpoint ? changes_in(checkpoint->manifest) : ""; !changes.empty()) {
+  if (const std::string changes = checkpoint ? changes_in(checkpoint->manifest) : "";
+      !changes.empty()) {
     throw bad_input("{} holds another run: {}", place, changes)
         .with_hint(settings_.details.code.empty()
                        ? "ask for more --epochs, choose another --out, or add --overwrite to start "
@@ -61,7 +62,8 @@ void CheckpointManager::read_folder() {
     recorder_.note_once(
         {.kind = "checkpoint", .message = "a damaged checkpoint is passed over: " + problem});
   }
-  if (!checkpoint || (agent_.held && agent_.held->manifest.began != checkpoint->manifest.began)) return;
+  if (!checkpoint || (agent_.held && agent_.held->manifest.began != checkpoint->manifest.began))
+    return;
   saved_steps_ = checkpoint->steps();
   if (!agent_.held || agent_.held->steps() <= saved_steps_)
     agent_.held = std::make_shared<Checkpoint>(std::move(*checkpoint));
@@ -95,8 +97,9 @@ void CheckpointManager::take_from(int task, bool is_live) {
   if (!is_live) group_.finish(BackgroundTask(verify), "reading a checkpoint");
   if (*is_sound) agent_.hold(fetched);
   if (!is_live) {
-    recorder_.note_once({*is_sound ? "note" : "checkpoint", "", fetched->steps(),
-                         where + (*is_sound ? " is the newest" : " is damaged, and is passed over")});
+    recorder_.note_once(
+        {*is_sound ? "note" : "checkpoint", "", fetched->steps(),
+         where + (*is_sound ? " is the newest" : " is damaged, and is passed over")});
   }
 }
 
@@ -106,12 +109,14 @@ CheckpointPtr CheckpointManager::newest() {
     std::pair<int, bool> source;
     for (const auto& [task, holding] : group_.holdings()) {
       if (!is_ours(holding) || !is_newer(holding.manifest, best)) continue;
-      std::tie(best, source, has_fetched) = std::tuple(holding.manifest, std::pair(task, holding.is_live), true);
+      std::tie(best, source, has_fetched) =
+          std::tuple(holding.manifest, std::pair(task, holding.is_live), true);
     }
     if (has_fetched) take_from(source.first, source.second);
   }
   if (!agent_.held && agent_.view.saved_steps > 0) {
-    throw Error(Failure::device, "the job had saved step {}, but no host that is left has its state",
+    throw Error(Failure::device,
+                "the job had saved step {}, but no host that is left has its state",
                 agent_.view.saved_steps)
         .with_hint("run the same commands again, with the --out of the host that was the chief");
   }
@@ -120,7 +125,8 @@ CheckpointPtr CheckpointManager::newest() {
   began_ = agent_.held->manifest.began;
   unsaved_ = agent_.held->path.empty() ? agent_.held : nullptr;
   return std::make_shared<Checkpoint>(Checkpoint{agent_.held->path, stamped(agent_.held->manifest),
-                                                 duplicate(agent_.held->state.get()), agent_.held->samples});
+                                                 duplicate(agent_.held->state.get()),
+                                                 agent_.held->samples});
 }
 
 Manifest CheckpointManager::stamped(Manifest manifest) const {
@@ -154,7 +160,8 @@ void CheckpointManager::begin(int worker, const StagingFileRequest& wanted) {
       Checkpoint{.manifest = stamped(recorder_.mark(wanted.checkpoint.value(), wanted.usage))});
   draft_ = draft;
   // These records stand if the job dies before it writes any others.
-  if (is_for_disk_) records_ = run_records(recorder_.report("interrupted"), recorder_.planned().value());
+  if (is_for_disk_)
+    records_ = run_records(recorder_.report("interrupted"), recorder_.planned().value());
   try {
     if (is_for_disk_) draft->path = run_folder_.checkpoints();
     draft->state = is_for_disk_ ? folder_.begin_staging() : anonymous_file("abreast-state");
@@ -222,8 +229,9 @@ void CheckpointManager::conclude(const std::function<void()>& wait) {
     saved_steps_ = saved->steps();
     settings_.overwrite = false;
     if (!agent_.held || agent_.held->steps() <= saved_steps_) {
-      agent_.held = std::make_shared<Checkpoint>(Checkpoint{
-          run_folder_.checkpoints(), saved->manifest, duplicate(saved->state.get()), saved->samples});
+      agent_.held =
+          std::make_shared<Checkpoint>(Checkpoint{run_folder_.checkpoints(), saved->manifest,
+                                                  duplicate(saved->state.get()), saved->samples});
     }
     group_.back_up();
   } catch (const std::exception& error) {
@@ -237,7 +245,8 @@ void CheckpointManager::conclude(const std::function<void()>& wait) {
 void CheckpointManager::fail(const std::string& problem) {
   const int64_t steps = std::exchange(draft_, nullptr)->steps();
   if (!is_for_disk_) {
-    recorder_.note_once({.kind = "checkpoint", .message = "the state could not be mirrored: " + problem});
+    recorder_.note_once(
+        {.kind = "checkpoint", .message = "the state could not be mirrored: " + problem});
     return;
   }
   folder_.discard_staging();

@@ -10,8 +10,8 @@
 
 namespace abreast::engine {
 
-// Takes a training run's state from the workers to host memory and the disk, and finds the newest to
-// go on from.
+// Takes a training run's state from the workers to host memory and the disk, and finds the newest
+// to go on from.
 class CheckpointManager {
  public:
   struct Settings {

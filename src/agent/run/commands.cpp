@@ -32,10 +32,11 @@ class Training {
         recorder_(chief.recorder),
         console_(environment.console),
         folder_(prepared_.options.out, prepared_.job().model.save_format),
-        checkpoints_(folder_, prepared_.job(),
-                     {prepared_.run, prepared_.job().recovery.overwrite, run_details(prepared_.options),
-                      prepared_.options.user.forces_resume, prepared_.options.user.stream},
-                     group_, recorder_),
+        checkpoints_(
+            folder_, prepared_.job(),
+            {prepared_.run, prepared_.job().recovery.overwrite, run_details(prepared_.options),
+             prepared_.options.user.forces_resume, prepared_.options.user.stream},
+            group_, recorder_),
         progress_writer_(folder_, group_, recorder_) {}
 
   std::optional<RunReport> run() {
@@ -96,12 +97,11 @@ class Training {
         return CallbackReply{.report = report};
       };
     };
-    const Saved saved = Launcher(chief_,
-                                 {&checkpoints_,
-                                  {folder_.model(), weights->get()},
-                                  callback,
-                                  environment_.callback_file,
-                                  &progress_writer_})
+    const Saved saved = Launcher(chief_, {&checkpoints_,
+                                          {folder_.model(), weights->get()},
+                                          callback,
+                                          environment_.callback_file,
+                                          &progress_writer_})
                             .run();
     if (prepared_.options.user.is_program) {  // which has had its result written, if it has one
       group_.event_loop().throw_if_interrupted();
@@ -136,7 +136,8 @@ class Training {
   }
 
   std::string what_is_kept() const {
-    if (checkpoints_.saved_steps() == 0 || chief_.has_result || prepared_.options.user.is_out_temporary)
+    if (checkpoints_.saved_steps() == 0 || chief_.has_result ||
+        prepared_.options.user.is_out_temporary)
       return "";
     return fmt::format("; the same command{} goes on from the checkpoint of step {}",
                        prepared_.job().recovery.overwrite ? ", without --overwrite," : "",
@@ -145,7 +146,8 @@ class Training {
 
   // An earlier run's records stay with its model until this one has a checkpoint.
   void leave_records(const std::string& status) {
-    if (prepared_.options.user.is_out_temporary && checkpoints_.saved_steps() > 0 && !chief_.has_result) {
+    if (prepared_.options.user.is_out_temporary && checkpoints_.saved_steps() > 0 &&
+        !chief_.has_result) {
       console_.say(fmt::format(
           "note: the checkpoint of step {} is kept in {}; with that as its out, the job goes on",
           checkpoints_.saved_steps(), folder_.path().string()));
@@ -182,11 +184,10 @@ void pack_predictions(const PlanReport& planned, const SharedFile& loose, int de
 std::optional<RunReport> run_without_files(Task task, const Options& options,
                                            const Environment& environment) {
   std::optional<RunReport> report;
-  run_task(task, options, environment,
-           [&](Chief& chief) {
-             Launcher(chief, {}).run();
-             report = chief.recorder.report("finished");
-           });
+  run_task(task, options, environment, [&](Chief& chief) {
+    Launcher(chief, {}).run();
+    report = chief.recorder.report("finished");
+  });
   return report;
 }
 
@@ -195,9 +196,7 @@ std::optional<RunReport> run_without_files(Task task, const Options& options,
 std::optional<RunReport> train(const Options& options, const Environment& environment) {
   std::optional<RunReport> report;
   run_task(Task::train, options, environment,
-           [&](Chief& chief) {
-             report = Training(chief, environment).run();
-           });
+           [&](Chief& chief) { report = Training(chief, environment).run(); });
   return report;
 }
 
@@ -208,45 +207,42 @@ std::optional<RunReport> evaluate(const Options& options, const Environment& env
 std::optional<RunReport> predict(const Options& options, const Environment& environment) {
   if (options.user.is_program) return run_without_files(Task::predict, options, environment);
   std::optional<RunReport> report;
-  run_task(Task::predict, options, environment,
-           [&](Chief& chief) {
-             chief.prepared.refuse_to_replace_input(options.out);
-             AtomicFile predictions(options.out);
-             const ClassList classes = saved_classes(options);
-             const bool packs = chief.prepared.job().data.packs_predictions;
-             const Descriptor loose =
-                 packs ? scratch_file(absolute(Path(options.out)).parent_path()) : Descriptor();
-             const SharedFile result{options.out, packs ? loose.get() : predictions.descriptor()};
-             Launcher(chief, {.result = result}).run();
-             const PlanReport& planned = chief.recorder.planned().value();
-             if (const std::optional<char> delimiter = prediction_delimiter(options.out)) {
-               write_prediction_table(planned, result, classes, *delimiter,
-                                      predictions.descriptor());
-               // A table has lost the outputs' shapes, which a caller in Python wants.
-               if (environment.callback_file >= 0)
-                 pack_predictions(planned, result, environment.callback_file);
-             } else if (packs) {
-               pack_predictions(planned, result, predictions.descriptor());
-             }
-             predictions.commit();
-             report = chief.recorder.report("finished");
-           });
+  run_task(Task::predict, options, environment, [&](Chief& chief) {
+    chief.prepared.refuse_to_replace_input(options.out);
+    AtomicFile predictions(options.out);
+    const ClassList classes = saved_classes(options);
+    const bool packs = chief.prepared.job().data.packs_predictions;
+    const Descriptor loose =
+        packs ? scratch_file(absolute(Path(options.out)).parent_path()) : Descriptor();
+    const SharedFile result{options.out, packs ? loose.get() : predictions.descriptor()};
+    Launcher(chief, {.result = result}).run();
+    const PlanReport& planned = chief.recorder.planned().value();
+    if (const std::optional<char> delimiter = prediction_delimiter(options.out)) {
+      write_prediction_table(planned, result, classes, *delimiter, predictions.descriptor());
+      // A table has lost the outputs' shapes, which a caller in Python wants.
+      if (environment.callback_file >= 0)
+        pack_predictions(planned, result, environment.callback_file);
+    } else if (packs) {
+      pack_predictions(planned, result, predictions.descriptor());
+    }
+    predictions.commit();
+    report = chief.recorder.report("finished");
+  });
   return report;
 }
 
 std::optional<PlanReport> plan(const Options& options, const Environment& environment) {
   std::optional<PlanReport> planned;
-  run_task(Task::plan, options, environment,
-           [&](Chief& chief) {
-             std::optional<RunFolder> folder;
-             if (!options.out.empty()) {
-               chief.prepared.refuse_to_replace_input(folder.emplace(options.out).profile());
-               run_files::refuse_foreign({folder->profile()});
-             }
-             Launcher(chief, {}).run();
-             planned = chief.recorder.planned();
-             if (folder) write_file(folder->profile(), planned.value().profile_json);
-           });
+  run_task(Task::plan, options, environment, [&](Chief& chief) {
+    std::optional<RunFolder> folder;
+    if (!options.out.empty()) {
+      chief.prepared.refuse_to_replace_input(folder.emplace(options.out).profile());
+      run_files::refuse_foreign({folder->profile()});
+    }
+    Launcher(chief, {}).run();
+    planned = chief.recorder.planned();
+    if (folder) write_file(folder->profile(), planned.value().profile_json);
+  });
   return planned;
 }
 

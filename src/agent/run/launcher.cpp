@@ -42,8 +42,8 @@ Saved Launcher::run() try {
 }
 
 CheckpointPtr Launcher::prepare_attempt() {
-  CheckpointPtr from =
-      outputs_.checkpoints != nullptr ? outputs_.checkpoints->newest() : std::make_shared<Checkpoint>();
+  CheckpointPtr from = outputs_.checkpoints != nullptr ? outputs_.checkpoints->newest()
+                                                       : std::make_shared<Checkpoint>();
   const Manifest& manifest = from->manifest;
   recorder_.rewind(*from);
   if (manifest.micro_batch_size > 0) attempts_.pin_micro_batch(manifest.micro_batch_size);
@@ -70,8 +70,9 @@ CheckpointPtr Launcher::prepare_attempt() {
 void Launcher::note_start(const Checkpoint& from) {
   const int64_t steps = from.steps();
   const std::string whence =
-      steps == 0 ? "the start"
-                 : fmt::format("the {} of step {}", from.path.empty() ? "state" : "checkpoint", steps);
+      steps == 0
+          ? "the start"
+          : fmt::format("the {} of step {}", from.path.empty() ? "state" : "checkpoint", steps);
   if (attempt_count_++ > 0) {
     recorder_.note({"restarted", "", steps, "training starts again from " + whence});
   } else if (steps > 0) {
@@ -101,7 +102,8 @@ void Launcher::end_attempt() {
   routing_.clear_attempt();
   const HaltResult halted = group_.halt(state_.halt);
   if (!halted.problem.empty())
-    recorder_.note({"note", "", recorder_.steps(), "the last step could not be undone: " + halted.problem});
+    recorder_.note(
+        {"note", "", recorder_.steps(), "the last step could not be undone: " + halted.problem});
   for (const int worker : halted.unkillable) {
     drop(worker,
          "its worker will not die, as when it is stuck in a driver; the device may need a "
@@ -134,9 +136,11 @@ void Launcher::recover(const Fault& given) {
                                routing_.has_worked(), group_.event_loop().now()});
   // Both ends of a link are sound, but what they have of its transport may not be.
   const bool is_link = cause.kind == Cause::Kind::link;
-  const bool is_same_plan = action == RecoveryAction::restart || action == RecoveryAction::drop_device;
+  const bool is_same_plan =
+      action == RecoveryAction::restart || action == RecoveryAction::drop_device;
   const bool is_mishap = fault.failure() == Failure::device || fault.failure() == Failure::memory;
-  if (job_.task == Task::train && !state_.result && (action != RecoveryAction::give_up || is_mishap)) {
+  if (job_.task == Task::train && !state_.result &&
+      (action != RecoveryAction::give_up || is_mishap)) {
     state_.halt = {is_same_plan && !is_link ? Halt::Mode::keep : Halt::Mode::rescue,
                    is_link ? std::vector<int>() : cause.workers};
   }
@@ -213,7 +217,8 @@ void Launcher::take(PlanReport planned) {
   if (job_.trains()) {
     CheckpointSchedule unused(job_, group_.context().worker_spec.host, now);
     const std::string recovery =
-        (outputs_.checkpoints != nullptr ? outputs_.checkpoints->schedule() : unused).adopt(planned);
+        (outputs_.checkpoints != nullptr ? outputs_.checkpoints->schedule() : unused)
+            .adopt(planned);
     if (planned.committed.stored.plan.devices().size() > 1) {
       planned.summary.push_back(recovery);
       planned.explanation_text += fmt::format("\nA{}.\n", recovery.substr(1));
@@ -268,7 +273,8 @@ void Launcher::update_callback() {
 void Launcher::stop_if_wanted(bool can_save) {
   const bool is_asked = group_.event_loop().stop_request().has_value();
   const bool replans = can_save && replanning_.is_due(group_.event_loop().now());
-  const bool must_stop = is_asked || group_.has_leaver() || replans || (can_save && quorum_.has_newcomer());
+  const bool must_stop =
+      is_asked || group_.has_leaver() || replans || (can_save && quorum_.has_newcomer());
   // The tasks that are lost may have had no part in the plan, and may now choose another chief.
   if (job_.task == Task::train && !state_.result && !quorum_.has_majority()) {
     state_.was_cut_short = true;
@@ -280,7 +286,8 @@ void Launcher::stop_if_wanted(bool can_save) {
   if (is_asked) console_.say("finishing the step and saving; Ctrl-C now exits at once");
   if (replans) {
     replanning_.note_try();
-    recorder_.note({"note", "", recorder_.steps(), "measuring again, in case an idle device would now pay"});
+    recorder_.note(
+        {"note", "", recorder_.steps(), "measuring again, in case an idle device would now pay"});
   }
   state_.replans = replans;
   for (int worker = 0; worker < std::ssize(job_.attempt.topology.ranks); ++worker)

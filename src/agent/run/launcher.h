@@ -78,7 +78,7 @@ class Launcher final : private AttemptDelegate {
   struct State {
     Seconds began{0};
     Seconds link_test_began{0};
-    Halt halt;  // how it is to end
+    Halt halt;                // how it is to end
     bool is_running = false;  // the workers have their plan, and take requests
     bool is_stopping = false;
     bool replans = false;  // once it has stopped

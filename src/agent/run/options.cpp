@@ -220,7 +220,7 @@ std::vector<Option> running_options() {
        [](O o, Text t) { o.job.training.traces = truth(t); }},
       {"checkpoint-every", "50steps|10min", train,
        "How often to save (default: every minute, or less often if that is costly)", set_cadence},
-      {"timeout", "SECONDS", all, "For any sign of progress (default: it follows the steps' time)",
+      {"timeout", "SECONDS", all, "For any sign of progress (default: a slow worker is waited for)",
        [](O o, Text t) { o.job.recovery.deadlines.timeout = deadline(t); }},
       {"max-restarts", "N", all,
        fmt::format("After failures, within an hour (default: {})",

@@ -24,7 +24,8 @@ void keep_in_own_folder(const PreparedJob& prepared, WorkerGroup& group) {
     const RunFolder out(prepared.options.out, prepared.job().model.save_format);
     const CheckpointFolder folder(out.checkpoints());
     const auto [there, run, damage] = folder.search([] {}, /*verifies=*/false);
-    const bool is_same_run = there && run == held->manifest.run && there->manifest.began == held->manifest.began;
+    const bool is_same_run =
+        there && run == held->manifest.run && there->manifest.began == held->manifest.began;
     if (is_same_run && there->steps() >= held->steps()) return;
     const bool is_taken = !is_same_run && (!folder.is_empty() || exists(out.model()));
     if (is_taken && !prepared.job().recovery.overwrite) throw bad_input("it holds another run");

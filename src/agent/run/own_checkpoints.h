@@ -10,8 +10,8 @@ namespace abreast::engine {
 // The newest checkpoint there, or null. It may be of another run, and its file is not checked.
 CheckpointPtr newest_in_own_folder(const PreparedJob& prepared);
 
-// For a task that must end without a chief. It saves the state that the agent holds, so that a rerun
-// finds it, unless the folder is in use or holds anything newer or of another run.
+// For a task that must end without a chief. It saves the state that the agent holds, so that a
+// rerun finds it, unless the folder is in use or holds anything newer or of another run.
 void keep_in_own_folder(const PreparedJob& prepared, WorkerGroup& group);
 
 }  // namespace abreast::engine

@@ -96,7 +96,8 @@ void find_devices(PreparedJob& prepared, const Environment& environment) {
   NodeContext& node = prepared.node;
   const Host& host = node.worker_spec.host;
   const std::string visible(trim(variable(environment, "CUDA_VISIBLE_DEVICES", "all")));
-  DeviceRequest request{config.named, visible.empty() || visible == "-1", node.cluster.capacity() > 1};
+  DeviceRequest request{config.named, visible.empty() || visible == "-1",
+                        node.cluster.capacity() > 1};
   std::vector<int64_t> limits = config.memory_limits;
   if (config.profile) {  // one worker reads the model, and the file says the rest
     request.named = {{.cores = host.allowed_cores}};
@@ -141,15 +142,17 @@ PreparedJob prepare(Task task, Options options, Cluster cluster, const Environme
   node.deadlines = job.recovery.deadlines;
   node.worker_spec.worker_command = environment.worker_command;
 
-  node.worker_spec.is_reusable = task == Task::train && !prepared.options.user.is_program &&
-                                 job.recovery.max_restarts > 0;
+  node.worker_spec.is_reusable =
+      task == Task::train && !prepared.options.user.is_program && job.recovery.max_restarts > 0;
   const bool is_alone = node.cluster.capacity() == 1;
-  const Secret secret = is_alone ? Secret() : find_secret(node.cluster, environment.variables, own_command());
+  const Secret secret =
+      is_alone ? Secret() : find_secret(node.cluster, environment.variables, own_command());
   prepared.instructions = secret.instructions;
 
   if (task != Task::test_links) open_files(prepared);
   if (environment.callback_file >= 0 && !is_alone) {
-    const Descriptor& copy = node.worker_spec.descriptors.emplace_back(duplicate(environment.callback_file));
+    const Descriptor& copy =
+        node.worker_spec.descriptors.emplace_back(duplicate(environment.callback_file));
     node.worker_spec.files.weights_copy = {"the trained weights", copy.get()};
   }
   settle_batches(prepared);

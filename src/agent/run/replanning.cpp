@@ -30,7 +30,8 @@ void Replanning::observe(const ProgressUpdate& update) {
 }
 
 bool Replanning::is_due(Seconds now) const {
-  return next_try_ && now >= *next_try_ && (has_handicapped_device_ || recent_rate_ < 0.6 * best_rate_);
+  return next_try_ && now >= *next_try_ &&
+         (has_handicapped_device_ || recent_rate_ < 0.6 * best_rate_);
 }
 
 }  // namespace abreast::engine

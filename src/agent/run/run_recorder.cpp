@@ -20,7 +20,8 @@ RunRecorder::RunRecorder(const Job& job, Console& console)
 void RunRecorder::note(Event event) {
   const auto is = [&](const char* kind) { return event.kind == kind; };
   const bool is_note = is("note") || is("advice") || is("rebalanced") || is("resumed") ||
-                       is("restarted") || is("monitor") || is("slow") || is("stacks") || is("chief");
+                       is("restarted") || is("monitor") || is("slow") || is("stacks") ||
+                       is("chief");
   // These kinds of event name the device in their own text, or are printed by whoever catches the
   // error.
   const bool names_device = !event.device.empty() && !is("fault") && !is("replanned");
@@ -140,7 +141,8 @@ Manifest RunRecorder::mark(const Position& position, const std::vector<DeviceUsa
   report_.steps = position.steps;
   keep_usage_at(position.steps);
   Manifest manifest{.position = position};
-  manifest.micro_batch_size = planned_.value().committed.has_local_statistics ? report_.micro_batch_size : 0;
+  manifest.micro_batch_size =
+      planned_.value().committed.has_local_statistics ? report_.micro_batch_size : 0;
   manifest.history = report_.history;
   manifest.epoch_seconds = report_.epoch_seconds;
   return manifest;

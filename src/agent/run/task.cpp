@@ -42,9 +42,10 @@ void gather(Chief& chief) {
   }
   const int64_t steps = agent.held ? agent.held->steps() : 0;
   if (takes_over) {
-    chief.recorder.note({"chief", "", steps,
-                         fmt::format("{} is now the chief, at {}", agent.context.cluster.task_name(agent.rank()),
-                                     agent.view.members.at(agent.rank()).text())});
+    chief.recorder.note(
+        {"chief", "", steps,
+         fmt::format("{} is now the chief, at {}", agent.context.cluster.task_name(agent.rank()),
+                     agent.view.members.at(agent.rank()).text())});
   }
   for (Event& event : events) {
     event.step = steps;
@@ -53,7 +54,8 @@ void gather(Chief& chief) {
 }
 
 // It throws Deposed if this task is to follow another, or to stand for the post again.
-void be_chief(const PreparedJob& prepared, Agent& agent, RunRecorder& recorder, const ChiefWork& work) {
+void be_chief(const PreparedJob& prepared, Agent& agent, RunRecorder& recorder,
+              const ChiefWork& work) {
   WorkerGroup group(agent);
   Quorum quorum(group, quorum_settings(prepared.job()));
   Chief chief{prepared, group, quorum, recorder};

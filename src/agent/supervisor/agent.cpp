@@ -3,7 +3,10 @@
 namespace abreast::engine {
 
 Agent::Agent(const NodeContext& context, EventLoop& event_loop, Console& console)
-    : context(context), event_loop(event_loop), console(console), workers(context.worker_spec, rank()) {
+    : context(context),
+      event_loop(event_loop),
+      console(console),
+      workers(context.worker_spec, rank()) {
   if (context.cluster.capacity() > 1) listener.emplace(context.cluster, context.credentials);
 }
 
@@ -12,7 +15,8 @@ Hello Agent::hello(bool is_established) const {
 }
 
 void Agent::hold(const CheckpointPtr& checkpoint) {
-  if (checkpoint && is_newer(checkpoint->manifest, held ? held->manifest : Manifest())) held = checkpoint;
+  if (checkpoint && is_newer(checkpoint->manifest, held ? held->manifest : Manifest()))
+    held = checkpoint;
 }
 
 }  // namespace abreast::engine

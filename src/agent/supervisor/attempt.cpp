@@ -67,7 +67,8 @@ class Attempt {
     for (const int worker : stall->workers) {
       // A worker that is still loading its libraries does not listen yet.
       if (watchdog_.status(worker).heartbeats > 0)
-        group_.tell(worker, DumpStacks{.only_if_deadlocked = !reports || worker != stall->workers[0]});
+        group_.tell(worker,
+                    DumpStacks{.only_if_deadlocked = !reports || worker != stall->workers[0]});
     }
   }
 
@@ -80,14 +81,16 @@ class Attempt {
     if (!suspect_ && !stacks.is_deadlocked) {
       if (!stall) return;
       client_.take(worker, Event{"slow", names_[worker], step,
-                                 fmt::format("it has been {} for {}, {}; the job waits for it\n{}", doing,
-                                             format_seconds(stall->length.count()), when(step), stacks.text)});
+                                 fmt::format("it has been {} for {}, {}; the job waits for it\n{}",
+                                             doing, format_seconds(stall->length.count()),
+                                             when(step), stacks.text)});
       return;
     }
     client_.take(worker, Event{"stacks", names_[worker], step, "it stands here:\n" + stacks.text});
     const std::string symptom = fmt::format(
         "the worker is deadlocked: it was {}, and each of its threads waits for another", doing);
-    suspect(suspect_ ? *suspect_ : blame(Failure::device, {Kind::deadlock, {worker}, step, symptom}, ""),
+    suspect(suspect_ ? *suspect_
+                     : blame(Failure::device, {Kind::deadlock, {worker}, step, symptom}, ""),
             Seconds(0));
   }
 

@@ -32,6 +32,7 @@ class AttemptDelegate {
 // Starts a job's workers, watches them, and returns when all have finished. If one fails, dies or
 // hangs, it throws the Fault that was the cause. The caller then halts the workers.
 void run_attempt(WorkerGroup& group, const Job& job, const std::vector<std::string>& environment,
-                 AttemptDelegate& client, const CheckpointPtr& from = std::make_shared<Checkpoint>());
+                 AttemptDelegate& client,
+                 const CheckpointPtr& from = std::make_shared<Checkpoint>());
 
 }  // namespace abreast::engine

@@ -17,7 +17,7 @@ struct Cause {
     no_memory,  // in its allocator, or by the kernel
     frozen,
     stuck,
-    deadlock,   // among its own threads
+    deadlock,  // among its own threads
     link,
     mismatch,
     host,

@@ -77,11 +77,13 @@ class Following {
                    [&](Tell& tell) { agent_.workers.tell(tell.worker, tell.order); },
                    [&](OpenStagingFile& open) {
                      staging_file_ = temporary_file();
-                     agent_.workers.tell(open.worker, StagingFile{shared_path(staging_file_.get())});
+                     agent_.workers.tell(open.worker,
+                                         StagingFile{shared_path(staging_file_.get())});
                    },
                    [&](Chunk& chunk) { store(chunk); },
                    [&](Backup& backup) {
-                     if (received_.is_open()) agent_.hold(take_received(std::move(backup.manifest)));
+                     if (received_.is_open())
+                       agent_.hold(take_received(std::move(backup.manifest)));
                      send_holding();
                    },
                    [&](Fetch&) { chief_.send_file(agent_.newest()->state.get(), Fetched{}); },
@@ -109,7 +111,8 @@ class Following {
 
   void send_holding() {
     const CheckpointPtr& newest = agent_.newest();
-    chief_.send(newest ? Holding{newest->manifest, newest->samples, newest == agent_.held} : Holding());
+    chief_.send(newest ? Holding{newest->manifest, newest->samples, newest == agent_.held}
+                       : Holding());
   }
 
   void begin(Start& start) {
@@ -117,7 +120,8 @@ class Following {
     if (job.resumes() && !received_.is_open()) throw bad_input("{}", problem_);
     for (const std::string& setting : start.environment) {
       if (!is_route_setting(setting))
-        throw Error(Failure::device, "the chief asked for {}, which no route sets", printable(setting));
+        throw Error(Failure::device, "the chief asked for {}, which no route sets",
+                    printable(setting));
     }
     job.files.predictions.descriptor = -1;  // the number is one of the chief's
     const CheckpointPtr from = take_received(std::move(start.manifest));
@@ -129,7 +133,8 @@ class Following {
       if (info.task == agent_.rank()) devices.push_back(info.device.name());
     }
     agent_.console.say(fmt::format("{} works on {}; the chief shows the progress",
-                                  agent_.context.cluster.task_name(agent_.rank()), fmt::join(devices, ", ")));
+                                   agent_.context.cluster.task_name(agent_.rank()),
+                                   fmt::join(devices, ", ")));
     agent_.workers.start(std::move(job), start.environment, from);
   }
 
@@ -169,8 +174,9 @@ Welcome join_chief(Agent& agent, Seconds deadline) {
   const auto obstacle = [&] {
     const auto& [stage, text, hint] = dialer.obstacle();
     if (stage == Stage::none) return std::string("there is no answer");
-    return stage < Stage::not_now ? text
-                                  : fmt::format("{} was turned away: {}", cluster.task_name(cluster.rank), text);
+    return stage < Stage::not_now
+               ? text
+               : fmt::format("{} was turned away: {}", cluster.task_name(cluster.rank), text);
   };
   const std::string chief = cluster.coordinator.front().text();
   const Seconds end = event_loop.now() + deadline;

@@ -43,7 +43,8 @@ void Halting::take(LocalWorker& worker, WorkerMessage message) {
     worker.mark = std::move(paused->mark);
   } else if (std::holds_alternative<Idle>(message)) {
     worker.state = State::idle;
-  } else if (const auto* saved = std::get_if<Saved>(&message); saved != nullptr && worker.state == State::saving) {
+  } else if (const auto* saved = std::get_if<Saved>(&message);
+             saved != nullptr && worker.state == State::saving) {
     worker.state = State::released;
     result_.problem = saved->problem;
     if (saved->problem.empty()) result_.rescued = std::move(draft_);

@@ -10,7 +10,8 @@
 
 namespace abreast::engine {
 
-void LocalWorkerGroup::start(Job job, const std::vector<std::string>& environment, CheckpointPtr from) {
+void LocalWorkerGroup::start(Job job, const std::vector<std::string>& environment,
+                             CheckpointPtr from) {
   from_ = std::move(from);
   has_callbacks_ = job.training.callback_level >= CallbackLevel::each_epoch;
   memory_kills_ = spec_.host.out_of_memory_kills();
@@ -43,7 +44,8 @@ void LocalWorkerGroup::start(Job job, const std::vector<std::string>& environmen
   dismissed_.splice(dismissed_.end(), idle);
 }
 
-std::vector<std::string> LocalWorkerGroup::environment_for(const Job& job, const Device& device) const {
+std::vector<std::string> LocalWorkerGroup::environment_for(const Job& job,
+                                                           const Device& device) const {
   std::vector<std::string> environment = environment_;
   if (device.is_gpu()) {
     const std::string setting = own_gpu_first(spec_.visible_gpus, device.gpu);
@@ -65,14 +67,17 @@ void LocalWorkerGroup::start_worker(const Job& job, int id, int shared_file) {
   auto [ours, theirs] = make_socket_pair();
   const Descriptor heartbeat = Heartbeat::make_file();
   const WorkerEnv env{id, job_file_.get(), theirs.get(), heartbeat.get(), shared_file};
-  ProcessSpec spec{spec_.worker_command, environment_for(job, info.device), info.device.cores,
+  ProcessSpec spec{spec_.worker_command,
+                   environment_for(job, info.device),
+                   info.device.cores,
                    {env.job, env.channel, env.heartbeat, env.shared}};
   std::unique_ptr<Process> process =
       fork_server_ ? fork_server_->fork({env, spec.environment, spec.cores}) : nullptr;
   if (!process) {
     spec.environment.push_back(fmt::format("{}={}", WorkerEnv::kVariable, env.text()));
     for (const Descriptor& file : spec_.descriptors) spec.descriptors.push_back(file.get());
-    if (const int file = job.files.predictions.descriptor; file >= 0) spec.descriptors.push_back(file);
+    if (const int file = job.files.predictions.descriptor; file >= 0)
+      spec.descriptors.push_back(file);
     process = spec_.is_reusable && !fork_server_ ? fork_server_.emplace().start_with(spec)
                                                  : std::make_unique<Process>(spec);
   }
@@ -96,7 +101,8 @@ std::vector<WorkerEvent> LocalWorkerGroup::collect(Seconds now) {
     // The process is polled first: if it has ended, all that it sent is in the socket by now.
     const std::optional<int> status = worker.process->poll();
     for (WorkerMessage& message : worker.receive()) {
-      is_sample_due |= std::holds_alternative<Failed>(message) || std::holds_alternative<Finished>(message);
+      is_sample_due |=
+          std::holds_alternative<Failed>(message) || std::holds_alternative<Finished>(message);
       said.emplace_back(MessageReceived{worker.id, std::move(message)});
     }
     if (!status || std::exchange(worker.is_death_reported, true)) continue;
@@ -109,7 +115,8 @@ std::vector<WorkerEvent> LocalWorkerGroup::collect(Seconds now) {
   next_sample_ = now + kBetweenSamples;
   std::vector<WorkerEvent> events;
   events.reserve(workers_.size() + said.size());
-  for (LocalWorker& worker : workers_) events.emplace_back(StatusSampled{worker.id, worker.sample()});
+  for (LocalWorker& worker : workers_)
+    events.emplace_back(StatusSampled{worker.id, worker.sample()});
   std::ranges::move(said, std::back_inserter(events));
   return events;
 }

@@ -13,8 +13,7 @@ Peer::Peer(FrameStream stream, Seconds now, Seconds longest_silence)
 }
 
 void Peer::send_file(int descriptor, AgentMessage after) {
-  transfer_.emplace(duplicate(descriptor),
-                    std::move(after));
+  transfer_.emplace(duplicate(descriptor), std::move(after));
 }
 
 pollfd Peer::interest() const {

@@ -20,8 +20,8 @@ ABREAST_SERIALIZE(OpenStagingFile, worker)
 ABREAST_SERIALIZE(StatusSampled, worker, status)
 ABREAST_SERIALIZE(View, number, members, electorates, saved_steps)
 ABREAST_SERIALIZE(View::Electorate, tasks, chief)
-ABREAST_SERIALIZE(WorkerStatus, process, is_stopped, is_starved, heartbeats, progress, traffic, step_seconds, backlog,
-                  phase_info, collectives)
+ABREAST_SERIALIZE(WorkerStatus, process, is_stopped, is_starved, heartbeats, progress, traffic,
+                  step_seconds, backlog, phase_info, collectives)
 
 // These carry what core/job/wire.cpp encodes.
 template <typename Archive, typename Inner>

@@ -104,8 +104,9 @@ struct Chunk {
 
 struct KeepAlive {};
 
-using AgentMessage = std::variant<NodeResources, WorkerEvent, Halted, Leaving, Start, Tell,
-                                  OpenStagingFile, Halt, JobResult, Chunk, KeepAlive, View, Holding, Backup, Fetch, Fetched>;
+using AgentMessage =
+    std::variant<NodeResources, WorkerEvent, Halted, Leaving, Start, Tell, OpenStagingFile, Halt,
+                 JobResult, Chunk, KeepAlive, View, Holding, Backup, Fetch, Fetched>;
 
 std::string encode(const AgentMessage& message);
 AgentMessage decode_agent_message(std::string_view bytes);

@@ -76,7 +76,8 @@ void Quorum::call_others(bool is_established) {
   for (const auto& [task, endpoint] : agent_.view.members) {
     if (task != agent_.rank()) rivals_.add(endpoint);
   }
-  if (std::optional<Welcome> welcome = rivals_.update(now, agent_.hello())) throw Deposed(std::move(welcome));
+  if (std::optional<Welcome> welcome = rivals_.update(now, agent_.hello()))
+    throw Deposed(std::move(welcome));
 }
 
 void Quorum::update() {
@@ -87,7 +88,7 @@ int Quorum::hosts_present() const {
   std::set<std::string> hosts;
   for (const auto& [task, resources] : group_.nodes()) {
     hosts.insert(agent_.context.cluster.tasks_share_hosts ? resources.kernel + resources.sandbox
-                                                         : std::to_string(task));
+                                                          : std::to_string(task));
   }
   return static_cast<int>(hosts.size());
 }
@@ -123,7 +124,7 @@ std::vector<Event> Quorum::gather() {
     if (left <= Seconds(0) || (missing().empty() && has_majority())) return conclude(patience());
     if (event_loop.now() < next_word) continue;
     agent_.console.say(fmt::format("waiting up to {} for {}", format_seconds(left.count()),
-                                  list_tasks(group_, missing())));
+                                   list_tasks(group_, missing())));
     next_word = event_loop.now() + Seconds(15);
   }
 }

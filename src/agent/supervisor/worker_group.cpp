@@ -20,7 +20,8 @@ std::vector<WorkerEvent> WorkerGroup::turn(int also_wake_for) {
   std::vector<WorkerEvent> events = agent_.workers.collect(now);
   for (auto& [task, follower] : followers_) {
     const int64_t chunks = follower.peer.chunks();
-    for (AgentMessage& message : follower.peer.pump(now)) take(task, follower, std::move(message), events);
+    for (AgentMessage& message : follower.peer.pump(now))
+      take(task, follower, std::move(message), events);
     if (!follower.is_backing_up) traffic_ += follower.peer.chunks() - chunks;
     if (!follower.peer.loss()) continue;
     absences_[task] = {follower.leaving_signal != 0
@@ -43,7 +44,8 @@ bool WorkerGroup::any_follower(const std::function<bool(const Follower&)>& test)
 Admission WorkerGroup::judge(const Hello& hello, const Endpoint& endpoint) {
   using Kind = Admission::Kind;
   if (followers_.contains(hello.rank)) return {Kind::not_now, "another process has that rank"};
-  if (!hello.is_established && (is_established_ || hello.rank > agent_.rank())) return {Kind::welcome};
+  if (!hello.is_established && (is_established_ || hello.rank > agent_.rank()))
+    return {Kind::welcome};
   rivals_.push_back(endpoint);
   return {Kind::not_now};
 }
@@ -51,7 +53,8 @@ Admission WorkerGroup::judge(const Hello& hello, const Endpoint& endpoint) {
 void WorkerGroup::accept_connections() {
   constexpr size_t kMostShown = 100;
   const Seconds now = event_loop().now();
-  auto [arrivals, refusals] = agent_.listener->update(now, std::bind_front(&WorkerGroup::judge, this));
+  auto [arrivals, refusals] =
+      agent_.listener->update(now, std::bind_front(&WorkerGroup::judge, this));
   for (auto& [hello, stream] : arrivals) {
     const std::string address = own_end(stream.descriptor()).host;
     Peer peer(std::move(stream), now, context().deadlines.silence());
@@ -83,25 +86,26 @@ void WorkerGroup::take(int task, Follower& follower, AgentMessage message,
       follower.incoming_problem = error.what();
     }
   };
-  std::visit(Overloaded{[&](NodeResources& resources) { follower.resources = std::move(resources); },
-                        pass_on, [&](Chunk& chunk) { store(chunk); },
-                        [&](View& view) { take_view(follower, std::move(view)); },
-                        [&](Holding& holding) {
-                          follower.holding = std::move(holding);
-                          follower.is_backing_up = false;
-                        },
-                        [&](Fetched&) { follower.incoming_file = -1; },
-                        [&](Leaving& leaving) {
-                          follower.leaving_signal = leaving.signal;
-                          agent_.view.remove(task);
-                          if (has_published_) publish_view();
-                        },
-                        [&](Halted& halted) {
-                          follower.state = Follower::State::idle;
-                          std::ranges::copy(halted.unkillable, std::back_inserter(halted_.unkillable));
-                        },
-                        [](auto&) {}},
-             message);
+  std::visit(
+      Overloaded{[&](NodeResources& resources) { follower.resources = std::move(resources); },
+                 pass_on, [&](Chunk& chunk) { store(chunk); },
+                 [&](View& view) { take_view(follower, std::move(view)); },
+                 [&](Holding& holding) {
+                   follower.holding = std::move(holding);
+                   follower.is_backing_up = false;
+                 },
+                 [&](Fetched&) { follower.incoming_file = -1; },
+                 [&](Leaving& leaving) {
+                   follower.leaving_signal = leaving.signal;
+                   agent_.view.remove(task);
+                   if (has_published_) publish_view();
+                 },
+                 [&](Halted& halted) {
+                   follower.state = Follower::State::idle;
+                   std::ranges::copy(halted.unkillable, std::back_inserter(halted_.unkillable));
+                 },
+                 [](auto&) {}},
+      message);
 }
 
 // Until it has gathered a majority, a chief goes by the newest view that any task has.
@@ -136,8 +140,8 @@ void WorkerGroup::finish(BackgroundTask background, const std::string& what) {
 
 bool WorkerGroup::is_present(int task) const {
   const auto found = followers_.find(task);
-  return task == agent_.rank() ||
-         (found != followers_.end() && found->second.resources && found->second.leaving_signal == 0);
+  return task == agent_.rank() || (found != followers_.end() && found->second.resources &&
+                                   found->second.leaving_signal == 0);
 }
 
 WorkerGroup::Absence WorkerGroup::absence(int task) const {
@@ -175,7 +179,8 @@ std::map<int, Endpoint> WorkerGroup::endpoints() const {
 std::map<int, Holding> WorkerGroup::holdings() const {
   std::map<int, Holding> holdings;
   for (const auto& [task, follower] : followers_) {
-    if (is_present(task) && follower.holding.manifest.position.steps > 0) holdings[task] = follower.holding;
+    if (is_present(task) && follower.holding.manifest.position.steps > 0)
+      holdings[task] = follower.holding;
   }
   return holdings;
 }
@@ -183,8 +188,10 @@ std::map<int, Holding> WorkerGroup::holdings() const {
 CheckpointPtr WorkerGroup::fetch(int task) {
   Follower& holder = followers_.at(task);
   Holding holding = std::exchange(holder.holding, {});
-  const auto fetched = std::make_shared<Checkpoint>(Checkpoint{
-      .manifest = std::move(holding.manifest), .state = temporary_file(), .samples = holding.samples});
+  const auto fetched =
+      std::make_shared<Checkpoint>(Checkpoint{.manifest = std::move(holding.manifest),
+                                              .state = temporary_file(),
+                                              .samples = holding.samples});
   holder.incoming_file = fetched->state.get();
   holder.incoming_problem.clear();
   holder.peer.send(Fetch{});
@@ -192,7 +199,8 @@ CheckpointPtr WorkerGroup::fetch(int task) {
   while (is_present(task) && followers_.at(task).incoming_file >= 0) turn();
   if (const auto found = followers_.find(task); found != followers_.end()) {
     found->second.incoming_file = -1;
-    if (!found->second.incoming_problem.empty()) throw bad_input("{}", found->second.incoming_problem);
+    if (!found->second.incoming_problem.empty())
+      throw bad_input("{}", found->second.incoming_problem);
   }
   return is_present(task) ? fetched : nullptr;
 }
@@ -202,7 +210,9 @@ void WorkerGroup::back_up() {
     const auto& [task, follower] = entry;
     if (!is_present(task) || !agent_.view.members.contains(task)) return 0;
     const NodeResources& ours = context().resources;
-    return follower.resources->kernel + follower.resources->sandbox == ours.kernel + ours.sandbox ? 1 : 2;
+    return follower.resources->kernel + follower.resources->sandbox == ours.kernel + ours.sandbox
+               ? 1
+               : 2;
   };
   const auto deputy = std::ranges::max_element(followers_, {}, merit);
   if (!agent_.held || deputy == followers_.end() || merit(*deputy) == 0) return;
@@ -276,14 +286,17 @@ HaltResult WorkerGroup::halt(const Halt& halt) {
     follower.peer.cancel_file();
     follower.peer.send(halt);
   }
-  const auto is_halting = [](const Follower& follower) { return follower.state == Follower::State::halting; };
+  const auto is_halting = [](const Follower& follower) {
+    return follower.state == Follower::State::halting;
+  };
   for (;; turn()) {
     if (const std::optional<HaltResult> own = agent_.workers.continue_halt(event_loop().now())) {
       agent_.hold(own->rescued);
       halted_.problem = own->problem;
       std::ranges::copy(own->unkillable, std::back_inserter(halted_.unkillable));
     }
-    if (!agent_.workers.is_halting() && !any_follower(is_halting)) return std::exchange(halted_, {});
+    if (!agent_.workers.is_halting() && !any_follower(is_halting))
+      return std::exchange(halted_, {});
   }
 }
 
@@ -318,8 +331,8 @@ bool WorkerGroup::hand_over() {
   publish_view();
   wait_until([&] {
     return std::ranges::none_of(followers_, [&](const auto& entry) {
-      return agent_.view.members.contains(entry.first) && entry.second.view_number != agent_.view.number &&
-             entry.second.view_number > 0;
+      return agent_.view.members.contains(entry.first) &&
+             entry.second.view_number != agent_.view.number && entry.second.view_number > 0;
     });
   });
   return true;

@@ -51,7 +51,8 @@ class WorkerGroup {
   // Sends the agent's state to a task on another host, unless one is still on its way.
   void back_up();
 
-  void start(const Job& job, const std::vector<std::string>& environment, const CheckpointPtr& from);
+  void start(const Job& job, const std::vector<std::string>& environment,
+             const CheckpointPtr& from);
   // Of the tasks that have been started: whether one has gone, and whether any wants to.
   bool is_lost(int task) const;
   bool has_leaver() const;

@@ -133,10 +133,9 @@ class LinkSweep final : private AttemptDelegate {
 
 void test_links(Options options, const Environment& environment, Diagnosis& diagnosis) try {
   options.user.has_model = options.user.has_data = true;  // it needs neither
-  run_task(Task::test_links, options, environment,
-           [&](Chief& chief) {
-             LinkSweep(chief.prepared, chief.group, environment.console, diagnosis).run();
-           });
+  run_task(Task::test_links, options, environment, [&](Chief& chief) {
+    LinkSweep(chief.prepared, chief.group, environment.console, diagnosis).run();
+  });
 } catch (const Error& error) {
   if (error.failure() == Failure::input && !options.job.devices.named.empty()) throw;
   diagnosis.findings.add("link-broken", {}, "starting the link test", error.what(),

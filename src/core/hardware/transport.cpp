@@ -61,7 +61,8 @@ std::string_view transport_name(Transport transport) {
 }
 
 bool is_route_setting(std::string_view setting) {
-  return setting == "NCCL_P2P_LEVEL=NVL" || setting == "NCCL_P2P_DISABLE=1" || setting == "NCCL_SHM_DISABLE=1";
+  return setting == "NCCL_P2P_LEVEL=NVL" || setting == "NCCL_P2P_DISABLE=1" ||
+         setting == "NCCL_SHM_DISABLE=1";
 }
 
 RouteList choose_routes(const RouteRequest& request) {

@@ -45,7 +45,7 @@ ABREAST_SERIALIZE(LinksPassed, all_reduce_bytes_per_second)
 ABREAST_SERIALIZE(LinkTimed, peer, bytes, seconds)
 ABREAST_SERIALIZE(LossScale, factor, good_steps)
 ABREAST_SERIALIZE(Manifest, run, details, stream, began, position, micro_batch_size, history,
- epoch_seconds, state_checksum)
+                  epoch_seconds, state_checksum)
 ABREAST_SERIALIZE(ModelConfig, optimizer, learning_rate, schedule, clipping, larc,
                   shows_gradient_norm, losses, loss_weights, metrics, class_weights, frozen,
                   undecayed, precision, has_half_gradients, save_format)
@@ -60,8 +60,8 @@ ABREAST_SERIALIZE(Plan, batch_size, micro_batch_size, stages, eager, shard_optim
                   bucket_bytes, overlap, pooling)
 ABREAST_SERIALIZE(PlanReport, committed, summary, devices, events, plan_json, profile_json,
                   explanation_text, explanation_json, classes_json, predictions,
-                  predicted_samples_per_second, profile_seconds, links,
-                  layout, redundancy, state_bytes, has_handicapped_device)
+                  predicted_samples_per_second, profile_seconds, links, layout, redundancy,
+                  state_bytes, has_handicapped_device)
 ABREAST_SERIALIZE(Pooling, residences, groups, fractions, piece_bytes, window_bytes, state_copies,
                   recomputed_blocks)
 ABREAST_SERIALIZE(Position, steps, optimizer_iterations, epoch_totals, epoch_seconds, monitor,
@@ -86,7 +86,8 @@ ABREAST_SERIALIZE(Span, activity, name, step, begin, seconds)
 ABREAST_SERIALIZE(Stacks, text, is_deadlocked)
 ABREAST_SERIALIZE(Stage, nodes, replicas, recompute)
 ABREAST_SERIALIZE(StagingFile, path)
-ABREAST_SERIALIZE(StagingFileRequest, checkpoint, usage, is_for_callback, is_optional, spent_seconds)
+ABREAST_SERIALIZE(StagingFileRequest, checkpoint, usage, is_for_callback, is_optional,
+                  spent_seconds)
 ABREAST_SERIALIZE(StepMark, position, epochs, samples, micro_batch_size, state_bytes)
 ABREAST_SERIALIZE(StoredPlan, rewrites, plan, devices)
 ABREAST_SERIALIZE(StoreRequest, store, key, value)

@@ -82,11 +82,13 @@ Explanation::Idle why_idle(const CostModel& model, const Plan& plan, int device)
   const Replica& busiest = *std::ranges::max_element(plan.stages[0].replicas, {}, &Replica::share);
   const double slower = model.seconds(device, everything, busiest.share) /
                         model.seconds(busiest.device, everything, busiest.share);
-  return {device, fmt::format("{}at batch {}, keeping it in step would cost more time than it would save",
-                     slower < 2 ? ""
-                                : fmt::format("it is {:.0f} times slower than {}, and ", slower,
-                                              device_names(model.profile())[busiest.device]),
-                     format_count(plan.batch_size)), slower >= 1.5};
+  return {device,
+          fmt::format("{}at batch {}, keeping it in step would cost more time than it would save",
+                      slower < 2 ? ""
+                                 : fmt::format("it is {:.0f} times slower than {}, and ", slower,
+                                               device_names(model.profile())[busiest.device]),
+                      format_count(plan.batch_size)),
+          slower >= 1.5};
 }
 
 std::vector<Explanation::Idle> find_idle(const CostModel& model, const Plan& plan) {

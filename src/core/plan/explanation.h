@@ -19,7 +19,7 @@ struct Explanation {
   struct Idle {
     int device = 0;
     std::string reason;
-    bool is_handicapped = false;  // it was slow or full when it was measured
+    bool is_handicapped = false;    // it was slow or full when it was measured
     int64_t paying_batch_size = 0;  // 0 if none was found
 
     std::string text() const;

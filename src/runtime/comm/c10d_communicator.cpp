@@ -180,8 +180,10 @@ class C10dCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> adapt_c10d(
-    const std::function<c10::intrusive_ptr<c10d::Backend>()>& open, C10dTraits traits, std::stop_token abort) {
-  return std::make_unique<C10dCommunicator>(naming_link_errors("connecting", open), traits, std::move(abort));
+    const std::function<c10::intrusive_ptr<c10d::Backend>()>& open, C10dTraits traits,
+    std::stop_token abort) {
+  return std::make_unique<C10dCommunicator>(naming_link_errors("connecting", open), traits,
+                                            std::move(abort));
 }
 
 }  // namespace abreast::engine

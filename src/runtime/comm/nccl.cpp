@@ -39,7 +39,8 @@ std::unique_ptr<Communicator> connect_nccl(const Rendezvous& rendezvous, const M
     group->eagerConnectSingleDevice(member.device);
     return group;
   };
-  return adapt_c10d(open, {.needs_batching = true, .works_in_place = true, .runs_on_device = true}, rendezvous.abort());
+  return adapt_c10d(open, {.needs_batching = true, .works_in_place = true, .runs_on_device = true},
+                    rendezvous.abort());
 }
 
 }  // namespace abreast::engine

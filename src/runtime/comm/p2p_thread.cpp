@@ -40,7 +40,8 @@ Work P2PThread::exchange(const std::vector<Transfer>& sends,
   }
   return Work([this, unfinished] {
     std::unique_lock waiting(mutex_);
-    if (!delivered_.wait(waiting, region_.abort(), [&] { return *unfinished == 0; })) throw Aborted();
+    if (!delivered_.wait(waiting, region_.abort(), [&] { return *unfinished == 0; }))
+      throw Aborted();
   });
 }
 

@@ -37,8 +37,11 @@ int64_t SharedRegion::Dimensions::bytes() const {
 }
 
 SharedRegion::SharedRegion(int file, int rank, Dimensions dimensions, std::stop_token abort)
-    : mapping_(file, Mapping::Access::write), rank_(rank), dimensions_(dimensions),
-      abort_(std::move(abort)), wake_on_abort_(abort_, [this] { seat(rank_).barrier_futex.ring(); }) {}
+    : mapping_(file, Mapping::Access::write),
+      rank_(rank),
+      dimensions_(dimensions),
+      abort_(std::move(abort)),
+      wake_on_abort_(abort_, [this] { seat(rank_).barrier_futex.ring(); }) {}
 
 SharedRegion::Pipe SharedRegion::pipe(int from, int to) const {
   const auto [ranks, pipe_bytes] = dimensions_;

@@ -22,7 +22,8 @@ ControlChannel::ControlChannel(int socket, Heartbeat& heartbeat)
       listener_([this](const std::stop_token& stop) { listen(stop); }),
       beater_([this](const std::stop_token& stop) {
         name_helper_thread("beat");
-        for (; !stop.stop_requested(); std::this_thread::sleep_for(kBetweenBeats)) heartbeat_.beat();
+        for (; !stop.stop_requested(); std::this_thread::sleep_for(kBetweenBeats))
+          heartbeat_.beat();
       }) {}
 
 void ControlChannel::send(const WorkerMessage& message) {
@@ -84,15 +85,15 @@ void ControlChannel::note_hold_up(bool is_held_up) {
 }
 
 void ControlChannel::take(SupervisorMessage order) {
-  std::visit(Overloaded{[&](Entry& entry) { store_.learn(entry.key, entry.value); },
-                        [&](Requests& requests) {
-                          if (requests.checkpoint) checkpoint_requested_ = true;
-                          if (requests.stop) stop_requested_ = true;
-                        },
-                        [&](DumpStacks& wanted) { send(inspect(wanted)); },
-                        [&](Abort&) { take_abort(); },
-                        [&](auto& answer) { take_answer(std::move(answer)); }},
-             order);
+  std::visit(
+      Overloaded{[&](Entry& entry) { store_.learn(entry.key, entry.value); },
+                 [&](Requests& requests) {
+                   if (requests.checkpoint) checkpoint_requested_ = true;
+                   if (requests.stop) stop_requested_ = true;
+                 },
+                 [&](DumpStacks& wanted) { send(inspect(wanted)); }, [&](Abort&) { take_abort(); },
+                 [&](auto& answer) { take_answer(std::move(answer)); }},
+      order);
 }
 
 void ControlChannel::take_abort() {

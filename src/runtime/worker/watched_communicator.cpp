@@ -32,9 +32,7 @@ class WatchedCommunicator final : public Communicator {
         members_(std::move(members)),
         watch_(std::move(watch)) {}
 
-  void confirm() override try {
-    group_->confirm();
-  } catch (const Aborted&) {
+  void confirm() override try { group_->confirm(); } catch (const Aborted&) {
     watch_.on_interruption();
     throw;
   }
@@ -62,7 +60,8 @@ class WatchedCommunicator final : public Communicator {
     if (pending.is_complete()) return {};
     // A GPU's host would run on, and a link that hangs would stop it later, at no call in
     // particular. While setting up, as in the link test, it can afford to wait here.
-    const bool blocks = !tensor.is_cpu() && watch_.heartbeat.phase_info().phase == Phase::setting_up;
+    const bool blocks =
+        !tensor.is_cpu() && watch_.heartbeat.phase_info().phase == Phase::setting_up;
     return Work([=, this, device = tensor.device(), pending = std::move(pending)]() mutable {
       waiting(call, [&] {
         pending.wait();
@@ -111,7 +110,8 @@ std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Commun
   const CommCall call{.kind = Kind::connect,
                       .group = RandomKey(0).with(fmt::format("{}", members)).bits(0)};
   watch.heartbeat.begin_collective(call);
-  return std::make_unique<WatchedCommunicator>(in_call(watch, call, open), call.group, members, watch);
+  return std::make_unique<WatchedCommunicator>(in_call(watch, call, open), call.group, members,
+                                               watch);
 }
 
 }  // namespace abreast::engine

@@ -246,8 +246,8 @@ void WorkerProcess::fail(const std::string& memory_hint) {
 }
 
 // Sends the worker's last message, and waits for the supervisor to end the attempt. Closing a
-// transport in good order could hang on peers that are in a collective, or cut off one that is about
-// to leave it.
+// transport in good order could hang on peers that are in a collective, or cut off one that is
+// about to leave it.
 void WorkerProcess::leave(const WorkerMessage& last_message) {
   std::fflush(nullptr);
   channel_.send(last_message);

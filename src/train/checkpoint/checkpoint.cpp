@@ -129,7 +129,8 @@ struct TrainingState {
     for (const Stored& stored : all) {
       for (const ParameterId id : model.graph().parts_of(stored.whole)) {
         writer.write(stored.tensor,
-                     writers == Writers::all ? runs(stored, id) : std::vector{own_run(stored, id)}, id);
+                     writers == Writers::all ? runs(stored, id) : std::vector{own_run(stored, id)},
+                     id);
       }
     }
     own.write(writer);
@@ -247,7 +248,8 @@ void save_checkpoint(const ModelPart& model, const Optimizer& optimizer, const B
   } catch (const Error& error) {
     saved.problem = error.what();
   }
-  saved.problem += TrainingState{model, optimizer, best, others}.write(descriptor.get(), Writers::all);
+  saved.problem +=
+      TrainingState{model, optimizer, best, others}.write(descriptor.get(), Writers::all);
   descriptor = Descriptor();  // on a network's file system, closing is what sends the data
   if (!staging_file.path.empty()) worker.send(saved);
 }

@@ -5,7 +5,8 @@
 namespace abreast::engine {
 namespace {
 
-// What a core copies in a thousandth of a step. A GPU has no memory to spare for more than the least.
+// What a core copies in a thousandth of a step. A GPU has no memory to spare for more than the
+// least.
 int64_t copy_budget(double step_seconds, c10::Device device) {
   constexpr double kBytesPerSecond = 5e9;
   constexpr int64_t kLeast = 128 << 10;

@@ -52,8 +52,10 @@ at::Tensor as_tensor(const std::string& bytes) {
   return at::from_blob(const_cast<char*>(bytes.data()), {std::ssize(bytes)}, at::kByte);
 }
 
-StateWriter::StateWriter(const ModelPart& model, int descriptor, const Contents& contents, Writers writers)
-    : model_(model), worker_(model.worker()),
+StateWriter::StateWriter(const ModelPart& model, int descriptor, const Contents& contents,
+                         Writers writers)
+    : model_(model),
+      worker_(model.worker()),
       leader_(writers == Writers::all ? worker_.leader : worker_.id),
       peers_(writers == Writers::all ? model.peers() : worker_.connect({worker_.id})) {
   const bool is_leader = worker_.id == leader_;

@@ -29,7 +29,7 @@ class StateWriter {
 
   // Only the leader's arguments count. With a `descriptor` below 0, nothing is written.
   StateWriter(const ModelPart& model, int descriptor, const Contents& contents,
- Writers writers = Writers::all);
+              Writers writers = Writers::all);
 
   // The runs are of the parameter `part`, if that is given, and otherwise of the tensor itself.
   void write(const TensorFile::Tensor& tensor, const std::vector<StateRun>& runs,

@@ -70,14 +70,16 @@ void TensorLog::choose_copies(int64_t budget_bytes) {
       sizes, [&](size_t size) { return (budget_bytes -= static_cast<int64_t>(size)) < 0; });
   largest_copied_ = too_large == sizes.end() ? SIZE_MAX : *too_large - 1;
   for (Entry& entry : entries_)
-    entry.is_copied = entry.data != nullptr && (entry.care == Care::copy || has_copied(entry.bytes));
+    entry.is_copied =
+        entry.data != nullptr && (entry.care == Care::copy || has_copied(entry.bytes));
 }
 
 std::string TensorLog::read_host(bool copied) const {
   std::string bytes;
   bytes.reserve(copied ? host_copies_.size() : host_samples_.size());
   for (const Entry& entry : entries_) {
-    if (entry.is_copied != copied || entry.is_repeat || entry.data == nullptr || !entry.tensor.is_cpu())
+    if (entry.is_copied != copied || entry.is_repeat || entry.data == nullptr ||
+        !entry.tensor.is_cpu())
       continue;
     if (copied) bytes.append(entry.data, entry.bytes);
     for (int64_t i = 0; !copied && i < kSampledBytes; ++i)
@@ -89,13 +91,14 @@ std::string TensorLog::read_host(bool copied) const {
 at::Tensor TensorLog::read_device(bool copied, Views& views) const {
   std::vector<at::Tensor> parts;
   for (const Entry& entry : entries_) {
-    if (entry.is_copied != copied || entry.is_repeat || entry.data == nullptr || entry.tensor.is_cpu())
+    if (entry.is_copied != copied || entry.is_repeat || entry.data == nullptr ||
+        entry.tensor.is_cpu())
       continue;
     const Views::key_type key{entry.data, entry.bytes, copied};
     const auto known = views_.find(key);
-    parts.push_back(views[key] = known != views_.end()
-                                     ? known->second
-                                     : bytes_view(entry.data, entry.bytes, entry.tensor.device(), copied));
+    parts.push_back(views[key] = known != views_.end() ? known->second
+                                                       : bytes_view(entry.data, entry.bytes,
+                                                                    entry.tensor.device(), copied));
   }
   return parts.empty() ? at::Tensor() : at::cat(parts);
 }
@@ -121,7 +124,8 @@ bool TensorLog::roll_back() {
     if (entry.tensor.is_cpu()) {
       // Memory that has not changed may be a file's that cannot be written.
       const char* copy = &host_copies_[std::exchange(on_host, on_host + entry.bytes)];
-      if (std::memcmp(entry.data, copy, entry.bytes) != 0) std::memcpy(entry.data, copy, entry.bytes);
+      if (std::memcmp(entry.data, copy, entry.bytes) != 0)
+        std::memcpy(entry.data, copy, entry.bytes);
       continue;
     }
     const at::Tensor& view = views_.at({entry.data, entry.bytes, true});

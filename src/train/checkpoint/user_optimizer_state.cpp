@@ -17,7 +17,8 @@ int UserOptimizerState::holder(ParameterId id) const {
 }
 
 // The bytes are made twice, because keeping them all would double the state's memory.
-UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer, Writers writers)
+UserOptimizerState::UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer,
+                                       Writers writers)
     : model_(model), optimizer_(optimizer), writers_(writers) {
   if (optimizer == nullptr) return;
   const Worker& worker = model.worker();

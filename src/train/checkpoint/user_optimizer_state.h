@@ -15,7 +15,7 @@ class UserOptimizerState {
 
   // Every worker of the plan makes these first two calls. With no optimizer they do nothing.
   UserOptimizerState(const ModelPart& model, const UserOptimizer* optimizer,
- Writers writers = Writers::all);
+                     Writers writers = Writers::all);
   void write(StateWriter& writer) const;
 
   std::vector<TensorFile::Tensor> tensors() const;

@@ -38,7 +38,8 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
   CallbackReply reply;
   if (worker_.id == worker_.leader) {
     if (request.has_weights && objects_.save) request.objects = objects_.save();
-    if (const SharedFile& file = trainer_.job().files.checkpoint; request.kind == Kind::begin && request.step > 0)
+    if (const SharedFile& file = trainer_.job().files.checkpoint;
+        request.kind == Kind::begin && request.step > 0)
       request.callbacks = TensorFile::open(file.descriptor, file.name).read_bytes(kCallbacksTensor);
     reply = std::get<CallbackReply>(worker_.ask(request));
   }
@@ -74,7 +75,8 @@ bool CallbackClient::run(CallbackRequest request, const std::function<void()>& b
 
 std::string CallbackClient::own_state() const {
   const CallbackRequest request{.kind = Kind::checkpoint, .step = worker_.step};
-  return std::string(Mapping(download(std::get<CallbackReply>(worker_.ask(request))).get()).bytes());
+  return std::string(
+      Mapping(download(std::get<CallbackReply>(worker_.ask(request))).get()).bytes());
 }
 
 ByteTensors CallbackClient::state() const {

@@ -435,8 +435,9 @@ class PlanBuilder {
     report.profile_seconds = profile_seconds_;
     report.layout = {std::ssize(plan.stages),
                      config_.plan || !config_.shares.empty() || !request_.placement.empty()};
-    report.committed = {result.stored, uses_all_cores, planned_bytes,
- request_.training && plan.batch_norm == BatchNorm::local && has_statistics(graph)};
+    report.committed = {
+        result.stored, uses_all_cores, planned_bytes,
+        request_.training && plan.batch_norm == BatchNorm::local && has_statistics(graph)};
     adopt(report.committed);
     add_devices(report, profile, why_idle);
     if (request_.training && is_layerwise(graph, plan))

@@ -90,9 +90,9 @@ void apply_update(Executor& executor, Optimizer& optimizer, const std::function<
   Communicator& peers = executor.peers();
   executor.heartbeat().enter(Phase::compute);
   if (graph.needs_loss_scale() && skips_update(store, optimizer, peers)) {
- commit();
- return;
-}
+    commit();
+    return;
+  }
   clip_gradients(graph, store, optimizer.spec().clipping, peers);
   clip_rates(graph, store, optimizer.spec().larc, optimizer.rate(), peers);
   commit();
@@ -105,7 +105,8 @@ StepRunner::StepRunner(ModelPart& model)
     : model_(model), requests_row_(at::zeros({2}, model.store().options().dtype(at::kDouble))) {}
 
 at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
-                             const Objective& objective, Optimizer& optimizer, const Commit& commit) {
+                             const Objective& objective, Optimizer& optimizer,
+                             const Commit& commit) {
   const Graph& graph = model_.graph();
   const ParameterStore& store = model_.store();
   Executor& executor = model_.executor();

@@ -20,7 +20,8 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
 
 // Clips the reduced gradients and applies them. Under a loss scale, all workers skip the update if
 // any gradient has overflowed. Either way it calls `commit` after its last collective on gradients.
-void apply_update(Executor& executor, Optimizer& optimizer, const std::function<void()>& commit = [] {});
+void apply_update(
+    Executor& executor, Optimizer& optimizer, const std::function<void()>& commit = [] {});
 
 // Takes whole steps. train() and evaluate() return the objective's sums over the whole batch,
 // followed by the workers' requests, as a MetricAccumulator takes them.
@@ -31,8 +32,9 @@ class StepRunner {
 
   explicit StepRunner(ModelPart& model);
 
-  at::Tensor train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
-                   const Objective& objective, Optimizer& optimizer, const Commit& commit = [](const at::Tensor&) {});
+  at::Tensor train(
+      BatchShape shape, const FetchSlice& fetch, RandomKey random, const Objective& objective,
+      Optimizer& optimizer, const Commit& commit = [](const at::Tensor&) {});
   at::Tensor evaluate(BatchShape shape, const FetchSlice& fetch, const Objective& objective);
   void predict(BatchShape shape, const FetchSlice& fetch,
                const std::function<void(const Executor::Part&)>& take);

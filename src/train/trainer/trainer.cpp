@@ -54,7 +54,8 @@ PlanReport::Redundancy Trainer::redundancy() const {
   const Plan& plan = plan_->stored.plan;
   if (plan.devices().size() == 1) return none;
   if (plan.stages.size() > 1 || plan.shard_optimizer || plan.pooling.shards()) return divided;
-  return spec_.can_rewind && job_.training.callback_level != CallbackLevel::each_step ? replicated : none;
+  return spec_.can_rewind && job_.training.callback_level != CallbackLevel::each_step ? replicated
+                                                                                      : none;
 }
 
 int64_t Trainer::state_bytes() const {
@@ -83,7 +84,8 @@ void Trainer::start() {
     job_.resumes() ? resume() : spec_.serializer->load_optimizer(*model_, *optimizer_);
   }
   if (plan_->report.redundancy == PlanReport::Redundancy::replicated) {
-    live_state_.emplace(*model_, *optimizer_, best_weights(), spec_.hooks.objects, job_.has_user_code);
+    live_state_.emplace(*model_, *optimizer_, best_weights(), spec_.hooks.objects,
+                        job_.has_user_code);
     mark_.state_bytes = plan_->report.state_bytes;
     if (job_.attempt.committed.value_or(plan_->report.committed).has_local_statistics)
       mark_.micro_batch_size = model_->plan().micro_batch_size;
@@ -178,8 +180,8 @@ void Trainer::commit_step() {
 }
 
 Position Trainer::position() const {
-  return {worker_.step, optimizer_->iterations(), metrics_.totals(), epoch_seconds_, monitor_,
-          optimizer_->loss_scale};
+  return {worker_.step, optimizer_->iterations(), metrics_.totals(), epoch_seconds_,
+          monitor_,     optimizer_->loss_scale};
 }
 
 void Trainer::mark_step() {

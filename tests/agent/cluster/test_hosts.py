@@ -1,76 +1,18 @@
-"""Hosts in network namespaces, each with a decoy interface and a name for 127.0.1.1."""
+"""Jobs that span hosts, and hosts that cannot join."""
 
 import json
 import re
-import signal
 
 import pytest
 
-from bench.background import wait_for
-from bench.network import Network, can_make_hosts
-from harness import CORES, Abreast, Run, architecture, assert_all_close
-from jobs import BASE, FIRST, MODEL, SECOND, X, Y, assert_identical, kinds
-
-pytestmark = pytest.mark.skipif(
-    len(CORES) < 2 or not can_make_hosts(),
-    reason="needs two cores, and the right to make namespaces",
-)
-
-STEADY = BASE | {"shares": "even", "checkpoint_every": "7steps", "timeout": 4, "wait_for_hosts": 30}
+from harness import Abreast, architecture, assert_all_close
+from jobs import BASE, FIRST, MODEL, SECOND, X, Y, kinds
+from sites import finish
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     return Abreast(tmp_path_factory.mktemp("alone"), "cpu").train(MODEL, X, Y, **BASE)
-
-
-class Site:
-    """The hosts alpha, beta and gamma. Each has an --out of its own, unless one is given."""
-
-    def __init__(self, abreast, network):
-        self.abreast = abreast
-        self.network = network
-        self.alpha, self.beta, self.gamma = self.hosts = network.hosts
-        self.outs = [abreast.path() for _ in self.hosts]
-        self.run = Run(self.outs[0], "", "")
-        self.options = {"coordinator": "alpha:2222", "hosts": 2}
-
-    def publish_chief(self):
-        for host in self.hosts[1:]:
-            host.learn(self.alpha.address, "alpha")
-
-    def start(self, rank, x=X, variables=None, model=MODEL, **options):
-        own = {"host_rank": rank, "devices": [FIRST, SECOND][rank % 2], "out": self.outs[rank]}
-        command = self.abreast.command("train", model, x=x, y=Y, **(own | self.options | options))
-        return self.abreast.spawn([*self.hosts[rank].prefix, *command], variables)
-
-    def start_and_hold(self, **options):
-        """Two hosts that dawdle from step 30 on, the first time that they get there."""
-        self.publish_chief()
-        self.options |= STEADY | options
-        self.abreast.arm(
-            f"worker=0 at=compute after=38 do=sleep:2 once={(flag := self.abreast.path())}"
-        )
-        tasks = [self.start(0), self.start(1)]
-        wait_for(flag.exists)
-        return tasks
-
-
-@pytest.fixture
-def site(faulty, tmp_path):
-    with Network(tmp_path, ["alpha", "beta", "gamma"]) as network:
-        yield Site(faulty, network)
-
-
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    abreast = Abreast(tmp_path_factory.mktemp("undisturbed"), "cpu")
-    return abreast.train(MODEL, X, Y, workers=2, transport="gloo", **BASE)
-
-
-def finish(tasks, status=0):
-    for task in tasks:
-        task.finish(status)
 
 
 def test_a_chief_that_starts_last_under_a_name_that_resolves_late(site, alone):
@@ -172,60 +114,6 @@ def test_a_firewall_between_the_workers_is_named(site):
     for task in tasks:
         assert re.search(r"^error: Gloo failed.* alpha/cpu:\d+ is in connect", task.stderr, re.M)
         assert "on any TCP port" in task.stderr
-
-
-def test_a_host_that_is_killed_and_restarted_rejoins(site, undisturbed):
-    chief, other = site.start_and_hold()
-    other.signal_all(signal.SIGKILL)
-    chief.await_line(r"^warning: host 1 \(beta\) was lost in step \d+: its connection closed")
-    finish([site.start(1), chief])
-    assert kinds(site.run, "restarted")[0]["step"] > 0
-    assert_identical(site.run, undisturbed)
-
-
-def test_a_link_that_is_cut_and_mended(site, undisturbed):
-    chief, other = tasks = site.start_and_hold()
-    site.network.plug(site.beta, is_in=False)
-    chief.await_line(r"host 1 \(beta\) was lost .*nothing has come from it")
-    other.await_line("the chief at alpha:2222 is lost")
-    assert not other.workers(), "it must not train on its own"
-    site.network.plug(site.beta, is_in=True)
-    finish(tasks)
-    assert_identical(site.run, undisturbed)
-
-
-@pytest.mark.parametrize("least", [None, 2])
-def test_a_black_hole_leaves_one_half_training_or_none(site, alone, least):
-    chief, other = site.start_and_hold(wait_for_hosts=4, min_hosts=least)
-    site.beta.run("""nft add table inet hole
-        nft add chain inet hole in '{ type filter hook input priority 0; }'
-        nft add rule inet hole in iifname wire drop""")
-    other.finish(4)
-    assert "error: the chief at alpha:2222 was not reached" in other.stderr
-    chief.finish(4 if least else 0)
-    assert re.search(r"host 1 \(beta\) was lost", chief.stderr)
-    if least:
-        assert "fewer than --min-hosts 2" in chief.stderr
-    else:
-        assert_all_close(site.run.weights, alone.weights)
-
-
-def test_without_the_chief_all_exit_and_the_same_commands_resume(site, undisturbed):
-    chief, other = site.start_and_hold(wait_for_hosts=4)
-    chief.signal_all(signal.SIGKILL)
-    other.finish(4)
-    finish([site.start(0), site.start(1)])
-    assert kinds(site.run, "resumed")[0]["step"] > 0
-    assert_identical(site.run, undisturbed)
-
-
-def test_a_frozen_worker_on_another_host_is_named(site, undisturbed):
-    site.publish_chief()
-    site.abreast.arm(f"worker=1 at=all_reduce after=70 do=stop once={site.abreast.path()}")
-    finish([site.start(rank, **STEADY) for rank in range(2)])
-    (fault,) = kinds(site.run, "fault")
-    assert re.match(rf"{SECOND} on beta .* frozen", fault["message"])
-    assert_identical(site.run, undisturbed)
 
 
 def test_the_doctor_times_the_links_between_hosts(site):

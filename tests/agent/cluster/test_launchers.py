@@ -137,7 +137,7 @@ def test_strangers_neither_join_nor_crash_the_job(abreast, alone):
             stack.enter_context(socket.create_connection(("127.0.0.1", pair.port))).send(payload)
         wrong_token = pair.start(1, variables={"ABREAST_TOKEN": "wrong"})
         wrong_token.finish(2)
-        assert "ABREAST_TOKEN is not the chief's" in wrong_token.stderr
+        assert "its secret is not the chief's" in wrong_token.stderr
         another_job = pair.start(1, model=MODEL | {"build_config": {}}, x=X + 1)
         another_job.finish(2)
         pair.start(1).finish()
@@ -171,9 +171,9 @@ def test_a_second_process_does_not_take_a_rank(abreast):
     second = pair.start(1, wait_for_hosts=1)
     second.finish(4)
     assert "another process has that rank" in second.stderr
-    chief.process.terminate()
+    chief.process.send_signal(signal.SIGINT)
     for task in (chief, first):
-        task.finish(143)
+        task.finish(130)
     assert not kinds(Run(pair.out, "", ""), "restarted")
 
 
@@ -191,12 +191,12 @@ def test_a_host_that_is_told_to_stop_loses_no_step_and_may_come_back(abreast):
     chief.await_line("^epoch")
     other.process.send_signal(signal.SIGTERM)
     other.finish(143)
-    chief.await_line(r"host 1 \[it was stopped by SIGTERM\] did not come .* going on without")
     chief.await_line(f"^batch 32 = 32 on {FIRST}")
     other = pair.start(1, wait_for_hosts=60)
     chief.await_line("^batch 32 = 16 on")
     chief.await_line("^epoch")
-    chief.process.terminate()
+    for task in (chief, other):
+        task.process.terminate()
     for task in (chief, other):
         task.finish(143)
     epochs = re.findall(r"^epoch (\d+)/\d+  \S+ s  loss", chief.stderr, re.M)
