@@ -44,6 +44,7 @@ ON_CPUS = SPEED_TABLE | {
     "planner": planning.planner,
     "faults": reliability.faults,
     "watching": reliability.watching,
+    "mirroring": reliability.mirroring,
     "checks": checks.checks,
     "overload": reliability.overload,
     "soak": soak.soak,

@@ -12,6 +12,8 @@ from bench.runner import BUILD, MALLOC_SETTINGS, Bench, Command, Result, fastest
 LENGTH = 128
 # The large Llama's weights, gradients and optimizer state take 651 MiB.
 LIMIT = "600MiB"
+# The small one's take 80 MiB.
+SMALL_LIMIT = "160MiB"
 
 
 def run_script(bench: Bench, script: str, arguments: Command, *options: str) -> str:

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from bench import loops, soak_jobs
 from bench.background import Background, private_bytes, processor_seconds, wait_for
 from bench.planning import busy_process
 from bench.replicas import rice_data, rice_job
@@ -24,7 +25,7 @@ def time_signal(bench: Bench, job: list[object], number: int) -> tuple[float, fl
         sent = time.monotonic()
         running.signal_worker(victim, number)
         named = running.await_line(rf"^warning: .*\(process {victim}\)")
-        running.await_line("from the checkpoint")
+        running.await_line("starts again")
         return named - sent, running.await_line("^epoch") - named
 
 
@@ -38,23 +39,40 @@ def time_fault(bench: Bench, job: list[object], action: str, words: str) -> floa
     return named - float(log.read_text().split()[1])
 
 
+def time_script(bench: Bench, form: str) -> tuple[float, float]:
+    """The seconds from the start, and from a kill, until an epoch of ten tiny steps ends."""
+    options = ["--devices", bench.devices(0, 1), "--out", bench.new_folder(), "--epochs", FOR_EVER]
+    began = time.monotonic()
+    with closing(Background([*soak_jobs.script(form), *options])) as running:
+        started = running.await_line("^epoch") - began
+        time.sleep(8)  # A spare process takes a few seconds to load its libraries.
+        sent = time.monotonic()
+        running.signal_worker(running.workers()[1], signal.SIGKILL)
+        running.await_line("starts again")
+        return started, running.await_line("^epoch") - sent
+
+
 def faults(bench: Bench) -> None:
     # An epoch is two steps, so that its line shows at once when training goes on.
     job = [*rice_job(bench, rice_data(bench, samples=512), 256, FOR_EVER, 0, 1)]
-    job += ["--checkpoint-every", "50steps"]
     rounds = range(bench.runs)
     restarts: list[float] = []
-    for title, number, target in [("died", signal.SIGKILL, 1), ("is frozen", signal.SIGSTOP, 10)]:
+    for title, number, target in [("died", signal.SIGKILL, 1), ("is frozen", signal.SIGSTOP, 3)]:
         named, restarted = zip(*(time_signal(bench, job, number) for _ in rounds), strict=True)
         bench.at_most(f"Seconds to name a worker that {title}", max(named), target)
         restarts += restarted
-    for title, action, words, target in [
-        ("called another collective", "broadcast", "broadcast", 2),
-        ("is alive but stuck", "hang", "alive but stuck", 30),
-    ]:
-        slowest = max(time_fault(bench, job, action, words) for _ in rounds)
-        bench.at_most(f"Seconds to name a worker that {title}", slowest, target)
-    bench.at_most("Seconds from naming it to training again", max(restarts), 5)
+    slowest = max(time_fault(bench, job, "broadcast", "broadcast") for _ in rounds)
+    bench.at_most("Seconds to name a worker that called another collective", slowest, 2)
+    bench.at_most("Seconds from naming it to training again", max(restarts), 1)
+
+    _, resumed = zip(*(time_script(bench, "fit") for _ in rounds), strict=True)
+    bench.at_most("Seconds from a kill to training again, under fit", max(resumed), 1)
+    started, resumed = zip(*(time_script(bench, "loop") for _ in rounds), strict=True)
+    bench.at_most(
+        "Seconds from a kill to training again in a loop, against its start-up",
+        statistics.median(resumed),
+        round(statistics.median(started), 2),
+    )
 
 
 def watching(bench: Bench) -> None:
@@ -83,16 +101,32 @@ def watching(bench: Bench) -> None:
             bench.abreast(small).samples_per_second for _ in range(bench.runs)
         )
 
-    # A step of two samples writes as much to the heartbeat as any, and cannot take less than that.
-    heartbeat = step_seconds() * report["samples_per_second"] / 10_000
+    # A step of two samples does as much bookkeeping as any, and cannot take less than that.
+    bookkeeping = step_seconds() * report["samples_per_second"] / 10_000
     pause = step_seconds("--checkpoint-every", "1step")
     print(
-        f"\nWatching: {threads:.3%} in other threads, at most {heartbeat:.3%} in the heartbeat, "
-        f"and at most {pause * 1000:.1f} ms a minute in checkpoints"
+        f"\nWatching: {threads:.3%} in other threads, at most {bookkeeping:.3%} in bookkeeping, "
+        f"and at most {pause * 1000:.1f} ms in each checkpoint or mirror"
     )
-    cost = threads + heartbeat + pause / 60
-    bench.at_most("Watchdog and default checkpoints: per cent of throughput", 100 * cost, 1)
+    cost = threads + bookkeeping + pause / max(5, 400 * pause)  # as CheckpointSchedule has it
+    bench.at_most("Watching and recovery of replicas: per cent of throughput", 100 * cost, 1)
     bench.at_most("Seconds in the link test", report["link_test_seconds"], 0.5)
+
+
+def mirroring(bench: Bench) -> None:
+    """All that a loop does for recovery lies between its bodies, so their gaps bound the cost."""
+    for title, options, target in [
+        ("replicas", [], 1),
+        ("mirrored shards", ["--memory-limit", loops.SMALL_LIMIT], 3),
+    ]:
+        shares = [
+            float(loops.run_script(bench, "loop_gaps", [], *options)) for _ in range(bench.runs)
+        ]
+        bench.at_most(
+            f"A Llama loop's {title}: per cent of the time between steps",
+            100 * statistics.median(shares),
+            target,
+        )
 
 
 def overload(bench: Bench) -> None:

@@ -3,6 +3,7 @@
 `python -m bench.soak cpu replicas 20 7` runs one of them, with 20 faults from the seed 7.
 """
 
+import itertools
 import json
 import os
 import random
@@ -51,6 +52,7 @@ class Soak:
             ["gpu:0", "gpu:1"] if place == "emulated" else [f"cpu:{c}" for c in cores[:2]]
         )
         self.job: Command = []
+        self.saving: Command = []
         self.outs = self.new_outs()
 
     def new_outs(self) -> list[Path]:
@@ -95,13 +97,17 @@ class Soak:
     def start(self, rank: int, is_empty: bool = False) -> Background:
         if is_empty:
             self.outs[rank] = self.new_outs()[0]
-        return Background(self.command(rank, self.outs[rank], FOR_EVER))
+        return Background([*self.command(rank, self.outs[rank], FOR_EVER), *self.saving])
 
     def disturb(self, faults: int, rng: random.Random) -> Tally:
         tally = Tally()
-        if self.network:
-            HostFaults(self.network, self.start, rng, tally).run(faults)
+        # In every other run, some of the faults strike while a checkpoint is being written.
+        savings = itertools.cycle([["--checkpoint-every", "7steps"], []])
         while (left := faults - count(tally.faults)) > 0:
+            self.saving = next(savings)
+            if self.network:
+                HostFaults(self.network, self.start, rng, tally).run(min(left, 10))
+                continue
             with closing(self.start(0)) as job:
                 WorkerFaults(job, rng, tally).run(left - 1)
         return tally

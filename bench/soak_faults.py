@@ -35,6 +35,11 @@ def await_line(jobs: Sequence[Background], pattern: str, since: float) -> None:
         raise RuntimeError(f"no line with {pattern!r} in:\n{said}") from None
 
 
+def dawdle(rng: random.Random) -> None:
+    """Sometimes it is long enough for a mirror to be made."""
+    time.sleep(rng.uniform(0.9, 1.3) if rng.random() < 0.25 else rng.uniform(0, 0.3))
+
+
 class WorkerFaults:
     """Kills and freezes the two workers of a job on one host, and at last its supervisor."""
 
@@ -61,7 +66,7 @@ class WorkerFaults:
         # At a third fault the device would be dropped, and the plan would no longer be the same.
         turns = self.rng.sample([0, 0, 1, 1], min(4, most))
         while turns:
-            time.sleep(self.rng.uniform(0, 0.3))
+            dawdle(self.rng)
             began, worker = time.monotonic(), turns.pop()
             victims = [self.strike(worker)]
             if turns and turns[-1] != worker and self.rng.random() < 0.3:
@@ -126,7 +131,7 @@ class HostFaults:
             self.jobs = [self.start_host(rank, is_empty=False) for rank in ranks]
             while True:
                 await_line(self.jobs, "^epoch", since := time.monotonic())
-                time.sleep(self.rng.uniform(0, 0.3))
+                dawdle(self.rng)
                 if faults <= 0:
                     return
                 chief = max(ranks, key=lambda rank: "epoch" in self.jobs[rank].said_since(since))

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +53,13 @@ def train(form: str, words: Sequence[str]) -> None:
     import abreast
 
     given = dict(zip(words[::2], words[1::2], strict=True))
-    options = {"devices": given["--devices"], "out": given["--out"], "shares": "3,2"}
+    options: dict[str, Any] = {
+        "devices": given["--devices"],
+        "out": given["--out"],
+        "shares": "3,2",
+    }
     options |= {"forget_links": True} | ({"memory_limit": "24MiB"} if form == "pooled" else {})
+    options["checkpoint_every"] = given.get("--checkpoint-every")
     epochs = int(given["--epochs"])
     if form != "fit":
         abreast.start(**options)

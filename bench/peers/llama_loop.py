@@ -23,6 +23,12 @@ SIZES = {
 CONFIG = {"vocab_size": 4000, "num_attention_heads": 4, "use_cache": False}
 
 
+def llama(size: str) -> nn.Module:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**CONFIG, **SIZES[size])  # type: ignore[arg-type]
+    return transformers.LlamaForCausalLM(config)
+
+
 def train(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[torch.Tensor]
 ) -> float:
@@ -54,9 +60,7 @@ def wrap(model: nn.Module, way: str, workers: int) -> nn.Module:
 def main(arguments: argparse.Namespace) -> None:
     """`--module` is a size and a way, as in "small:DDP"."""
     size, way = arguments.module.split(":")
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(**CONFIG, **SIZES[size])  # type: ignore[arg-type]
-    model: nn.Module = transformers.LlamaForCausalLM(config)
+    model = llama(size)
     batches = torch.load(arguments.x).split(arguments.batch_size)[: WARM_UP_STEPS + arguments.steps]
     if way == "Abreast":
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -20,14 +20,12 @@ void check_ssl(bool has_succeeded, const char* what) {
     throw internal_error("{} failed: {}", what, ERR_error_string(ERR_get_error(), nullptr));
 }
 
-// With no certificate trusted, a server cannot stand in for the key by showing one.
 SSL* make_connection() {
   static SSL_CTX* const context = [] {
     SSL_CTX* made = SSL_CTX_new(TLS_method());
     check_ssl(made != nullptr && SSL_CTX_set_min_proto_version(made, TLS1_3_VERSION) == 1 &&
                   SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256") == 1,
               "setting up TLS");
-    SSL_CTX_set_verify(made, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
     SSL_CTX_set_num_tickets(made, 0);
     SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);
     return made;
@@ -97,7 +95,13 @@ TlsSession::TlsSession(Role role, SharedKey key)
     self.has_wrong_key_ |= (alert == SSL_AD_DECRYPT_ERROR || alert == SSL_AD_ILLEGAL_PARAMETER) &&
                            (SSL_is_server(ssl) == 0 || self.has_known_identity_);
   });
-  role == Role::client ? SSL_set_connect_state(ssl_.get()) : SSL_set_accept_state(ssl_.get());
+  // Only the key can complete a handshake: a server has no certificate, and a client trusts none.
+  if (role == Role::client) {
+    SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+    SSL_set_connect_state(ssl_.get());
+  } else {
+    SSL_set_accept_state(ssl_.get());
+  }
   SSL_do_handshake(ssl_.get());
 }
 
