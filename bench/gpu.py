@@ -37,20 +37,15 @@ def race(
     cards: int,
 ) -> None:
     devices = ",".join(f"gpu:{i}" for i in range(cards))
-    # Recurrent layers stay in float32.
-    precisions = ["fp32"] if "Rice" in work.name else ["fp32", "bf16"]
     rounds = [
         peer_rates(arguments, cards)
-        + [ours(devices=devices, precision=p).samples_per_second for p in precisions]
+        + [ours(devices=devices, precision=p).samples_per_second for p in ["fp32", "bf16"]]
         for _ in range(bench.runs)
     ]
-    plain, tf32, autocast, rate, *half = map(statistics.median, zip(*rounds, strict=True))
+    plain, autocast, rate, half = map(statistics.median, zip(*rounds, strict=True))
     title, peer = f"{work.title}, on {devices}", "eager PyTorch" if cards == 1 else "DDP"
     bench.race(title, rate, plain, peer, 1.3 if work == workloads.GRU_SMALL and cards == 1 else 1)
-    if "Rice" in work.name or work.module == "ResNet":
-        bench.race(title, rate, tf32, f"{peer} with TF32")
-    for rate in half:
-        bench.race(f"{title}, bf16", rate, autocast, f"{peer} with autocast")
+    bench.race(f"{title}, bf16", half, autocast, f"{peer} with autocast")
 
 
 def gpu(bench: Bench, title: str | None, shrink: int) -> None:

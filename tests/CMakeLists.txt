@@ -54,7 +54,8 @@ foreach(name comm engine)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
   add_test(NAME gpu.${name} COMMAND ${name}-tests --gtest_filter=Gpu*)
   set_tests_properties(gpu.${name} PROPERTIES
-    LABELS gpu RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests" TIMEOUT 900)
+    LABELS gpu RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests" TIMEOUT 900
+    ENVIRONMENT NVIDIA_TF32_OVERRIDE=0)
   add_test(NAME emulated.${name}
            COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/emulator.py --count 4 --
                    $<TARGET_FILE:${name}-tests> --gtest_filter=Gpu*)

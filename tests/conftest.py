@@ -7,6 +7,8 @@ import pytest
 
 # Keras gives the reference results, which must not depend on the GPUs under test.
 os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu", OMP_NUM_THREADS="1")
+# The GPUs' results are held to those of CPUs, which have no TF32.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 pytest.register_assert_rewrite(
     "basics", "doctor", "harness", "jobs", "keras_reference", "modules", "recipes"
 )

@@ -28,7 +28,7 @@ def main() -> None:
     batches = list(torch.randint(4000, (STEPS, 16, 128)))
     step_seconds = train(model, optimizer, timed(loop.batches(batches)))
     # The worker that arrives first also waits for the other, which is no cost of recovery.
-    least = torch.tensor(abreast.gather(gaps[WARM_UP_STEPS:])).amin(0)
+    least = torch.stack(abreast.all_gather(torch.tensor(gaps[WARM_UP_STEPS:]))).amin(0)
     print(least.mean().item() / step_seconds)
 
 

@@ -12,7 +12,6 @@ if __name__ == "__main__":
     join_peers(arguments, "nccl")
     torch.backends.cudnn.benchmark = True
     take_step = stepper(arguments, "cuda")
-    for has_tf32, is_half in [(False, False), (True, False), (True, True)]:
-        torch.backends.cudnn.allow_tf32 = has_tf32
+    for is_half in [False, True]:
         measure(arguments, lambda is_half=is_half: take_step(is_half), torch.cuda.synchronize)  # type: ignore[misc]
     leave_peers()

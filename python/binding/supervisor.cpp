@@ -8,6 +8,7 @@
 #include "binding.h"
 #include "core/report/files.h"
 #include "core/report/table.h"
+#include "runtime/device/backends.h"
 #include "train/layers/layer_registry.h"
 
 namespace abreast::engine::python {
@@ -37,6 +38,7 @@ struct Request {
       : task(task), options(read_options(options_for(task), given)) {
     apply_outer_options(task, options);
     options.job.training.callback_level = CallbackLevel::when_stopped;
+    options.job.backends = read_backend_settings();
   }
 };
 

@@ -110,7 +110,11 @@ void bind_loops(py::module_& module) {
       .def("pause", &ManualStep::pause)
       .def("end", &ManualStep::end, Released());
   module.def("stored_rest", [] { return py::bytes(UserLoop::stored_rest(program().job())); });
-  module.def("fingerprint", fingerprint);
+  module.def("fingerprint",
+             [](const at::Tensor& batch) { return fingerprint(batch, program().worker().step); });
+  module.def(
+      "upload", [](const at::Tensor& tensor) { return upload(tensor, program().worker().device); },
+      Released());
   module.def(
       "reduce_score",
       [](const at::Tensor& value, const at::Tensor& count, int64_t batch_size) {

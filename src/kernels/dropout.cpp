@@ -10,19 +10,14 @@ HWY_BEFORE_NAMESPACE();
 namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ (x >> 16)) * kMixFactors[0];
-  x = (x ^ (x >> 15)) * kMixFactors[1];
-  return x ^ (x >> 16);
-}
-
 // Simple enough for the compiler to vectorise for each instruction set.
-void mask_loop(const DropoutMask mask, Range positions, int64_t columns, float* out) {
-  for (int64_t position = positions.begin; position < positions.end; ++position, out += columns) {
-    const uint32_t row = mix(static_cast<uint32_t>(position) ^ mask.row_key);
+void mask_loop(const DropoutMask mask, Range rows, int64_t columns, float* out) {
+  for (int64_t row = rows.begin; row < rows.end; ++row, out += columns) {
+    const uint32_t offset = mask.key * row_offset(row);
+    const uint32_t factor = mask.key * row_factor(row);
     for (int64_t column = 0; column < columns; ++column) {
-      const uint32_t bits = mix(row + mix(static_cast<uint32_t>(column) ^ mask.column_key));
-      out[column] = bits >> 8 >= mask.threshold ? mask.kept : 0.0F;
+      const auto bits = static_cast<int32_t>(offset + factor * column_draw(column));
+      out[column] = bits >= mask.threshold ? mask.kept : 0.0F;
     }
   }
 }
@@ -36,8 +31,8 @@ namespace abreast::engine::kernels {
 
 HWY_EXPORT(mask_loop);
 
-void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns, float* out) {
-  HWY_DYNAMIC_DISPATCH(mask_loop)(mask, positions, columns, out);
+void fill_dropout_mask(const DropoutMask& mask, Range rows, int64_t columns, float* out) {
+  HWY_DYNAMIC_DISPATCH(mask_loop)(mask, rows, columns, out);
 }
 
 }  // namespace abreast::engine::kernels

@@ -1,29 +1,42 @@
 #pragma once
 
-// Dropout's mask as a hash of a key, the sample's position in the global batch, and the element:
+// Random bits as a function of a key, a row and a column, so that they do not depend on the plan:
 //
-//   keep = mix(mix(position ^ row_key) + mix(element ^ column_key)) >> 8 >= threshold
+//   bits = key * (offset(row) + factor(row) * draw(column))
 //
-// mix() is Chris Wellons' "lowbias32". It needs only 32-bit integers, so a GPU can compute the
-// same mask.
+// This is multiply-add hashing, after Dietzfelbinger (1996). The three sequences never change, so a
+// GPU can keep them, and needs only one pass over the whole matrix. The key and the bracket are odd.
 
-#include <array>
 #include <cstdint>
 
 #include "base/shape.h"
 
 namespace abreast::engine::kernels {
 
-inline constexpr std::array<uint32_t, 2> kMixFactors{0x7feb352d, 0x846ca68b};
+// Chris Wellons' "lowbias32".
+constexpr uint32_t mix_bits(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x7feb352d;
+  x = (x ^ (x >> 15)) * 0x846ca68b;
+  return x ^ (x >> 16);
+}
+
+constexpr uint32_t row_offset(uint32_t row) {
+  return mix_bits(2 * row + 0x9e3779b9) & ~1U;
+}
+constexpr uint32_t row_factor(uint32_t row) {
+  return mix_bits(2 * row + 0x9e3779ba) | 1;
+}
+constexpr uint32_t column_draw(uint32_t column) {
+  return mix_bits(column + 0x3c6ef372) | 1;
+}
 
 struct DropoutMask {
-  uint32_t row_key = 0;
-  uint32_t column_key = 0;
-  uint32_t threshold = 0;  // the rate times 2^24
-  float kept = 1;          // the value where an element is kept; it is 0 elsewhere
+  uint32_t key = 1;
+  int32_t threshold = 0;  // an element is kept if its bits, as a signed number, are at least this
+  float kept = 1;         // the value there; it is 0 elsewhere
 };
 
-// Fills a (positions, columns) matrix.
-void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns, float* out);
+// Fills a (rows, columns) matrix.
+void fill_dropout_mask(const DropoutMask& mask, Range rows, int64_t columns, float* out);
 
 }  // namespace abreast::engine::kernels

@@ -342,3 +342,39 @@ def test_importing_abreast_keeps_tensorflow_and_jax_from_taking_the_cards(script
     given = {"XLA_PYTHON_CLIENT_PREALLOCATE": "mine"}
     prefix = ["env", "-u", "TF_FORCE_GPU_ALLOW_GROWTH"]
     assert scripts.start(script, prefix=prefix, variables=given).finish() == "true mine\n"
+
+
+BACKENDS = """
+    def settings():
+        cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+        return repr([cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic, cuda.flash_sdp_enabled(),
+                     torch.get_float32_matmul_precision(),
+                     cuda.matmul.allow_fp16_reduced_precision_reduction])
+
+    class Telling(nn.Linear):
+        def forward(self, x):
+            if x.is_cuda:
+                with open("seen", "a") as file:
+                    print(settings(), file=file)
+            return super().forward(x)
+
+    def fit():
+        abreast.fit(Telling(4, 2), *routed(), loss="mse_loss", optimizer="sgd", batch_size=6,
+                    overwrite=True, **CARDS)
+        assert set(open("seen").read().splitlines()) == {settings()}
+        os.remove("seen")
+        return settings()
+
+    defaults = fit()
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.deterministic = True
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    print(defaults, fit())
+"""
+
+
+def test_the_workers_have_the_scripts_backend_settings(gpus):
+    defaults = "[True, False, False, True, 'highest', True]"
+    assert run(gpus, BACKENDS) == f"{defaults} [False, True, True, False, 'high', False]\n"

@@ -1,6 +1,7 @@
 """Custom loops, against the same loop in plain PyTorch."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -69,7 +70,7 @@ def test_free_form_loop_through_a_workers_death(scripts):
     """It goes on from the middle of an epoch, with its shuffle, momentum and schedule."""
     job = scripts.start(FREE_FORM)
     printed = job.finish()
-    assert "from the checkpoint of step 4" in job.stderr
+    assert re.search("from the state of step [56]", job.stderr)
     expected, (x, y) = plain_loop(3, clips=True), images(35)
     assert_same_state(torch.load(scripts.folder / "state.pt"), expected)
     assert printed.startswith(f"{(expected.eval()(x).argmax(1) == y).sum()} [1.0, 1.0]\ndevice")

@@ -59,6 +59,8 @@ def on_device(batch: Any, device: torch.device) -> Any:
     """Moves a batch to the device, using the to() method of any part that has one."""
 
     def move(leaf: Any) -> Any:
+        if type(leaf) is torch.Tensor and not engine.is_sharded(leaf):
+            return engine.upload(leaf)
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=True)
         if not has_to(leaf):

@@ -89,7 +89,7 @@ class BatchLoader:
 
     def send(self, batch: Any, size: int | None, note: Any, owner: int) -> tuple[ShardedBatch, Any]:
         if engine.size() > 1:
-            return sharded_batch.scatter(batch, size, note, owner, self.shares_of)
+            return sharded_batch.scatter(batch, size, note, owner, self.shares_of, self.device)
         shares = [] if batch is None else Layout.of(batch, size, self.shares_of).shares
         return ShardedBatch(on_device(batch, self.device), shares), note
 

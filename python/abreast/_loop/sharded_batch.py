@@ -75,14 +75,23 @@ def dense_strides(tensor: Tensor) -> list[int]:
     return list(torch.empty_like(tensor, device="meta").stride())
 
 
+def moves_itself(batch: Any) -> bool:
+    """Returns whether a part has its own to() method, which may leave some tensors on the host."""
+    parts = nested.leaves(batch, lambda x: None if has_to(x) else nested.batch_parts(x))
+    return any(has_to(part) and not torch.is_tensor(part) for part in parts)
+
+
 def shard(batch: Any, shares_of: SharesOf, device: torch.device) -> ShardedBatch:
     """Shards a batch of which every worker has all."""
     layout = Layout.of(batch, None, shares_of)
+    needs_host = moves_itself(batch)
 
     def shard_leaf(leaf: Any) -> Any:
         if len(layout.shares) == 1 or (axis := layout.axis_of(leaf)) is None:
             return leaf
-        rows = layout.rows(leaf, axis, engine.rank()).clone()
+        rows = layout.rows(leaf, axis, engine.rank())
+        is_placed = needs_host or rows.device == device
+        rows = rows.clone() if is_placed else engine.upload(rows)
         return engine.from_rows([rows], [axis], layout.shares, [dense_strides(leaf)])[0]
 
     fingerprint = engine.fingerprint(nested.as_tensor(first_array(batch)))
@@ -106,7 +115,7 @@ class Header:
     shares: list[int]
     pieces: list[Piece]
     pickled: bytes  # This is the batch, with numbers in place of its divided tensors.
-    needs_host: bool  # The batch has a to() method, which may leave some tensors there.
+    moves_itself: bool
     note: Any
 
 
@@ -126,9 +135,7 @@ def pack(batch: Any, layout: Layout, note: Any) -> list[Tensor]:
             return list(divided).index(id(value))
 
     Pickler(file := io.BytesIO()).dump(batch)
-    parts = nested.leaves(batch, lambda x: None if has_to(x) else nested.batch_parts(x))
-    needs_host = any(has_to(part) and not torch.is_tensor(part) for part in parts)
-    header = Header(layout.shares, [], file.getvalue(), needs_host, note)
+    header = Header(layout.shares, [], file.getvalue(), moves_itself(batch), note)
     messages = []
     for rank in range(len(layout.shares)):
         rows = [layout.rows(tensor, axis, rank).cpu() for tensor, axis in divided.values()]
@@ -148,12 +155,13 @@ def pack(batch: Any, layout: Layout, note: Any) -> list[Tensor]:
     return messages
 
 
-def unpack(message: Tensor) -> tuple[ShardedBatch, Any]:
-    (length,) = LENGTH.unpack(message[: LENGTH.size].cpu().numpy().data)
+def unpack(message: Tensor, device: torch.device) -> tuple[ShardedBatch, Any]:
+    (length,) = LENGTH.unpack(message[: LENGTH.size].numpy().data)
     offset = LENGTH.size + length
-    header: Header = pickle.loads(message[LENGTH.size : offset].cpu().numpy().data)
-    device, rows = message.device, []
-    message = message.cpu() if header.needs_host else message
+    header: Header = pickle.loads(message[LENGTH.size : offset].numpy().data)
+    if header.pieces and not header.moves_itself:
+        message = engine.upload(message)
+    rows = []
     for piece in header.pieces:
         offset += -offset % ALIGNMENT
         size = torch.Size(piece.shape).numel() * piece.dtype.itemsize
@@ -171,7 +179,7 @@ def unpack(message: Tensor) -> tuple[ShardedBatch, Any]:
 
 
 def scatter(
-    batch: Any, count: int | None, note: Any, owner: int, shares_of: SharesOf
+    batch: Any, count: int | None, note: Any, owner: int, shares_of: SharesOf, device: torch.device
 ) -> tuple[ShardedBatch, Any]:
     """Shards a batch that only its owner has, and gives every worker the owner's note.
 
@@ -183,4 +191,4 @@ def scatter(
             Layout([0] * engine.size(), ()) if batch is None else Layout.of(batch, count, shares_of)
         )
         messages = pack(batch, layout, note)
-    return unpack(engine.scatter(messages, owner))
+    return unpack(engine.scatter(messages, owner), device)

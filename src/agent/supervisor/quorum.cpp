@@ -41,8 +41,10 @@ std::vector<int> Quorum::missing() const {
   const View& view = agent_.view;
   std::vector<int> tasks;
   for (int task = 0; task < agent_.context.cluster.capacity(); ++task) {
+    // A task that was pre-empted is no member, but a pinned plan needs it back.
+    const bool needs_founders = view.number == 0 || (settings_.needs_all_devices && !has_shrunk_);
     const bool is_expected =
-        view.number > 0 ? view.members.contains(task) : task < agent_.context.cluster.size;
+        view.members.contains(task) || (needs_founders && task < agent_.context.cluster.size);
     if (is_expected && !group_.is_present(task)) tasks.push_back(task);
   }
   return tasks;
@@ -153,6 +155,7 @@ std::vector<Event> Quorum::conclude(Seconds waited) {
   if (!has_enough)
     throw Error(Failure::device, "{}, which leaves fewer than --min-hosts {}", problem, *least);
   has_gathered_ = true;
+  has_shrunk_ |= !absent.empty();
   agent_.view.propose(group_.endpoints(), agent_.rank());
   group_.set_established(true);
   group_.publish_view();

@@ -60,6 +60,7 @@ class Quorum {
   Dialer rivals_;
   Dialer first_chief_;
   bool has_gathered_ = false;
+  bool has_shrunk_ = false;  // it has gone on without a task that it waited for
 };
 
 }  // namespace abreast::engine

@@ -86,6 +86,7 @@ struct Job {
   RecoveryConfig recovery;
   std::vector<std::string> given;  // the names of the options that the user set
   bool has_user_code = false;
+  std::map<std::string, int64_t> backends;  // the calling script's torch.backends settings
   Files files;
   AttemptConfig attempt;
   StoreRequest store_request;

@@ -72,6 +72,8 @@ class Communicator {
   // An aborted collective on a GPU ends with wrong values and no error. So whoever has waited for
   // the device calls this before acting on what has come, and it throws if that may have happened.
   virtual void confirm() {}
+  // Whether the device has finished all the work whose wait() has returned. It never blocks.
+  virtual bool is_idle() const { return true; }
 
   // Host memory that it holds outside the tensor allocator.
   virtual int64_t buffer_bytes() const { return 0; }

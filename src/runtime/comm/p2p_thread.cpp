@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/helper_thread.h"
+
 namespace abreast::engine {
 
 std::span<char> bytes_of(const at::Tensor& tensor) {
@@ -28,6 +30,7 @@ Work P2PThread::exchange(const std::vector<Transfer>& sends,
   move_all();
   if (!thread_.joinable()) {
     thread_ = std::thread([this] {
+      name_helper_thread("p2p");
       // It shares its worker's core, so it must not spin.
       region_.pipe_futex(rank_).wait_until(
           [&] {

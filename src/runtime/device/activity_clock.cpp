@@ -1,15 +1,8 @@
 #include "runtime/device/activity_clock.h"
 
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace abreast::engine {
-
-c10::Event record_event(c10::Device device) {
-  c10::Event event(device.type(), c10::EventFlag::BACKEND_DEFAULT);  // the kind with a timestamp
-  event.record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  return event;
-}
 
 void ActivityClock::switch_to(Activity activity) {
   if (activity == current_) return;
@@ -51,7 +44,7 @@ Backlog ActivityClock::backlog() try {
 }
 
 double ActivityClock::seconds(Activity activity) {
-  if (marks_.size() > 1) marks_.back().event.synchronize();
+  if (marks_.size() > 1 && !marks_.back().event.query()) marks_.back().event.synchronize();
   const std::scoped_lock lock(mutex_);
   count_passed_marks();
   return seconds_[static_cast<size_t>(activity)];

@@ -10,13 +10,11 @@
 #include <optional>
 
 #include "core/job/worker_status.h"
+#include "runtime/device/transfers.h"
 
 namespace abreast::engine {
 
 enum class Activity { uncounted, compute, wait, input };
-
-// An event recorded now on the device's current stream.
-c10::Event record_event(c10::Device device);
 
 // Divides a device's time among activities. On an accelerator the host runs ahead, so time is
 // taken between events on the device's stream, and read only once they have passed.

@@ -1,6 +1,5 @@
 #include "runtime/device/cuda.h"
 
-#include <ATen/Context.h>
 #include <ATen/DynamicLibrary.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/ones.h>
@@ -129,8 +128,6 @@ c10::Device bind_gpu(int index, const std::string& name) {
     if (gpu_memory_problem(error.what_without_backtrace())) throw;
     throw bad_input("{} cannot be used: {}", card, first_line(error)).with_hint(kGpuRemedy);
   }
-  // cuDNN would otherwise round float32 to ten bits of mantissa, and a GPU disagree with a CPU.
-  at::globalContext().setAllowTF32CuDNN(false);
   return device;
 }
 

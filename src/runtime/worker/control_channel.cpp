@@ -5,6 +5,7 @@
 #include "base/frames.h"
 #include "base/overloaded.h"
 #include "base/socket.h"
+#include "base/helper_thread.h"
 #include "runtime/worker/threads.h"
 
 namespace abreast::engine {

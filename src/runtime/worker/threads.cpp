@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/helper_thread.h"
 #include "base/text.h"
 #include "core/hardware/host.h"
 
@@ -20,7 +21,7 @@ namespace abreast::engine {
 namespace {
 
 // How the names of helpers begin. These libraries name some of their threads themselves.
-constexpr std::array kHelperNames{"abreast:", "cuda", "NCCL", "pt_nccl", "gloo_", "pt_gloo"};
+constexpr std::array kHelperNames{kHelperThreadPrefix, "cuda", "NCCL", "pt_nccl", "gloo_", "pt_gloo"};
 
 struct ThreadState {
   int id = 0;
@@ -93,10 +94,6 @@ std::string describe_frames(const std::vector<void*>& frames) {
 }
 
 }  // namespace
-
-void name_helper_thread(const char* job) {
-  pthread_setname_np(pthread_self(), fmt::format("{}{}", kHelperNames[0], job).c_str());
-}
 
 StartingHelpers::StartingHelpers() : name_(read_word("/proc/thread-self/comm")) {
   name_helper_thread("device");

@@ -7,9 +7,6 @@
 
 namespace abreast::engine {
 
-// A thread with such a name serves the engine, and never wakes the user's code of its own accord.
-void name_helper_thread(const char* job);
-
 // While it lives, the threads that this one starts are helpers, as those of CUDA and NCCL are.
 class StartingHelpers {
  public:

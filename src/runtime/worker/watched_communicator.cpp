@@ -37,6 +37,7 @@ class WatchedCommunicator final : public Communicator {
     throw;
   }
 
+  bool is_idle() const override { return !last_transfer_ || last_transfer_->query(); }
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
 
  private:
@@ -65,7 +66,8 @@ class WatchedCommunicator final : public Communicator {
     return Work([=, this, device = tensor.device(), pending = std::move(pending)]() mutable {
       waiting(call, [&] {
         pending.wait();
-        if (blocks) record_event(device).synchronize();
+        if (!device.is_cpu()) last_transfer_ = record_event(device);
+        if (blocks) last_transfer_->synchronize();
         if (blocks) group_->confirm();
         return true;
       });
@@ -100,15 +102,16 @@ class WatchedCommunicator final : public Communicator {
   Group members_;
   Watch watch_;
   int64_t collectives_ = 0;
+  std::optional<c10::Event> last_transfer_;
 };
 
 }  // namespace
 
 std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
-                                      const Group& members, const Watch& watch) {
+                                      const std::string& name, const Group& members, const Watch& watch) {
   if (members.size() == 1) return open();
   const CommCall call{.kind = Kind::connect,
-                      .group = RandomKey(0).with(fmt::format("{}", members)).bits(0)};
+                      .group = RandomKey(0).with(name).bits(0)};
   watch.heartbeat.begin_collective(call);
   return std::make_unique<WatchedCommunicator>(in_call(watch, call, open), call.group, members,
                                                watch);

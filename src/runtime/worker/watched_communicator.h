@@ -18,8 +18,9 @@ struct Watch {
 };
 
 // Opens the communicator of these workers. Its calls, and the opening itself, go into the
-// heartbeat, and the time in them counts as waiting.
+// heartbeat, and the time in them counts as waiting. Each of a job's groups has another name.
 std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
-                                      const Group& members, const Watch& watch);
+                                      const std::string& name, const Group& members,
+                                      const Watch& watch);
 
 }  // namespace abreast::engine

@@ -38,6 +38,7 @@ struct Worker {
   Heartbeat& heartbeat;
   ActivityClock clock;
   Connect connect;
+  Connect connect_hosts;  // for tensors in host memory; it never involves a GPU
   std::function<int64_t()> buffer_bytes;  // of all its communicators
   std::function<void(const WorkerMessage&)> send;
   std::function<SupervisorMessage(const WorkerMessage&)> ask;
@@ -65,6 +66,11 @@ struct Worker {
   std::vector<std::vector<double>> gather(const Group& group,
                                           const std::vector<double>& mine) const {
     return gather_numbers(connect(group), device, mine);
+  }
+  // The same, while the device goes on with whatever it has queued.
+  std::vector<std::vector<double>> gather_on_host(const Group& group,
+                                                  const std::vector<double>& mine) const {
+    return gather_numbers(connect_hosts(group), c10::kCPU, mine);
   }
 
   StagingFile ask_for_staging_file(const StagingFileRequest& wanted) const {

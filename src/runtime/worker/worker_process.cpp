@@ -10,6 +10,7 @@
 #include <future>
 
 #include "base/text.h"
+#include "runtime/device/backends.h"
 #include "runtime/device/cuda.h"
 #include "runtime/device/gpu_errors.h"
 #include "runtime/memory/arena.h"
@@ -95,6 +96,7 @@ bool WorkerProcess::join(int id, int job_file) try {
   if (job_.resumes()) checkpoint_ = open_input(job_.attempt.checkpoint_path);
   job_.files.checkpoint.descriptor = checkpoint_.get();
   if (!memory_) open_device(id);
+  apply_backend_settings(job_.backends);
   make_worker(id);
   if (worker_->count > 1) pass_link_test();
   return true;
@@ -110,6 +112,7 @@ void WorkerProcess::rejoin() {
     if (worker_) worker_->lift_memory_limit();
     worker_.reset();
     groups_.clear();
+    host_groups_.clear();
     checkpoint_ = Descriptor();
     if (memory_) memory_->release_cache();
     if (memory_) memory_->reset_peak();
@@ -151,7 +154,8 @@ void WorkerProcess::make_worker(int id) {
     worker_->traced_steps = job_.training.traces ? kTracedSteps : kOutlinedSteps;
   worker_->active = worker_->everyone();
   for (const RankInfo& info : job_.attempt.topology.ranks) worker_->tasks.push_back(info.task);
-  worker_->connect = [this](const Group& group) -> Communicator& { return communicator(group); };
+  worker_->connect = std::bind_front(&WorkerProcess::communicator, this);
+  worker_->connect_hosts = std::bind_front(&WorkerProcess::host_communicator, this);
   worker_->buffer_bytes = [this] {
     int64_t bytes = 0;
     for (const auto& [group, communicator] : groups_) bytes += communicator->buffer_bytes();
@@ -163,16 +167,36 @@ void WorkerProcess::make_worker(int id) {
   if (!device_.is_cpu()) channel_.watch_backlog([this] { return worker_->clock.backlog(); });
 }
 
-Communicator& WorkerProcess::communicator(const Group& group) {
+std::unique_ptr<Communicator> WorkerProcess::open_group(const std::string& name, const Group& group,
+                                                        Transport transport,
+                                                        const Membership& member) {
   const auto open = [&] {
     const StartingHelpers transports;
-    return connector_(job_.attempt.transport,
-                      {channel_.store(), fmt::format("{}", group), channel_.abort()},
-                      membership(job_, *worker_, group));
+    return connector_(transport, {channel_.store(), name, channel_.abort()}, member);
   };
-  if (const auto known = groups_.find(group); known != groups_.end()) return *known->second;
-  const Watch watch{heartbeat_, worker_->clock, [this] { on_interruption(); }};
-  return *groups_.emplace(group, watched(open, group, watch)).first->second;
+  return watched(open, name, group, {heartbeat_, worker_->clock, [this] { on_interruption(); }});
+}
+
+Communicator& WorkerProcess::communicator(const Group& group) {
+  if (!groups_.contains(group)) {
+    groups_.emplace(group, open_group(fmt::format("{}", group), group, job_.attempt.transport,
+                                      membership(job_, *worker_, group)));
+  }
+  return *groups_.at(group);
+}
+
+// No link test has tried shared memory here, so only the children of one supervisor use it.
+Communicator& WorkerProcess::host_communicator(const Group& group) {
+  if (job_.attempt.transport != Transport::nccl) return communicator(group);
+  if (!host_groups_.contains(group)) {
+    Membership member = membership(job_, *worker_, group);
+    member.device = c10::kCPU;
+    member.hosts.clear();
+    for (const int id : group) member.hosts.push_back(worker_->tasks[id]);
+    host_groups_.emplace(group, open_group(fmt::format("hosts of {}", group), group,
+                                           Transport::shared_memory, member));
+  }
+  return *host_groups_.at(group);
 }
 
 SupervisorMessage WorkerProcess::ask(const WorkerMessage& message) {

@@ -42,6 +42,9 @@ class WorkerProcess {
   void open_device(int id);
   void make_worker(int id);
   Communicator& communicator(const Group& group);
+  Communicator& host_communicator(const Group& group);
+  std::unique_ptr<Communicator> open_group(const std::string& name, const Group& group,
+ Transport transport, const Membership& member);
   void pass_link_test();
   SupervisorMessage ask(const WorkerMessage& message);
   Failed describe_failure() const;
@@ -57,6 +60,7 @@ class WorkerProcess {
   c10::Device device_ = c10::kCPU;
   std::unique_ptr<DeviceMemory> memory_;
   std::map<Group, std::unique_ptr<Communicator>> groups_;
+  std::map<Group, std::unique_ptr<Communicator>> host_groups_;  // beside those that use NCCL
   std::unique_ptr<Worker> worker_;
   bool has_paused_ = false;
 };

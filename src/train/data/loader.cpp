@@ -1,6 +1,5 @@
 #include "train/data/loader.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -18,7 +17,7 @@ Loader::Loader(Batches& batches, Range steps,
                       [this](int64_t index) { return gather_ahead(index); });
 }
 
-Batch Loader::gather_ahead(int64_t index) {
+Loader::Loaded Loader::gather_ahead(int64_t index) {
   // Pinning memory from a thread that is bound to no device would open a context on GPU 0.
   const c10::DeviceGuard bound(device_);
   const int64_t before_last = (steps_.size() - 1) * std::ssize(slices_);
@@ -26,16 +25,14 @@ Batch Loader::gather_ahead(int64_t index) {
   return gather(steps_.begin + index / std::ssize(slices_), slices_[index % slices_.size()]);
 }
 
-Batch Loader::gather(int64_t step, const SliceRequest& slice) {
+Loader::Loaded Loader::gather(int64_t step, const SliceRequest& slice) {
   Batch batch = batches_.gather(step, slice, /*pins=*/!device_.is_cpu());
-  for_each_tensor(batch, [&](at::Tensor& tensor) {
-    if (!device_.is_cuda() || !tensor.is_cpu() || tensor.is_pinned()) return;
-    tensor = at::empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor);
-  });
+  Upload upload(device_);
+  for_each_tensor(batch, [&](at::Tensor& tensor) { tensor = upload.add(tensor); });
   if (slice.labels && trained_ != nullptr && trained_->has_varying_divisors()) {
     batch.targets.divisors = divisors(step, std::max<int64_t>(16, slice.positions.size()));
   }
-  return batch;
+  return {std::move(batch), std::move(upload)};
 }
 
 // Every worker can read every sample, so this needs no collective. It goes a little at a time,
@@ -55,11 +52,9 @@ const std::vector<double>& Loader::divisors(int64_t step, int64_t stride) {
 }
 
 Batch Loader::next(int64_t step, const SliceRequest& slice) {
-  Batch batch = prefetcher_ ? prefetcher_->next() : gather(step, slice);
-  for_each_tensor(batch, [&](at::Tensor& tensor) {
-    tensor = tensor.to(device_, tensor.scalar_type(), /*non_blocking=*/true);
-  });
-  return batch;
+  Loaded loaded = prefetcher_ ? prefetcher_->next() : gather(step, slice);
+  loaded.upload.receive();
+  return std::move(loaded.batch);
 }
 
 }  // namespace abreast::engine

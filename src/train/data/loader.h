@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "base/prefetcher.h"
+#include "runtime/device/transfers.h"
 #include "train/data/source.h"
 
 namespace abreast::engine {
 
-// Brings what a worker wants of each batch to its device. It gathers in the background, if the
-// source allows that. For an accelerator it gathers into pinned memory, from which the copy to the
-// device does not hold up the host.
+// Brings what a worker wants of each batch to its device. If the source allows it, another thread
+// gathers the batches and uploads them ahead of their use.
 class Loader {
  public:
   // The steps must lie within one epoch, and nothing else may gather from `batches` meanwhile.
@@ -24,8 +24,13 @@ class Loader {
   Batch next(int64_t step, const SliceRequest& slice);
 
  private:
-  Batch gather_ahead(int64_t index);
-  Batch gather(int64_t step, const SliceRequest& slice);
+  struct Loaded {
+    Batch batch;
+    Upload upload;
+  };
+
+  Loaded gather_ahead(int64_t index);
+  Loaded gather(int64_t step, const SliceRequest& slice);
   const std::vector<double>& divisors(int64_t step, int64_t stride);
 
   Batches& batches_;
@@ -35,7 +40,7 @@ class Loader {
   c10::Device device_;
   const Objective* trained_;
   std::pair<int64_t, std::vector<double>> counted_{-1, {}};  // a step, and its divisors
-  std::optional<Prefetcher<Batch>> prefetcher_;
+  std::optional<Prefetcher<Loaded>> prefetcher_;
 };
 
 }  // namespace abreast::engine

@@ -4,12 +4,12 @@
 #include <ATen/ops/batch_norm_backward_elemt.h>
 #include <ATen/ops/batch_norm_backward_reduce.h>
 #include <ATen/ops/batch_norm_elemt.h>
-#include <ATen/ops/batch_norm_stats.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/leaky_relu_backward.h>
 #include <ATen/ops/stack.h>
 
 #include "runtime/comm/moments.h"
+#include "runtime/comm/sync_batch_norm.h"
 #include "runtime/device/channels.h"
 #include "train/layers/activation.h"
 #include "train/layers/batch_normalization.h"
@@ -25,6 +25,7 @@ struct BatchNormOptions {
   double epsilon = 0;
   bool scale = true;
   bool center = true;
+  bool has_mask = false;
   bool frozen = false;         // uses the moving statistics even in training
   std::optional<double> leak;  // of a ReLU that it applies too
 };
@@ -43,7 +44,7 @@ class BatchNormalization final : public Operation {
   Tensors forward(Call& call, const Tensors& inputs) const override {
     at::Tensor x = folded(inputs[0]);
     const at::Tensor mask = inputs.size() > 1 ? by_row(inputs[1], x) : at::Tensor();
-    if (takes_half(x.device()) && uses_batch(call) && !mask.defined())
+    if (uses_gpu_kernels(call, x.device()))
       return {forward_on_gpu(call, x).reshape(inputs[0].sizes())};
     x = x.to(at::kFloat);
     const Moments moments = uses_batch(call) ? batch_moments(call, x, mask) : moving_moments(call);
@@ -85,6 +86,10 @@ class BatchNormalization final : public Operation {
 
   void forward_without_samples(Call& call) const override {
     if (!uses_batch(call) || call.batch_group == nullptr || !call.statistics.empty()) return;
+    if (uses_gpu_kernels(call, call.device)) {
+      gather_on_gpu(call, zero_rows(call, 0));
+      return;
+    }
     const Moments moments = merge_moments(*call.batch_group, zero_rows(call, 3));
     move_averages(call, moments);
     call.statistics = {moments.mean, moments.variance, moments.count};
@@ -98,25 +103,21 @@ class BatchNormalization final : public Operation {
  private:
   static constexpr size_t kSavedOnGpu = 5;
 
-  // By the kernels of SyncBatchNorm, which CUDA alone has.
+  bool uses_gpu_kernels(const Call& call, c10::Device device) const {
+    return device.is_cuda() && uses_batch(call) && !options_.has_mask;
+  }
+
+  // Keras' moving variance is biased, so the kernel that merges the ranks' cannot move it.
+  void gather_on_gpu(Call& call, const at::Tensor& rows) const {
+    const auto [mean, inverse, counts] = gather_statistics(call.batch_group, rows, options_.epsilon);
+    move_averages(call, {mean, inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0)});
+    call.statistics = {mean, inverse, counts};
+  }
+
   at::Tensor forward_on_gpu(Call& call, const at::Tensor& given) const {
     const at::Tensor x = given.contiguous();
-    at::Tensor inverse;
-    if (call.statistics.empty()) {
-      Moments moments;
-      std::tie(moments.mean, inverse) = at::batch_norm_stats(x, options_.epsilon);
-      moments.variance = inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0);
-      moments.count = inverse.new_full({options_.channels}, x.size(0) * x.size(2));
-      if (call.batch_group != nullptr) {
-        moments = merge_moments(
-            *call.batch_group,
-            at::stack({moments.count, moments.mean, moments.variance.mul(moments.count)}));
-        inverse.reset();
-      }
-      move_averages(call, moments);
-      call.statistics = {moments.mean, moments.variance, moments.count};
-    }
-    if (!inverse.defined()) inverse = call.statistics[1].add(options_.epsilon).rsqrt_();
+    if (call.statistics.empty()) gather_on_gpu(call, x);
+    const at::Tensor& inverse = call.statistics[1];
     at::Tensor y = at::batch_norm_elemt(x, gamma(call), beta(call), call.statistics[0], inverse,
                                         options_.epsilon);
     if (options_.leak) at::leaky_relu_(y, *options_.leak);
@@ -127,7 +128,7 @@ class BatchNormalization final : public Operation {
   }
 
   at::Tensor backward_on_gpu(Call& call, const at::Tensor& arriving) const {
-    const auto& [x, mean, inverse, count, y] =
+    const auto& [x, mean, inverse, counts, y] =
         std::tie(call.saved[0], call.saved[1], call.saved[2], call.saved[3], call.saved[4]);
     at::Tensor dy = folded(arriving).to(x.scalar_type()).contiguous();
     if (options_.leak) dy = at::leaky_relu_backward(dy, y, *options_.leak, /*self_is_result=*/true);
@@ -141,7 +142,7 @@ class BatchNormalization final : public Operation {
       std::tie(sum, product) = std::pair(sums[0], sums[1]);
     }
     return at::batch_norm_backward_elemt(dy, x, mean, inverse, gamma(call), sum, product,
-                                         count.narrow(0, 0, 1).to(at::kInt))
+                                         counts.to(at::kInt))
         .reshape(arriving.sizes());
   }
 
@@ -209,6 +210,7 @@ ValueId build_batch_normalization(LayerBuilder& layer) {
   const ValueId input = layer.input(1);
   const Shape shape = layer.shape(input);
   const int64_t axis = layer.axis(shape);
+  const bool is_frozen = !layer.use().trainable || layer.use().only_infers;
   const BatchNormalization::Options options{
       .channels = shape[axis],
       .inner = element_count(std::span(shape).subspan(axis + 1)),
@@ -216,7 +218,8 @@ ValueId build_batch_normalization(LayerBuilder& layer) {
       .epsilon = settings.number("epsilon", 1e-3),
       .scale = settings.flag("scale", true),
       .center = settings.flag("center", true),
-      .frozen = !layer.use().trainable || layer.use().only_infers};
+      .has_mask = layer.mask() && !is_frozen,
+      .frozen = is_frozen};
   settings.allow_only("renorm", {"false"});
   // Whether statistics span the replicas is the job's choice, --batch-norm, not the layer's.
   settings.skip({"synchronized", "renorm_clipping", "renorm_momentum"});
@@ -229,7 +232,7 @@ ValueId build_batch_normalization(LayerBuilder& layer) {
        {.name = "moving_mean", .shape = channels, .role = role},
        {.name = "moving_variance", .shape = channels, .start = "ones", .role = role}});
   LayerBuilder::Values inputs{input};
-  if (layer.mask() && !options.frozen) {
+  if (options.has_mask) {
     inputs.push_back(*layer.mask());
     const Shape masked = layer.shape(inputs[1]);
     if (options.inner != 1 || masked.size() >= shape.size() ||

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/stack.h>
 
-#include "train/layers/rnn_stack.h"
-
 namespace abreast::engine {
 namespace {
 
@@ -60,20 +58,19 @@ struct Stepper {
   }
 };
 
-Tensors first_states(const Recurrence& form, const Tensors& inputs, int64_t units) {
-  if (form.has_first_states)
-    return {inputs.end() - static_cast<int64_t>(form.states()), inputs.end()};
-  Tensors zeros(form.states(), inputs[0].new_zeros({inputs[0].size(0), units}));
+}  // namespace
+
+Tensors Recurrence::first_states(const Tensors& inputs, int64_t units) const {
+  if (has_first_states) return {inputs.end() - static_cast<int64_t>(states()), inputs.end()};
+  Tensors zeros(states(), inputs[0].new_zeros({inputs[0].size(0), units}));
   return zeros;
 }
 
-Tensors with_states(const Recurrence& form, X output, Tensors states) {
-  if (!form.returns_states) states.clear();
-  states.insert(states.begin(), output);
-  return states;
+Tensors Recurrence::with_states(X result, Tensors last) const {
+  if (!returns_states) last.clear();
+  last.insert(last.begin(), result);
+  return last;
 }
-
-}  // namespace
 
 int64_t Recurrence::gates() const {
   if (cell == Cell::simple) return 1;
@@ -89,7 +86,7 @@ Tensors Recurrence::operator()(const Tensors& inputs, const Tensors& weights) co
     if (reset_after) stepper.bias = weights[2][1];
   }
   const Tensors counts = has_mask ? inputs[1].ne(0).unsqueeze(-1).unbind(1) : Tensors();
-  Tensors states = first_states(*this, inputs, weights[1].size(0));
+  Tensors states = first_states(inputs, weights[1].size(0));
   const at::Tensor zeros = states[0].new_zeros(states[0].sizes());
   Tensors outputs;
   for (X step : projected.unbind(1)) {
@@ -104,14 +101,7 @@ Tensors Recurrence::operator()(const Tensors& inputs, const Tensors& weights) co
     outputs.push_back(output);
     states = std::move(next);
   }
-  return with_states(*this, returns_sequences ? at::stack(outputs, 1) : outputs.back(), states);
-}
-
-Tensors library_lstm(const Recurrence& form, const Tensors& inputs, const Tensors& weights) {
-  const Tensors results = library_lstm(inputs[0].transpose(0, 1),
-                                       first_states(form, inputs, weights[1].size(0)), weights);
-  return with_states(form, form.returns_sequences ? results[0].transpose(0, 1) : results[1],
-                     {results[1], results[2]});
+  return with_states(returns_sequences ? at::stack(outputs, 1) : outputs.back(), states);
 }
 
 }  // namespace abreast::engine

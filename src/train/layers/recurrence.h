@@ -24,11 +24,11 @@ struct Recurrence {
 
   int64_t gates() const;
   size_t states() const { return cell == Cell::lstm ? 2 : 1; }
+  Tensors first_states(const Tensors& inputs, int64_t units) const;
+  // The outputs, given the result and the last states.
+  Tensors with_states(const at::Tensor& result, Tensors last) const;
 
   Tensors operator()(const Tensors& inputs, const Tensors& weights) const;
 };
-
-// An LSTM of the standard form without a mask or dropout, by way of at::lstm: oneDNN's or cuDNN's.
-Tensors library_lstm(const Recurrence& form, const Tensors& inputs, const Tensors& weights);
 
 }  // namespace abreast::engine

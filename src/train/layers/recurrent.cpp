@@ -1,6 +1,5 @@
 #include "train/layers/layers.h"
-#include "train/layers/recurrence.h"
-#include "train/layers/rnn_stack.h"
+#include "train/layers/rnn_library.h"
 
 namespace abreast::engine::layers {
 namespace {
@@ -62,19 +61,24 @@ LayerBuilder::Values emit_inputs(LayerBuilder& layer, Recurrence& form, int64_t 
 
 bool has_standard_cell(const Recurrence& form) {
   return form.activation.name == "tanh" && form.gate_activation.name == "sigmoid" &&
-         !form.has_dropout;
+         !form.has_dropout && (form.reset_after || form.cell == Cell::lstm);
 }
 
 bool is_fused(const Recurrence& form) {
-  return has_standard_cell(form) && (form.reset_after || form.cell == Cell::lstm) &&
-         !form.has_first_states && !form.returns_states;
+  return has_standard_cell(form) && !form.has_first_states && !form.returns_states;
 }
 
-// Rounding would add up over the steps.
-class InFloat32 final : public Function {
+// Rounding would add up over the steps, except in cuDNN, which computes each in float32.
+class RecurrentFunction final : public Function {
  public:
-  using Function::Function;
-  bool takes_half(c10::Device /*device*/) const override { return false; }
+  explicit RecurrentFunction(const Recurrence& form)
+      : Function(has_standard_cell(form) ? Body(std::bind_front(library_recurrence, form)) : form),
+        uses_library_(has_standard_cell(form)) {}
+
+  bool takes_half(c10::Device device) const override { return uses_library_ && device.is_cuda(); }
+
+ private:
+  bool uses_library_;
 };
 
 std::shared_ptr<Operation> fastest_operation(const Recurrence& form, int64_t units, bool has_bias) {
@@ -83,10 +87,7 @@ std::shared_ptr<Operation> fastest_operation(const Recurrence& form, int64_t uni
     return std::make_shared<RnnStack>(
         RnnStack::Form{{{units, has_bias}}, form.returns_sequences, cell});
   }
-  if (!has_standard_cell(form) || form.has_mask || form.cell != Cell::lstm)
-    return std::make_shared<InFloat32>(form);
-  return std::make_shared<InFloat32>(
-      [=](const Tensors& x, const Tensors& w) { return library_lstm(form, x, w); });
+  return std::make_shared<RecurrentFunction>(form);
 }
 
 ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
@@ -126,11 +127,9 @@ Kinds recurrent() {
   return {
       {"GRU", of(Cell::gru), Masks::keep,
        "Not `stateful`. It is fused with the default activations and `reset_after`, unless it has "
-       "recurrent dropout, or states going in or out."},
+       "recurrent dropout."},
       {"LSTM", of(Cell::lstm), Masks::keep,
-       "Not `stateful`. It is fused with the default activations, unless it has recurrent dropout, "
-       "or "
-       "states going in or out."},
+       "Not `stateful`. It is fused with the default activations, unless it has recurrent dropout."},
       {"SimpleRNN", of(Cell::simple), Masks::keep, "Not `stateful`"},
   };
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/rnn.h"
 #include "runtime/device/threads.h"
+#include "train/layers/rnn_library.h"
 
 namespace abreast::engine {
 namespace {

@@ -30,19 +30,12 @@ class RnnStack final : public Operation {
   const Form& form() const { return form_; }
   Tensors forward(Call& call, const Tensors& inputs) const override;
   Tensors backward(Call& call, const Tensors& output_gradients) const override;
+  bool takes_half(c10::Device device) const override { return device.is_cuda(); }
 
  private:
   Form form_;
   Function library_;
 };
-
-// The stack by way of at::gru or at::lstm. Differentiable.
-at::Tensor library_rnn(const RnnStack::Form& form, const at::Tensor& input,
-                       const Tensors& parameters, const at::Tensor& mask = {});
-
-// One layer by way of at::lstm, with time as the first axis. Returns the outputs, and the last h
-// and c.
-Tensors library_lstm(const at::Tensor& sequence, const Tensors& states, at::TensorList weights);
 
 // Whether the second is a stack that reads another of its kind, which is the first.
 bool can_fuse(const Node& first, const Node& second);

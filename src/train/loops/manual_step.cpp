@@ -1,10 +1,5 @@
 #include "train/loops/manual_step.h"
 
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/stack.h>
-
-#include "train/checkpoint/checkpoint.h"
-
 namespace abreast::engine {
 namespace {
 
@@ -40,14 +35,11 @@ uint64_t ManualStep::begin(const sharding::PartitionPtr& batch, double fingerpri
 }
 
 void ManualStep::add_loss(const UserScore& loss) {
-  const auto number = [&](const at::Tensor& values) {
-    return sharding::whole(values.detach().sum(), "the loss")
-        .to(model_.worker().device, at::kDouble);
+  const auto total = [](const at::Tensor& values) {
+    if (!values.defined()) return values;
+    return sharding::whole(values.dim() == 0 ? values.detach() : values.detach().sum(), "the loss");
   };
-  const at::Tensor value = number(loss.value);
-  const at::Tensor count =
-      loss.count.defined() ? number(loss.count) : value.new_full({}, batch_->size());
-  losses_.push_back(at::stack({loss.count.defined() ? value : value.mul(count), count}));
+  loop_.trainer().add_loss(total(loss.value), total(loss.count), batch_->size());
 }
 
 void ManualStep::pause() {
@@ -64,14 +56,7 @@ void ManualStep::end(bool marks) {
   }
   model_.executor().average_statistics(static_cast<double>(batch_->own().size()) /
                                        static_cast<double>(batch_->size()));
-  bool has_bad_loss = false;
-  for (const at::Tensor& loss : std::exchange(losses_, {})) {
-    const at::Tensor sums = at::constant_pad_nd(loss.cpu(), {0, 2});  // with no requests
-    const bool is_bad = !std::isfinite(sums[0].item<double>());
-    loop_.trainer().add_metrics(is_bad ? sums.zero_() : sums);
-    has_bad_loss |= is_bad;
-  }
-  if (has_bad_loss) check_finite(model_);
+  loop_.trainer().check_skipped_losses();
   loop_.end_step(batch_->size(), marks);
 }
 

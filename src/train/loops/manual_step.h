@@ -34,7 +34,6 @@ class ManualStep {
   Tensors tensors_;
   GradientReducer reducer_;
   sharding::PartitionPtr batch_;
-  Tensors losses_;  // of this step, each a total and a count
   std::optional<sharding::BatchScope> scope_;
 };
 

@@ -173,7 +173,7 @@ std::vector<ProgramWorker::Numbers> ProgramWorker::desync_check(SyncPoint point,
                                                                 double agreed) {
   const Worker& self = worker();
   count_desync_check();
-  const auto rows = self.gather(
+  const auto rows = self.gather_on_host(
       self.active,
       {static_cast<double>(point), static_cast<double>(self.step), agreed, own[0], own[1], own[2]});
   const auto name = [&](size_t rank) { return job().attempt.topology.names()[self.active[rank]]; };
@@ -247,23 +247,23 @@ sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares)
 
 at::Tensor ProgramWorker::scatter(const Tensors& parts, int root) {
   Worker& self = worker();
-  Communicator& group = self.connect(self.active);
+  Communicator& group = self.connect_hosts(self.active);
   desync_check(SyncPoint::load, {}, root);
   std::vector<double> sizes(group.size());
   std::ranges::transform(parts, sizes.begin(), [](const at::Tensor& part) { return part.numel(); });
-  const int64_t size = std::llround(self.gather(self.active, sizes)[root][group.rank()]);
+  const int64_t size = std::llround(self.gather_on_host(self.active, sizes)[root][group.rank()]);
   if (group.rank() != root) {
-    const at::Tensor mine = at::empty({size}, at::TensorOptions(at::kByte).device(self.device));
+    const at::Tensor mine =
+        at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(self.device.is_cuda()));
     if (size > 0) group.exchange({}, {{root, mine}}).wait();
     return mine;
   }
   std::vector<Transfer> sends;
   for (int rank = 0; rank < group.size(); ++rank) {
-    if (rank != root && parts[rank].numel() > 0)
-      sends.push_back({rank, parts[rank].to(self.device)});
+    if (rank != root && parts[rank].numel() > 0) sends.push_back({rank, parts[rank]});
   }
   group.exchange(sends, {}).wait();
-  return parts[root].to(self.device);
+  return parts[root];
 }
 
 void ProgramWorker::begin_training() {

@@ -43,7 +43,7 @@ class ProgramWorker {
 
   // A batch of which the active workers hold these numbers of rows.
   sharding::PartitionPtr partition(std::span<const int64_t> shares);
-  // Gives each worker its own of the root's byte tensors, on its device. It is a collective.
+  // Gives each worker its own of the root's byte tensors, in host memory. It is a collective.
   at::Tensor scatter(const Tensors& parts, int root);
 
   // A job has one model, so this throws the second time.

@@ -14,7 +14,7 @@ namespace {
 FetchSlice slices_of(const Batch& batch, c10::Device device) {
   return [&batch, device](const SliceRequest& slice) {
     Batch rows = rows_of(batch, slice.positions);
-    for_each_tensor(rows, [&](at::Tensor& tensor) { tensor = tensor.to(device); });
+    for_each_tensor(rows, [&](at::Tensor& tensor) { tensor = upload(tensor, device); });
     return rows;
   };
 }
@@ -128,7 +128,7 @@ void UserLoop::end_step(int64_t size, bool marks) {
 at::Tensor UserLoop::step(Loss loss, const Batch& batch, bool may_save) {
   const int64_t size = size_of(batch);
   loss_ = std::move(loss);
-  begin_step(fingerprint(batch.inputs.front()), may_save);
+  begin_step(fingerprint(batch.inputs.front(), worker_.step), may_save);
   const at::Tensor sums = [&] {
     const WholeBatchScope scope(trainer_->model(), size, /*training=*/true);
     return trainer_->train_step({size}, slices_of(batch, worker_.device));
@@ -209,20 +209,19 @@ void UserLoop::finish_if_exit_is_clean(bool with_checkpoint) {
 std::vector<ParameterId> unused_parameters(Worker& worker, UsedParameters& used) {
   std::vector<float> flags(used.count);
   for (const ParameterId id : std::exchange(used.ids, {})) flags[id] = 1;
-  const at::Tensor sums = at::tensor(flags).to(worker.device);
-  worker.connect(worker.active).all_reduce(sums).wait();
+  const at::Tensor sums = at::tensor(flags);
+  worker.connect_hosts(worker.active).all_reduce(sums).wait();
   std::vector<ParameterId> unused;
-  at::Tensor host;  // which makes the host wait, and so is read only if need be
   for (ParameterId id = 0; id < std::ssize(flags); ++id) {
-    if (flags[id] > 0 || !used.store->gradient(id).defined()) continue;
-    if (!host.defined()) host = sums.cpu();
-    if (host.const_data_ptr<float>()[id] == 0) unused.push_back(id);
+    if (used.store->gradient(id).defined() && sums.const_data_ptr<float>()[id] == 0)
+      unused.push_back(id);
   }
   return unused;
 }
 
-double fingerprint(const at::Tensor& batch) {
+double fingerprint(const at::Tensor& batch, int64_t step) {
   constexpr int64_t kProbes = 16;
+  if (!batch.is_cpu() && step > 0 && !is_replica_check_due(step)) return 0;
   const at::Tensor rows = batch.detach().reshape({batch.size(0), -1});
   const at::Tensor some =
       rows.slice(1, 0, std::nullopt, divide_up(rows.size(1), kProbes)).contiguous().cpu();

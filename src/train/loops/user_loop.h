@@ -68,7 +68,8 @@ class UserLoop {
 // used, which an optimizer must pass over. All workers call it, and it clears `used`.
 std::vector<ParameterId> unused_parameters(Worker& worker, UsedParameters& used);
 
-// It is the same for batches that are the same, and seldom for others.
-double fingerprint(const at::Tensor& batch);
+// It is the same for batches that are the same, and seldom for others. Reading a batch on a GPU
+// makes the host wait, so that is done only at the steps at which the replicas are compared.
+double fingerprint(const at::Tensor& batch, int64_t step = 0);
 
 }  // namespace abreast::engine

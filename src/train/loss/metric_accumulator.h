@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 
 #include <cstdint>
 #include <deque>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "core/job/messages.h"
+#include "runtime/device/transfers.h"
 #include "train/loss/objective.h"
 
 namespace abreast::engine {
@@ -25,6 +25,11 @@ class MetricAccumulator {
   // Takes one step's tensor of the objective's sums and then the two requests, summed over the
   // workers.
   void add(int64_t step, const at::Tensor& sums_and_counts);
+  // Takes the whole batch's loss in a program that makes its own update. That may skip a loss that
+  // is not finite, so such a one is left out, and take_bad_loss() tells of it.
+  void add_loss(int64_t step, const at::Tensor& value, const at::Tensor& count, int64_t samples);
+  bool take_bad_loss() { return std::exchange(has_bad_loss_, false); }
+  bool has_all_arrived() const { return readings_.empty() || readings_.back().values.has_arrived(); }
   // Waits for the steps that are still on their way.
   void sync();
 
@@ -38,16 +43,20 @@ class MetricAccumulator {
  private:
   struct Reading {
     int64_t step;
-    at::Tensor host;
-    std::optional<c10::Event> copied;
+    Download values;
+    std::optional<int64_t> samples;  // for a program's loss
   };
 
-  void read_all_but(size_t count);
+  void push(Reading reading, bool is_late);
+  void read_through(int64_t step);
+  void read_sums(const Reading& reading);
+  void read_loss(const Reading& reading);
 
   std::vector<Metric> metrics_;
   std::vector<double> totals_;
   std::deque<Reading> readings_;
   std::optional<int64_t> bad_step_;
+  bool has_bad_loss_ = false;
   Requests requests_;
 };
 

@@ -5,7 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "runtime/sharding/batch_scope.h"
-#include "train/layers/rnn_stack.h"
+#include "train/layers/rnn_library.h"
 #include "train/modules/differentiable.h"
 #include "train/modules/fast_layers.h"
 #include "train/modules/rows.h"
@@ -36,7 +36,7 @@ at::Tensor gru_layer(const at::Tensor& x, at::TensorList weights) {
 
 // The arguments of a call, apart from its tensors. Those travel as one list: the input, the one or
 // two initial states, and the weights. The results are the output and the last states.
-struct Recurrence {
+struct RecurrentCall {
   const c10::OperatorHandle& op;
   size_t states = 1;
   bool has_biases = false;
@@ -111,7 +111,7 @@ struct Recurrence {
 
   // The dropout between the layers must see the whole batch's shape, to draw as one device does.
   Tensors run_layer_by_layer(const Tensors& given) const {
-    Recurrence single = *this;
+    RecurrentCall single = *this;
     std::tie(single.layers, single.dropout) = std::pair(1, 0);
     const int64_t directions = is_bidirectional ? 2 : 1;
     const auto weights = given.begin() + 1 + static_cast<int64_t>(states);
@@ -144,7 +144,7 @@ void recurrent_layer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       arguments[1].isTensor() ? Tensors{arguments[1].toTensor()} : arguments[1].toTensorVector();
   std::ranges::copy(states, std::back_inserter(tensors));
   std::ranges::copy(arguments[2].toTensorVector(), std::back_inserter(tensors));
-  const Recurrence call{op,
+  const RecurrentCall call{op,
                         states.size(),
                         arguments[3].toBool(),
                         arguments[4].toInt(),

@@ -168,7 +168,8 @@ at::Tensor Trainer::train_step(BatchShape shape, const FetchSlice& fetch) {
 // An update that a GPU has queued behind a collective would run even if that were aborted.
 void Trainer::wait_for_collectives() {
   if (worker_.device.is_cpu()) return;
-  record_event(worker_.device).synchronize();
+  if (!model_->peers().is_idle() || !metrics_.has_all_arrived())
+    record_event(worker_.device).synchronize();
   model_->peers().confirm();
   metrics_.sync();
 }
@@ -198,6 +199,15 @@ void Trainer::add_metrics(const at::Tensor& sums) {
   metrics_.add(worker_.step, sums);
   has_metrics_ = true;
   check_loss();
+}
+
+void Trainer::add_loss(const at::Tensor& value, const at::Tensor& count, int64_t samples) {
+  metrics_.add_loss(worker_.step, value, count, samples);
+  has_metrics_ = true;
+}
+
+void Trainer::check_skipped_losses() {
+  if (metrics_.take_bad_loss()) check_finite(*model_);
 }
 
 bool Trainer::end_step(int64_t size, bool marks) {

@@ -65,7 +65,10 @@ class Trainer {
   // Both add the batch's sums to the epoch's metrics. The first computes and returns them.
   at::Tensor train_step(BatchShape shape, const FetchSlice& fetch);
   void add_metrics(const at::Tensor& sums);
-  // A program that makes the update itself calls this first.
+  // A program that makes the update itself gives its losses here: see MetricAccumulator. Before the
+  // update it commits the step, and after it has the weights checked if a loss was not finite.
+  void add_loss(const at::Tensor& value, const at::Tensor& count, int64_t samples);
+  void check_skipped_losses();
   void commit_step();
   // Returns whether the devices' shares have changed. With `marks` it calls mark_step().
   bool end_step(int64_t size, bool marks = true);

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.background import is_alive, wait_for
+from bench.background import is_alive, is_worker, wait_for
 from bench.processes import Job
 from harness import CORES, Run, architecture, assert_all_close, random
 
@@ -27,7 +27,7 @@ class Training:
         self.out = out
         assert any(line.startswith("epoch") for line in process.stderr)
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-        self.workers = sorted(map(int, children.split()))
+        self.workers = sorted(filter(is_worker, map(int, children.split())))
 
     def finish(self, status):
         stdout, stderr = self.process.communicate(timeout=60)

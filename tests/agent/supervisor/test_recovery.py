@@ -153,8 +153,8 @@ def test_a_worker_that_will_not_die_is_left_behind(abreast):
     job.signal_worker(victim, signal.SIGSTOP)
     job.await_line(f"^warning: {SECOND}: the device is lost: its worker will not die")
     job.await_line("^epoch")
-    left_behind, _ = job.workers()
-    assert left_behind == victim
+    assert len(job.workers()) == 2
+    assert victim in job.workers()
     job.signal_all(signal.SIGINT)
     job.finish(130)
 

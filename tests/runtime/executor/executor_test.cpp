@@ -267,6 +267,7 @@ void take_steps(c10::Device device, const char* optimizer_name, int steps,
                 .heartbeat = heartbeat,
                 .clock = ActivityClock(device),
                 .connect = [&](const Group&) -> Communicator& { return *alone; }};
+  worker.connect_hosts = worker.connect;
   ModelPart model(graph, plan_of(graph, {{"", {1}}}), worker, true);
   initialize_all(graph, model.store());
   Optimizer optimizer(read_optimizer(Settings::parse(optimizer_name, "optimizer")), model.store());

@@ -11,7 +11,7 @@
 #include "support/ranks.h"
 #include "train/layers/conv_operation.h"
 #include "train/layers/products.h"
-#include "train/layers/rnn_stack.h"
+#include "train/layers/rnn_library.h"
 
 namespace abreast::engine::testing {
 namespace {

@@ -1,6 +1,9 @@
 // Batch normalisation takes one collective in each direction. Its second derivative is autograd's
 // own formula, which needs no rule.
 
+#include <ATen/ops/batch_norm_backward_elemt.h>
+#include <ATen/ops/batch_norm_backward_reduce.h>
+#include <ATen/ops/batch_norm_elemt.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/native_batch_norm.h>
@@ -9,7 +12,9 @@
 #include <ATen/ops/zeros.h>
 
 #include "runtime/comm/moments.h"
+#include "runtime/comm/sync_batch_norm.h"
 #include "runtime/device/channels.h"
+#include "runtime/device/transfers.h"
 #include "runtime/sharding/rule.h"
 
 namespace abreast::engine::sharding {
@@ -27,18 +32,14 @@ bool uses_batch(const OpCall& call) {
   return flag.isNone() || flag.toBool();
 }
 
-at::TensorOptions statistic_options(const at::Tensor& x) {
-  return x.options().dtype(x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
-}
-
-// The passes over one rank's rows, of which there must be some. They are our own for dense float32
-// on a CPU. In LibTorch's, the vectors are float32 if the rows are in half precision.
+// A CPU's passes over one rank's rows, of which there must be some. They are our own for dense
+// float32. In LibTorch's, the vectors are float32 if the rows are in half precision.
 class ChannelPasses {
  public:
   explicit ChannelPasses(const at::Tensor& rows)
       : rows_(rows),
         is_last_(!rows.is_contiguous()),
-        are_ours_(rows.is_cpu() && rows.scalar_type() == at::kFloat &&
+        are_ours_(rows.scalar_type() == at::kFloat &&
                   (rows.is_contiguous() || rows.movedim(1, -1).is_contiguous())) {}
 
   at::Tensor moments() const {
@@ -101,71 +102,132 @@ void move_average(const at::Tensor& average, const at::Tensor& value, double mom
   if (average.defined()) average.lerp_(value.to(average.scalar_type()), momentum);
 }
 
+// What a call says of the layer, and this rank's rows of its input.
+struct Normalization {
+  at::Tensor rows;
+  at::Tensor weight;
+  double count;  // of the whole batch's values in a channel
+  const Mesh& mesh;
+
+  Normalization(const OpCall& call, const at::Tensor& x, const Placement& placement)
+      : rows(local_rows(x, placement, kBatchNorm)),
+        weight(whole_argument(call, "weight")),
+        count(static_cast<double>(x.numel()) / static_cast<double>(x.size(1))),
+        mesh(placement.partition->mesh()) {
+    if (rows.is_cuda()) rows = rows.contiguous(x.suggest_memory_format());
+  }
+
+  bool has_rows() const { return rows.numel() > 0; }
+  at::Tensor zero_rows(int64_t size) const {
+    return at::zeros({size, rows.size(1)}, statistic_options(rows));
+  }
+};
+
+// The output, the mean and the inverse of the deviation.
+using Normalized = std::array<at::Tensor, 3>;
+
+Normalized normalize_on_cpu(const Normalization& layer, const at::Tensor& bias, double epsilon,
+                            const RunningStatistics& running) {
+  const ChannelPasses passes(layer.rows);
+  MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
+  const Moments batch = merge_moments(group, layer.has_rows() ? passes.moments() : layer.zero_rows(3));
+  move_average(running.mean, batch.mean, running.momentum);
+  move_average(running.variance, batch.variance.mul(layer.count / (layer.count - 1)), running.momentum);
+  const at::Tensor inverse = batch.variance.add(epsilon).rsqrt_();
+  if (!layer.has_rows()) return {layer.rows, batch.mean, inverse};
+  return {passes.map(batch.mean, layer.weight.defined() ? inverse.mul(layer.weight) : inverse,
+                     bias.defined() ? bias.to(inverse.options()) : bias),
+          batch.mean, inverse};
+}
+
+Normalized normalize_on_gpu(const Normalization& layer, const at::Tensor& bias, double epsilon,
+                            const RunningStatistics& running) {
+  MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
+  const auto [mean, inverse, counts] = gather_statistics(&group, layer.rows, epsilon, running);
+  if (!layer.has_rows()) return {layer.rows, mean, inverse};
+  return {at::batch_norm_elemt(layer.rows, layer.weight, bias, mean, inverse, epsilon), mean, inverse};
+}
+
 std::optional<Results> normalize(const OpCall& call) {
   if (call.lead != 0 || !call.placement || call.axis() == 1 || !uses_batch(call))
     return std::nullopt;
   const at::Tensor& x = call.tensor;
-  const at::Tensor rows = local_rows(x, *call.placement, kBatchNorm);
-  const at::TensorOptions options = statistic_options(x);
-  const int64_t channels = x.size(1);
-  const bool has_rows = rows.numel() > 0;
-  const ChannelPasses passes(rows);
-  const at::Tensor mine = has_rows ? passes.moments() : at::zeros({3, channels}, options);
-  MeshCommunicator group = call.placement->partition->mesh().communicator(kBatchNorm);
-  const Moments batch = merge_moments(group, mine);
-
-  const double count = static_cast<double>(x.numel()) / static_cast<double>(channels);
-  const double momentum = call.arguments[6].toDouble();
-  move_average(whole_argument(call, "running_mean"), batch.mean, momentum);
-  move_average(whole_argument(call, "running_var"), batch.variance.mul(count / (count - 1)),
-               momentum);
-  const at::Tensor inverse = batch.variance.add(call.arguments[7].toDouble()).rsqrt_();
-  const at::Tensor weight = whole_argument(call, "weight");
-  const at::Tensor bias = whole_argument(call, "bias");
-  const at::Tensor y =
-      !has_rows ? rows
-                : passes.map(batch.mean, weight.defined() ? inverse.mul(weight) : inverse,
-                             bias.defined() ? bias.to(options) : bias);
-  Results results{laid_out_as(x, *call.placement, y), batch.mean, inverse};
+  const RunningStatistics running{whole_argument(call, "running_mean"),
+                                  whole_argument(call, "running_var"), call.arguments[6].toDouble()};
+  const auto [y, mean, inverse] = (x.is_cuda() ? normalize_on_gpu : normalize_on_cpu)(
+      {call, x, *call.placement}, whole_argument(call, "bias"), call.arguments[7].toDouble(), running);
+  Results results{laid_out_as(x, *call.placement, y), mean, inverse};
   if (call.schema.returns().size() > results.size())
     results.emplace_back(at::empty({0}, x.options().dtype(at::kByte)));  // cuDNN's reserve
   return results;
 }
+
+struct NormalizationBackward {
+  const Normalization& layer;
+  at::Tensor dy;
+  at::Tensor mean;
+  at::Tensor inverse;
+  bool wants_input;
+
+  // Each gives the gradient of the rows, and this rank's terms of those of the weight and the bias.
+  Normalized on_cpu() const {
+    const ChannelPasses passes(layer.rows);
+    const at::Tensor sums = passes.gradient_sums(dy, mean, inverse);
+    const Normalized gradients{at::Tensor(), sums[0].clone(), sums[1].clone()};
+    if (!wants_input) return gradients;
+    layer.mesh.communicator(kBatchNorm).all_reduce(sums).wait();
+    const at::Tensor scale = layer.weight.defined() ? inverse.mul(layer.weight) : inverse;
+    sums.mul_(scale).div_(-layer.count);
+    return {passes.map(mean, sums[0].mul(inverse), sums[1], dy, scale), gradients[1], gradients[2]};
+  }
+
+  Normalized on_gpu() const {
+    const bool has_weight = layer.weight.defined();
+    const at::Tensor arriving = dy.contiguous(layer.rows.suggest_memory_format());
+    const auto [total, product, of_weight, of_bias] = at::batch_norm_backward_reduce(
+        arriving, layer.rows, mean, inverse, layer.weight, true, has_weight, has_weight);
+    Normalized gradients{at::Tensor(), of_weight, has_weight ? of_bias : total};
+    if (!wants_input) return gradients;
+    const at::Tensor sums = at::stack({total, product});
+    layer.mesh.communicator(kBatchNorm).all_reduce(sums).wait();
+    gradients[0] = at::batch_norm_backward_elemt(
+        arriving, layer.rows, mean, inverse, layer.weight, sums[0], sums[1],
+        device_constant(layer.count, mean.options().dtype(at::kInt)));
+    return gradients;
+  }
+
+  Normalized without_rows() const {
+    if (wants_input) layer.mesh.communicator(kBatchNorm).all_reduce(layer.zero_rows(2)).wait();
+    return {layer.rows, layer.zero_rows(1)[0], layer.zero_rows(1)[0]};
+  }
+
+  Normalized run() const {
+    if (!layer.has_rows()) return without_rows();
+    return layer.rows.is_cuda() ? on_gpu() : on_cpu();
+  }
+};
 
 std::optional<Results> normalize_backward(const OpCall& call) {
   const at::Tensor& x = call["input"].toTensor();
   const std::optional<Placement> placement = placement_of(x) ? placement_of(x) : call.placement;
   if (!placement || call.lead > 1 || placement->axis == 1 || !uses_batch(call)) return std::nullopt;
   const bool is_native = call.find("output_mask").has_value();
-  const at::Tensor rows = local_rows(x, *placement, kBatchNorm);
-  const at::Tensor dy = local_rows(call.tensor_at(is_native ? 0 : 1), *placement, kBatchNorm);
-  const at::TensorOptions options = statistic_options(x);
-  const at::Tensor mean = whole_argument(call, "save_mean").to(options);
-  const at::Tensor inverse =
-      whole_argument(call, is_native ? "save_invstd" : "save_var").to(options);
-  const at::Tensor weight = whole_argument(call, "weight");
-  const at::Tensor scale = weight.defined() ? inverse.mul(weight) : inverse;
-
-  const bool has_rows = rows.numel() > 0;
-  const ChannelPasses passes(rows);
-  const at::Tensor sums =
-      has_rows ? passes.gradient_sums(dy, mean, inverse) : at::zeros({2, x.size(1)}, options);
   const auto wants = [&](size_t index) {
     return !is_native || call["output_mask"].toListRef()[index].toBool();
   };
+  const Normalization layer(call, x, *placement);
+  const at::TensorOptions options = statistic_options(x);
+  const Normalized gradients = NormalizationBackward{
+      layer, local_rows(call.tensor_at(is_native ? 0 : 1), *placement, kBatchNorm),
+      whole_argument(call, "save_mean").to(options),
+      whole_argument(call, is_native ? "save_invstd" : "save_var").to(options), wants(0)}.run();
   Results results(3, at::Tensor());
+  if (wants(0)) results[0] = laid_out_as(x, *placement, gradients[0]);
+  const at::ScalarType type = layer.weight.defined() ? layer.weight.scalar_type() : x.scalar_type();
   for (const size_t index : {1, 2}) {
-    const at::Tensor term = sums[static_cast<int64_t>(index) - 1].to(
-        weight.defined() ? weight.scalar_type() : x.scalar_type(), false, /*copy=*/true);
-    if (wants(index)) results[index] = make_partial(term, placement->partition);
+    if (wants(index) && gradients[index].defined())
+      results[index] = make_partial(gradients[index].to(type), placement->partition);
   }
-  if (!wants(0)) return results;
-
-  placement->partition->mesh().communicator(kBatchNorm).all_reduce(sums).wait();
-  sums.mul_(scale).div_(-x.numel() / x.size(1));
-  const at::Tensor dx =
-      has_rows ? passes.map(mean, sums[0].mul(inverse), sums[1], dy, scale) : rows;
-  results[0] = laid_out_as(x, *placement, dx);
   return results;
 }
 

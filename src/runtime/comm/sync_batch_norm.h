@@ -1,0 +1,30 @@
+#pragma once
+
+// Batch normalisation across GPUs, by the kernels that torch.nn.SyncBatchNorm uses. Each direction
+// takes one collective and never makes the host wait. The channels are the second axis.
+
+#include "runtime/comm/communicator.h"
+
+namespace abreast::engine {
+
+struct BatchStatistics {
+  at::Tensor mean;
+  at::Tensor inverse_deviation;
+  at::Tensor counts;  // of each rank's values in a channel
+};
+
+// Running statistics in PyTorch's form, in which the variance is unbiased.
+struct RunningStatistics {
+  at::Tensor mean;
+  at::Tensor variance;
+  double momentum = 0;
+};
+
+// `rows` may be empty, and `group` is null if they are the whole batch. `running` may be undefined.
+BatchStatistics gather_statistics(Communicator* group, const at::Tensor& rows, double epsilon,
+                                  const RunningStatistics& running = {});
+
+// Statistics and their gradients are in float32 for half-precision rows.
+at::TensorOptions statistic_options(const at::Tensor& rows);
+
+}  // namespace abreast::engine
