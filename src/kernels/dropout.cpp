@@ -11,13 +11,12 @@ namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
 // Simple enough for the compiler to vectorise for each instruction set.
-void mask_loop(const DropoutMask mask, Range rows, int64_t columns, float* out) {
-  for (int64_t row = rows.begin; row < rows.end; ++row, out += columns) {
-    const uint32_t offset = mask.key * row_offset(row);
-    const uint32_t factor = mask.key * row_factor(row);
+void mask_loop(const DropoutMask mask, Range positions, int64_t columns, float* out) {
+  for (int64_t position = positions.begin; position < positions.end; ++position, out += columns) {
+    const uint32_t row = mix(static_cast<uint32_t>(position) ^ mask.row_key);
     for (int64_t column = 0; column < columns; ++column) {
-      const auto bits = static_cast<int32_t>(offset + factor * column_draw(column));
-      out[column] = bits >= mask.threshold ? mask.kept : 0.0F;
+      const uint32_t bits = mix(row + mix(static_cast<uint32_t>(column) ^ mask.column_key));
+      out[column] = bits >> 8 >= mask.threshold ? mask.kept : 0.0F;
     }
   }
 }
@@ -31,8 +30,8 @@ namespace abreast::engine::kernels {
 
 HWY_EXPORT(mask_loop);
 
-void fill_dropout_mask(const DropoutMask& mask, Range rows, int64_t columns, float* out) {
-  HWY_DYNAMIC_DISPATCH(mask_loop)(mask, rows, columns, out);
+void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns, float* out) {
+  HWY_DYNAMIC_DISPATCH(mask_loop)(mask, positions, columns, out);
 }
 
 }  // namespace abreast::engine::kernels

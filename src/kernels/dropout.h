@@ -1,42 +1,35 @@
 #pragma once
 
-// Random bits as a function of a key, a row and a column, so that they do not depend on the plan:
+// Dropout's mask as a hash of a key, the sample's position in the global batch, and the element:
 //
-//   bits = key * (offset(row) + factor(row) * draw(column))
+//   keep = mix(mix(position ^ row_key) + mix(element ^ column_key)) >> 8 >= threshold
 //
-// This is multiply-add hashing, after Dietzfelbinger (1996). The three sequences never change, so a
-// GPU can keep them, and needs only one pass over the whole matrix. The key and the bracket are odd.
+// mix() is Chris Wellons' "lowbias32". It needs only 32-bit integers, so a GPU can compute the
+// same mask.
 
+#include <array>
 #include <cstdint>
 
 #include "base/shape.h"
 
 namespace abreast::engine::kernels {
 
-// Chris Wellons' "lowbias32".
-constexpr uint32_t mix_bits(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x7feb352d;
-  x = (x ^ (x >> 15)) * 0x846ca68b;
+inline constexpr std::array<uint32_t, 2> kMixFactors{0x7feb352d, 0x846ca68b};
+
+constexpr uint32_t mix(uint32_t x) {
+  x = (x ^ (x >> 16)) * kMixFactors[0];
+  x = (x ^ (x >> 15)) * kMixFactors[1];
   return x ^ (x >> 16);
 }
 
-constexpr uint32_t row_offset(uint32_t row) {
-  return mix_bits(2 * row + 0x9e3779b9) & ~1U;
-}
-constexpr uint32_t row_factor(uint32_t row) {
-  return mix_bits(2 * row + 0x9e3779ba) | 1;
-}
-constexpr uint32_t column_draw(uint32_t column) {
-  return mix_bits(column + 0x3c6ef372) | 1;
-}
-
 struct DropoutMask {
-  uint32_t key = 1;
-  int32_t threshold = 0;  // an element is kept if its bits, as a signed number, are at least this
-  float kept = 1;         // the value there; it is 0 elsewhere
+  uint32_t row_key = 0;
+  uint32_t column_key = 0;
+  uint32_t threshold = 0;  // the rate times 2^24
+  float kept = 1;          // the value where an element is kept; it is 0 elsewhere
 };
 
-// Fills a (rows, columns) matrix.
-void fill_dropout_mask(const DropoutMask& mask, Range rows, int64_t columns, float* out);
+// Fills a (positions, columns) matrix.
+void fill_dropout_mask(const DropoutMask& mask, Range positions, int64_t columns, float* out);
 
 }  // namespace abreast::engine::kernels

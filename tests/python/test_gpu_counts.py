@@ -36,10 +36,15 @@ def test_resnet_has_three_quarters_of_the_launches_of_sync_batch_norm_and_one_wa
         assert ours["waits"] <= 1
 
 
-@pytest.mark.parametrize(("way", "wrapper"), [("loop", "DDP"), ("sharded", "FSDP2")])
-def test_llama_has_no_more_launches_or_waits(count, emulated, way, wrapper):
-    ours, peer = count("llama", way), count("llama", wrapper)
-    if way == "sharded":
-        print(json.loads((emulated.folder / "run" / "report.json").read_text())["plan"])
+def test_a_llama_loop_has_no_more_launches_than_ddp(count):
+    """It has one more wait, before the update, so that a fault cannot spoil the weights."""
+    ours, peer = count("llama", "loop"), count("llama", "DDP")
+    assert 0 < ours["launches"] <= peer["launches"]
+    assert ours["waits"] <= peer["waits"] + 1
+
+
+def test_a_sharded_llama_has_no_more_launches_or_waits_than_fsdp2(count, emulated):
+    ours, peer = count("llama", "sharded"), count("llama", "FSDP2")
+    assert json.loads((emulated.folder / "run" / "plan.json").read_text())["pooling"]["groups"]
     assert 0 < ours["launches"] <= peer["launches"]
     assert ours["waits"] <= peer["waits"]

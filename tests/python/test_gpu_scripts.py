@@ -347,7 +347,7 @@ def test_importing_abreast_keeps_tensorflow_and_jax_from_taking_the_cards(script
 BACKENDS = """
     def settings():
         cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
-        return repr([cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic, cuda.flash_sdp_enabled(),
+        return repr([cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled,
                      torch.get_float32_matmul_precision(),
                      cuda.matmul.allow_fp16_reduced_precision_reduction])
 
@@ -368,7 +368,7 @@ BACKENDS = """
     defaults = fit()
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = torch.backends.cudnn.deterministic = True
-    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.mkldnn.enabled = False
     torch.set_float32_matmul_precision("high")
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     print(defaults, fit())

@@ -64,7 +64,7 @@ STATEFUL = """
 def test_all_of_a_scripts_state_comes_back(scripts):
     alone, killed = (scripts.start(STATEFUL, out) for out in ("alone", "killed"))
     expected, found = (list(map(eval, job.finish().splitlines()[:3])) for job in (alone, killed))
-    assert "from the checkpoint of step 9" in killed.stderr
+    assert "from the state of step 10" in killed.stderr
     assert found[:2] == expected[:2] == [18, [24, 24, 24]]
     assert found[2] == pytest.approx(expected[2], abs=1e-5)
     assert scripts.start(STATEFUL, "killed").finish().splitlines()[2] == str(found[2])
@@ -84,7 +84,7 @@ def test_what_comes_before_the_step_call_is_not_done_twice(scripts):
         print(seen)
         """)
     assert job.finish().splitlines()[0] == str([*range(6)])
-    assert "from the checkpoint of step 3" in job.stderr
+    assert re.search("from the state of step [45]", job.stderr)
 
 
 ITERATORS = """

@@ -14,7 +14,7 @@ import abreast
 import emulator
 
 # DDP times its first ten steps, and waits for the GPU to do so.
-WARM_UP, COUNTED = 12, 4
+WARM_UP, COUNTED = 11, 5
 BATCH, SAMPLES = 8, 8 * (WARM_UP + COUNTED + 1)
 CARDS = {"devices": "gpu:0,gpu:1", "shares": "even"}
 
@@ -35,12 +35,12 @@ class Counting(nn.Module):
 
 
 def per_step(folder):
-    """The mean of the last steps, in the busiest process."""
+    """The median of the last steps, in the busiest process. One of them has a replica check."""
     steps = []
     for path in folder.glob("counts-*"):
         rows = torch.tensor([json.loads(line) for line in path.read_text().splitlines()])
         if len(rows) > COUNTED:
-            steps.append((rows[-1] - rows[-1 - COUNTED]) / COUNTED)
+            steps.append(rows.diff(dim=0)[-COUNTED:].median(0).values)
         path.unlink()
     assert len(steps) == 2
     return dict(zip(emulator.COUNTERS, torch.stack(steps).amax(0).tolist(), strict=True))

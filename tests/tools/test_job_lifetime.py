@@ -31,11 +31,11 @@ time.sleep(100)
 """
 
 
-def assert_dies_with_its_starter(first_line, command):
+def assert_dies_with_its_starter(first_line, command, processes):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with Job([sys.executable, "-c", STARTER, first_line, *command], cwd=ROOT, **pipes) as starter:
         members = list(map(int, starter.stdout.readline().split()))
-        assert len(members) == 3
+        assert len(members) == processes
         assert all(map(is_alive, members))
         starter.signal_member(members[0], signal.SIGSTOP)  # A frozen job must end too.
         starter.kill()
@@ -45,11 +45,12 @@ def assert_dies_with_its_starter(first_line, command):
 
 def test_an_endless_training_job_dies_with_its_starter(abreast):
     options = {"x": X, "y": Y, "out": abreast.path(), "workers": 2, "epochs": 10**8}
-    assert_dies_with_its_starter("^epoch", abreast.command("train", MODEL, **options))
+    # These are the supervisor, the workers and the spare.
+    assert_dies_with_its_starter("^epoch", abreast.command("train", MODEL, **options), 4)
 
 
 def test_all_that_a_launcher_has_started_dies_with_its_starter():
-    assert_dies_with_its_starter("launched", [sys.executable, "-c", LAUNCHER])
+    assert_dies_with_its_starter("launched", [sys.executable, "-c", LAUNCHER], 3)
 
 
 def test_a_child_that_has_left_the_group_dies_even_after_its_launcher():

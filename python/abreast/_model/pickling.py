@@ -7,6 +7,7 @@ The pickle includes what the objects' own pickling would omit: a tensor's hooks,
 attributes, and the parts of a Keras layer that its config lacks.
 """
 
+import importlib
 import inspect
 import mmap
 import pickle
@@ -14,7 +15,7 @@ import sys
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -39,6 +40,10 @@ def is_pickled_empty(value: Any) -> bool:
     if keras is None or not is_keras_kind(value, "KerasSaveable", "Node"):
         return False
     return keras.backend.backend() == "torch" or isinstance(value, keras.losses.Loss)
+
+
+def is_imported_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value
 
 
 def tracked(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
@@ -89,6 +94,9 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.nn.Module) and is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
         kind = type(value)
+        # Modules such as torch.backends.cudnn have classes of their own, which cloudpickle refuses.
+        if kind is not ModuleType and is_imported_module(value):
+            return importlib.import_module, (value.__name__,)
         if getattr(kind, "__getstate__", None) is torch.optim.Optimizer.__getstate__:
             hooked = [x for x in kind.__mro__ if hasattr(vars(x).get("step"), "hooked")]
             return bare_optimizer, (kind, hooked), vars(value)

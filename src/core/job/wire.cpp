@@ -38,8 +38,8 @@ ABREAST_SERIALIZE(Files, model, pretrained, data, validation, classes, notes, ch
 ABREAST_SERIALIZE(Gpu, pci_address, uuid, capability)
 ABREAST_SERIALIZE(GpuSurvey, gpus, problem)
 ABREAST_SERIALIZE(HostAddress, name, address)
-ABREAST_SERIALIZE(Job, task, model, data, training, devices, recovery, given, has_user_code, backends, files,
-                  attempt, store_request)
+ABREAST_SERIALIZE(Job, task, model, data, training, devices, recovery, given, has_user_code,
+                  backends, files, attempt, store_request)
 ABREAST_SERIALIZE(LinkRecord, from, to, latency_seconds, bytes_per_second)
 ABREAST_SERIALIZE(LinksPassed, all_reduce_bytes_per_second)
 ABREAST_SERIALIZE(LinkTimed, peer, bytes, seconds)

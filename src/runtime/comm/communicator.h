@@ -75,6 +75,8 @@ class Communicator {
   // Whether the device has finished all the work whose wait() has returned. It never blocks.
   virtual bool is_idle() const { return true; }
 
+  // Whether some members are GPUs and others are CPUs.
+  virtual bool mixes_devices() const { return false; }
   // Host memory that it holds outside the tensor allocator.
   virtual int64_t buffer_bytes() const { return 0; }
 

@@ -12,6 +12,8 @@ class ReplayCommunicator final : public Communicator {
   // `replicas` is null if there is only this one.
   ReplayCommunicator(Communicator* replicas, int micro_batches);
 
+  bool mixes_devices() const override { return replicas_ != nullptr && replicas_->mixes_devices(); }
+
   void begin_run() { next_ = 0; }
   // Whether every collective of this run has had its true result. If not, what the run computed
   // must be discarded.

@@ -37,7 +37,8 @@ BatchStatistics gather_statistics(Communicator* group, const at::Tensor& rows, d
     all = mine.new_empty({group->size(), mine.numel()});
     group->all_gather(mine, all).wait();
   }
-  // The kernel takes the counts in the type of the running statistics, which float16 is too small for.
+  // The kernel takes the counts in the type of the running statistics, which float16 is too small
+  // for.
   const auto widened = [&](const at::Tensor& average) {
     return average.defined() ? average.to(all.scalar_type()) : average;
   };

@@ -20,6 +20,11 @@ struct RunningStatistics {
   double momentum = 0;
 };
 
+// Their messages differ from those of merge_moments(), so every member of the group must use them.
+inline bool can_use_gpu_kernels(c10::Device device, const Communicator* group) {
+  return device.is_cuda() && (group == nullptr || !group->mixes_devices());
+}
+
 // `rows` may be empty, and `group` is null if they are the whole batch. `running` may be undefined.
 BatchStatistics gather_statistics(Communicator* group, const at::Tensor& rows, double epsilon,
                                   const RunningStatistics& running = {});

@@ -17,7 +17,9 @@ struct BackendSetting {
   std::function<void(Context&, int64_t)> set;
 
   // PyTorch refuses to read one of its older TF32 switches that the newer ones contradict.
-  std::optional<int64_t> read() const try { return get(at::globalContext()); } catch (const c10::Error&) {
+  std::optional<int64_t> read(Context& context) const try {
+    return get(context);
+  } catch (const c10::Error&) {
     return std::nullopt;
   }
 };
@@ -29,7 +31,8 @@ BackendSetting plain_setting(std::string name, Get get, void (Context::*set)(Val
           [=](Context& context, int64_t value) { (context.*set)(static_cast<Value>(value)); }};
 }
 
-BackendSetting reduction_setting(std::string name, at::CuBLASReductionOption (Context::*get)() const,
+BackendSetting reduction_setting(std::string name,
+                                 at::CuBLASReductionOption (Context::*get)() const,
                                  void (Context::*set)(bool, bool)) {
   using enum at::CuBLASReductionOption;
   return {std::move(name), [=](Context& context) { return static_cast<int64_t>((context.*get)()); },
@@ -43,11 +46,12 @@ BackendSetting reduction_setting(std::string name, at::CuBLASReductionOption (Co
 BackendSetting precision_setting(const char* backend_name, const char* op_name) {
   const at::Float32Backend backend = at::str2backend(backend_name);
   const at::Float32Op op = at::str2op(op_name);
-  return {fmt::format("{}.{}.fp32_precision", backend_name, op_name),
-          [=](Context& context) { return static_cast<int64_t>(context.float32Precision(backend, op)); },
-          [=](Context& context, int64_t value) {
-            context.setFloat32Precision(backend, op, static_cast<at::Float32Precision>(value));
-          }};
+  return {
+      fmt::format("{}.{}.fp32_precision", backend_name, op_name),
+      [=](Context& context) { return static_cast<int64_t>(context.float32Precision(backend, op)); },
+      [=](Context& context, int64_t value) {
+        context.setFloat32Precision(backend, op, static_cast<at::Float32Precision>(value));
+      }};
 }
 
 // A setting comes before those that it implies.
@@ -109,8 +113,10 @@ std::vector<BackendSetting> backend_settings() {
 
 std::map<std::string, int64_t> read_backend_settings() {
   std::map<std::string, int64_t> values;
+  Context defaults;
   for (const BackendSetting& setting : backend_settings()) {
-    if (const std::optional<int64_t> value = setting.read()) values[setting.name] = *value;
+    const std::optional<int64_t> value = setting.read(at::globalContext());
+    if (value && value != setting.read(defaults)) values[setting.name] = *value;
   }
   return values;
 }
@@ -118,7 +124,7 @@ std::map<std::string, int64_t> read_backend_settings() {
 void apply_backend_settings(const std::map<std::string, int64_t>& settings) {
   for (const BackendSetting& setting : backend_settings()) {
     const auto wanted = settings.find(setting.name);
-    if (wanted != settings.end() && setting.read() != wanted->second)
+    if (wanted != settings.end() && setting.read(at::globalContext()) != wanted->second)
       setting.set(at::globalContext(), wanted->second);
   }
 }

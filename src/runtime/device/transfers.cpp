@@ -8,6 +8,7 @@
 
 #include <map>
 #include <mutex>
+#include <unordered_map>
 
 namespace abreast::engine {
 namespace {
@@ -16,11 +17,15 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-// A worker has only one device.
+// The allocator keeps a cache for each stream, so all of a device's uploads take the same one.
 c10::Stream upload_stream(c10::Device device) {
-  static const c10::Stream stream =
-      c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
-  return stream;
+  static std::unordered_map<c10::Device, c10::Stream> streams;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (!streams.contains(device))
+    streams.emplace(device,
+                    c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device));
+  return streams.at(device);
 }
 
 at::Tensor pinned_like(const at::Tensor& tensor) {
@@ -65,12 +70,13 @@ at::Tensor upload(const at::Tensor& tensor, c10::Device device) {
 at::Tensor device_constant(double value, const at::TensorOptions& options) {
   constexpr size_t kMostKept = 1024;
   // It is never destroyed, since CUDA may have ended by then.
-  static auto* const known = new std::map<std::pair<double, at::ScalarType>, at::Tensor>;
+  static auto* const known =
+      new std::map<std::tuple<double, at::ScalarType, std::string>, at::Tensor>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   if (known->size() > kMostKept) known->clear();
-  at::Tensor& constant = (*known)[{value, options.dtype().toScalarType()}];
-  if (!constant.defined() || constant.device() != options.device()) {
+  at::Tensor& constant = (*known)[{value, options.dtype().toScalarType(), options.device().str()}];
+  if (!constant.defined()) {
     const c10::InferenceMode for_any_use(false);
     constant = at::scalar_tensor(value, options).view({1});
   }

@@ -28,7 +28,8 @@ bool Rebalancing::after_step() {
   if (!before) return false;  // the first step is like no other
 
   const Group devices = plan_.devices();
-  const auto figures = worker_.gather_on_host(devices, {compute - before->first, total - before->second});
+  const auto figures =
+      worker_.gather_on_host(devices, {compute - before->first, total - before->second});
   const double window = figures.front()[1];
   const double steps = static_cast<double>(interval_) * kWindowSeconds / std::max(window, 1e-6);
   steps_left_ = interval_ = std::max<int64_t>(1, std::llround(steps));

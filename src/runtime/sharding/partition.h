@@ -19,6 +19,7 @@ class MeshCommunicator final : public Communicator {
       : Communicator(group.rank(), group.size()), group_(group), device_(device) {}
 
   void confirm() override { group_.confirm(); }
+  bool mixes_devices() const override { return group_.mixes_devices(); }
 
  private:
   Work start_all_reduce(const at::Tensor& tensor) override;

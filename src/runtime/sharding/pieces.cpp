@@ -169,7 +169,7 @@ at::Tensor product_in_pieces(const at::Tensor& x, const at::Tensor& weight) {
       continue;
     }
     const at::Tensor term = along(x, 1, piece).mm(rows);
-    sum = sum.defined() ? sum.add(term) : term.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
+    sum = sum.defined() ? sum.add(term) : term.to(wide_type(x.scalar_type()));
   }
   return sum.defined() ? sum.to(x.scalar_type()) : at::cat(columns, 1);
 }

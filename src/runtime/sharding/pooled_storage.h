@@ -80,6 +80,11 @@ class PooledStorage final : public c10::StorageImpl {
   bool is_reducing_ = false;
 };
 
+// The type in which elements of this type are added up.
+inline at::ScalarType wide_type(at::ScalarType type) {
+  return c10::promoteTypes(type, at::kFloat);
+}
+
 // The part of a flat tensor that has the elements `wanted`, if it begins with the element `first`.
 inline at::Tensor elements_of(const at::Tensor& flat, int64_t first, Range wanted) {
   return flat.narrow(0, wanted.empty() ? 0 : wanted.begin - first, wanted.size());

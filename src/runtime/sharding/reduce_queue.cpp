@@ -1,5 +1,6 @@
 #include "runtime/sharding/reduce_queue.h"
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/empty_like.h>
 
 namespace abreast::engine::sharding {
@@ -58,16 +59,37 @@ void ReduceQueue::start() {
 
 void ReduceQueue::land() {
   work_.wait();
-  for (const Started& started : std::exchange(travelling_, {})) add_up(started);
+  std::vector<Started> together;
+  for (Started& started : std::exchange(travelling_, {})) {
+    const at::ScalarType type = started.shard.scalar_type();
+    if (replicas_ != nullptr || type != wide_type(type) || started.reduction.sum->is_on_host()) {
+      add_up_widely(started);
+      continue;
+    }
+    const auto has_same_sum = [&](const Started& other) {
+      return other.reduction.sum == started.reduction.sum;
+    };
+    if (std::ranges::any_of(together, has_same_sum)) add_up(std::exchange(together, {}));
+    together.push_back(std::move(started));
+  }
+  if (!together.empty()) add_up(together);
 }
 
-void ReduceQueue::add_up(const Started& started) const {
-  const auto& [reduction, shard, terms] = started;
-  const at::ScalarType wide = c10::promoteTypes(shard.scalar_type(), at::kFloat);
-  if (replicas_ == nullptr && wide == shard.scalar_type() && !reduction.sum->is_on_host()) {
-    for (const at::Tensor& term : terms) shard.add_(term);
-    return;
+void ReduceQueue::add_up(const std::vector<Started>& bucket) const {
+  for (int rank = 0; rank < group_->size(); ++rank) {
+    std::vector<at::Tensor> shards;
+    std::vector<at::Tensor> terms;
+    for (const Started& started : bucket) {
+      shards.push_back(started.shard);
+      terms.push_back(started.terms[rank]);
+    }
+    at::_foreach_add_(shards, terms);
   }
+}
+
+void ReduceQueue::add_up_widely(const Started& started) const {
+  const auto& [reduction, shard, terms] = started;
+  const at::ScalarType wide = wide_type(shard.scalar_type());
   // The wide copies are made a block at a time, so that they take only a part of the window.
   const int64_t block = std::max<int64_t>(1 << 12, window_bytes_ / 32);
   for (int64_t first = 0; first < shard.numel(); first += block) {

@@ -31,7 +31,9 @@ class ReduceQueue {
 
   void start();
   void land();
-  void add_up(const Started& started) const;
+  // On a GPU this is one launch for each rank, so no two may be of the same sum.
+  void add_up(const std::vector<Started>& bucket) const;
+  void add_up_widely(const Started& started) const;
 
   Communicator* group_;
   Communicator* replicas_;

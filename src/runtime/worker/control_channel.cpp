@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/frames.h"
+#include "base/helper_thread.h"
 #include "base/overloaded.h"
 #include "base/socket.h"
-#include "base/helper_thread.h"
 #include "runtime/worker/threads.h"
 
 namespace abreast::engine {

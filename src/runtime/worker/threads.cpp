@@ -21,7 +21,8 @@ namespace abreast::engine {
 namespace {
 
 // How the names of helpers begin. These libraries name some of their threads themselves.
-constexpr std::array kHelperNames{kHelperThreadPrefix, "cuda", "NCCL", "pt_nccl", "gloo_", "pt_gloo"};
+constexpr std::array kHelperNames{kHelperThreadPrefix, "cuda",  "NCCL",
+                                  "pt_nccl",           "gloo_", "pt_gloo"};
 
 struct ThreadState {
   int id = 0;

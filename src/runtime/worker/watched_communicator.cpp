@@ -37,6 +37,7 @@ class WatchedCommunicator final : public Communicator {
     throw;
   }
 
+  bool mixes_devices() const override { return watch_.mixes_devices; }
   bool is_idle() const override { return !last_transfer_ || last_transfer_->query(); }
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
 
@@ -108,10 +109,10 @@ class WatchedCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> watched(const std::function<std::unique_ptr<Communicator>()>& open,
-                                      const std::string& name, const Group& members, const Watch& watch) {
+                                      const std::string& name, const Group& members,
+                                      const Watch& watch) {
   if (members.size() == 1) return open();
-  const CommCall call{.kind = Kind::connect,
-                      .group = RandomKey(0).with(name).bits(0)};
+  const CommCall call{.kind = Kind::connect, .group = RandomKey(0).with(name).bits(0)};
   watch.heartbeat.begin_collective(call);
   return std::make_unique<WatchedCommunicator>(in_call(watch, call, open), call.group, members,
                                                watch);

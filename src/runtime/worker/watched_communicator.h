@@ -15,6 +15,7 @@ struct Watch {
   ActivityClock& clock;
   // It is called while a LinkError or Aborted is being handled, before the caller's stack unwinds.
   std::function<void()> on_interruption;
+  bool mixes_devices = false;  // the group does
 };
 
 // Opens the communicator of these workers. Its calls, and the opening itself, go into the

@@ -38,7 +38,7 @@ struct Worker {
   Heartbeat& heartbeat;
   ActivityClock clock;
   Connect connect;
-  Connect connect_hosts;  // for tensors in host memory; it never involves a GPU
+  Connect connect_hosts;                  // for tensors in host memory; it never involves a GPU
   std::function<int64_t()> buffer_bytes;  // of all its communicators
   std::function<void(const WorkerMessage&)> send;
   std::function<SupervisorMessage(const WorkerMessage&)> ask;

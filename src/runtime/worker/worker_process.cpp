@@ -174,7 +174,11 @@ std::unique_ptr<Communicator> WorkerProcess::open_group(const std::string& name,
     const StartingHelpers transports;
     return connector_(transport, {channel_.store(), name, channel_.abort()}, member);
   };
-  return watched(open, name, group, {heartbeat_, worker_->clock, [this] { on_interruption(); }});
+  const bool mixes_devices = std::ranges::any_of(group, [&](int id) {
+    return job_.attempt.topology.ranks[id].device.is_gpu() != device_.is_cuda();
+  });
+  return watched(open, name, group,
+                 {heartbeat_, worker_->clock, [this] { on_interruption(); }, mixes_devices});
 }
 
 Communicator& WorkerProcess::communicator(const Group& group) {

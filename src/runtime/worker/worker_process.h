@@ -44,7 +44,7 @@ class WorkerProcess {
   Communicator& communicator(const Group& group);
   Communicator& host_communicator(const Group& group);
   std::unique_ptr<Communicator> open_group(const std::string& name, const Group& group,
- Transport transport, const Membership& member);
+                                           Transport transport, const Membership& member);
   void pass_link_test();
   SupervisorMessage ask(const WorkerMessage& message);
   Failed describe_failure() const;

@@ -177,10 +177,11 @@ ValueId multi_head_attention(LayerBuilder& layer) {
 }  // namespace
 
 Kinds attention() {
-  return {{"MultiHeadAttention", multi_head_attention, Masks::keep,
-           "It attends over all axes but the last. It is fused unless it has dropout or returns its "
-           "scores. Not `use_gate`, `sliding_window` or "
-           "`activity_regularizer`."}};
+  return {
+      {"MultiHeadAttention", multi_head_attention, Masks::keep,
+       "It attends over all axes but the last. It is fused unless it has dropout or returns its "
+       "scores. Not `use_gate`, `sliding_window` or "
+       "`activity_regularizer`."}};
 }
 
 }  // namespace abreast::engine::layers

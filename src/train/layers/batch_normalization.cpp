@@ -104,12 +104,13 @@ class BatchNormalization final : public Operation {
   static constexpr size_t kSavedOnGpu = 5;
 
   bool uses_gpu_kernels(const Call& call, c10::Device device) const {
-    return device.is_cuda() && uses_batch(call) && !options_.has_mask;
+    return can_use_gpu_kernels(device, call.batch_group) && uses_batch(call) && !options_.has_mask;
   }
 
   // Keras' moving variance is biased, so the kernel that merges the ranks' cannot move it.
   void gather_on_gpu(Call& call, const at::Tensor& rows) const {
-    const auto [mean, inverse, counts] = gather_statistics(call.batch_group, rows, options_.epsilon);
+    const auto [mean, inverse, counts] =
+        gather_statistics(call.batch_group, rows, options_.epsilon);
     move_averages(call, {mean, inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0)});
     call.statistics = {mean, inverse, counts};
   }

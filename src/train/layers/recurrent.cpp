@@ -129,7 +129,8 @@ Kinds recurrent() {
        "Not `stateful`. It is fused with the default activations and `reset_after`, unless it has "
        "recurrent dropout."},
       {"LSTM", of(Cell::lstm), Masks::keep,
-       "Not `stateful`. It is fused with the default activations, unless it has recurrent dropout."},
+       "Not `stateful`. It is fused with the default activations, unless it has recurrent "
+       "dropout."},
       {"SimpleRNN", of(Cell::simple), Masks::keep, "Not `stateful`"},
   };
 }

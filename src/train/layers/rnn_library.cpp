@@ -10,8 +10,8 @@
 namespace abreast::engine {
 namespace {
 
-// Autocast itself would run cuDNN's RNNs in float16 even when it is set to bfloat16. Without cuDNN's
-// kernels for that type, float32 is the faster.
+// Autocast itself would run cuDNN's RNNs in float16 even when it is set to bfloat16. Without
+// cuDNN's kernels for that type, float32 is the faster.
 at::ScalarType rnn_type(const at::Tensor& input) {
   if (!input.is_cuda() || !at::autocast::is_autocast_enabled(at::kCUDA)) return input.scalar_type();
   const at::ScalarType half = at::autocast::get_autocast_dtype(at::kCUDA);
@@ -140,7 +140,8 @@ Tensors library_recurrence(const Recurrence& form, const Tensors& inputs, const 
     hold_cell_state(input, extended, real.padding());
   Tensors results = library_layer(input, states, extended);
   if (form.returns_states)
-    results[1] = real.spread(results[0], /*all_steps=*/false).where(real.has_real_steps(), states[0]);
+    results[1] =
+        real.spread(results[0], /*all_steps=*/false).where(real.has_real_steps(), states[0]);
   return form.with_states(real.spread(results[0], form.returns_sequences, form.zeroes_padding),
                           {results.begin() + 1, results.end()});
 }

@@ -186,7 +186,7 @@ std::vector<ProgramWorker::Numbers> ProgramWorker::desync_check(SyncPoint point,
                   describe(row))
           .with_hint(hint_for(row[0], first[0]));
     }
-    if (row[2] != first[2]) throw disagreement(point, name(0), name(all.size()));
+    if (std::islessgreater(row[2], first[2])) throw disagreement(point, name(0), name(all.size()));
     all.push_back({row[3], row[4], row[5]});
   }
   return all;

@@ -32,7 +32,8 @@ class ProgramWorker {
   Worker& worker() { return process_.worker(); }
 
   // The user's code makes the workers' calls, and might make them differ. So before each they
-  // compare what they are about to do, and `agreed`. Returns each one's `own` numbers.
+  // compare what they are about to do, and `agreed` unless it is NaN. Returns each one's `own`
+  // numbers.
   using Numbers = std::array<double, 3>;
   std::vector<Numbers> desync_check(SyncPoint point, const Numbers& own = {}, double agreed = 0);
   // The same, for a mesh or a pool to call before each of its collectives.

@@ -221,7 +221,7 @@ std::vector<ParameterId> unused_parameters(Worker& worker, UsedParameters& used)
 
 double fingerprint(const at::Tensor& batch, int64_t step) {
   constexpr int64_t kProbes = 16;
-  if (!batch.is_cpu() && step > 0 && !is_replica_check_due(step)) return 0;
+  if (!batch.is_cpu() && step > 0 && !is_replica_check_due(step)) return NAN;
   const at::Tensor rows = batch.detach().reshape({batch.size(0), -1});
   const at::Tensor some =
       rows.slice(1, 0, std::nullopt, divide_up(rows.size(1), kProbes)).contiguous().cpu();

@@ -69,7 +69,8 @@ class UserLoop {
 std::vector<ParameterId> unused_parameters(Worker& worker, UsedParameters& used);
 
 // It is the same for batches that are the same, and seldom for others. Reading a batch on a GPU
-// makes the host wait, so that is done only at the steps at which the replicas are compared.
+// makes the host wait, so that is done only at the steps at which the replicas are compared. At the
+// others it is NaN, which disagrees with nothing.
 double fingerprint(const at::Tensor& batch, int64_t step = 0);
 
 }  // namespace abreast::engine

@@ -29,7 +29,9 @@ class MetricAccumulator {
   // is not finite, so such a one is left out, and take_bad_loss() tells of it.
   void add_loss(int64_t step, const at::Tensor& value, const at::Tensor& count, int64_t samples);
   bool take_bad_loss() { return std::exchange(has_bad_loss_, false); }
-  bool has_all_arrived() const { return readings_.empty() || readings_.back().values.has_arrived(); }
+  bool has_all_arrived() const {
+    return readings_.empty() || readings_.back().values.has_arrived();
+  }
   // Waits for the steps that are still on their way.
   void sync();
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/native_dropout_backward.h>
 
-#include "train/layers/random_bits.h"
+#include "train/modules/random_bits.h"
 #include "train/modules/rows.h"
 
 namespace abreast::engine {
@@ -15,7 +15,7 @@ bool drops_some(const at::Tensor& x, double rate, bool training) {
 
 // The rows of the random bits are the lines along the last axis.
 at::Tensor kept_elements(const at::Tensor& x, double rate) {
-  const RandomBits bits(draw_key(), {0, x.numel() / x.size(-1)}, x.size(-1), x.device());
+  const RandomBits bits(draw_key(), x.numel() / x.size(-1), x.size(-1), x.device());
   Shape by_line = x.sizes().vec();
   by_line.back() = 1;
   at::Tensor offsets = bits.offsets.view(by_line);

@@ -145,13 +145,13 @@ void recurrent_layer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::ranges::copy(states, std::back_inserter(tensors));
   std::ranges::copy(arguments[2].toTensorVector(), std::back_inserter(tensors));
   const RecurrentCall call{op,
-                        states.size(),
-                        arguments[3].toBool(),
-                        arguments[4].toInt(),
-                        arguments[5].toDouble(),
-                        arguments[6].toBool(),
-                        arguments[7].toBool(),
-                        arguments[8].toBool()};
+                           states.size(),
+                           arguments[3].toBool(),
+                           arguments[4].toInt(),
+                           arguments[5].toDouble(),
+                           arguments[6].toBool(),
+                           arguments[7].toBool(),
+                           arguments[8].toBool()};
   const bool drops = call.training && call.dropout > 0 && call.layers > 1;
   const Tensors results = drops ? call.run_layer_by_layer(tensors) : call.run(tensors);
   torch::jit::drop(*stack, arguments.size());

@@ -331,6 +331,7 @@ def test_files_that_are_not_the_models_are_refused(tmp_path, make, words):
     ("limit", "groups"), [("36MiB", [[0, 1], [2, 3]]), ("20MiB", [[0, 1, 2, 3]])]
 )
 def test_hosts_are_replicas_if_each_can_hold_the_model(scripts, tmp_path, limit, groups):
+    scripts.runner.variables["ABREAST_TOKEN"] = "known to both"
     with Network(tmp_path, ["alpha", "beta"]) as network:
         options = within(limit) | {"coordinator": f"{network.hosts[0].address}:2222", "hosts": 2}
         jobs = [

@@ -32,14 +32,14 @@ bool uses_batch(const OpCall& call) {
   return flag.isNone() || flag.toBool();
 }
 
-// A CPU's passes over one rank's rows, of which there must be some. They are our own for dense
-// float32. In LibTorch's, the vectors are float32 if the rows are in half precision.
+// The passes over one rank's rows, of which there must be some. They are our own for dense float32
+// on a CPU. In LibTorch's, the vectors are float32 if the rows are in half precision.
 class ChannelPasses {
  public:
   explicit ChannelPasses(const at::Tensor& rows)
       : rows_(rows),
         is_last_(!rows.is_contiguous()),
-        are_ours_(rows.scalar_type() == at::kFloat &&
+        are_ours_(rows.is_cpu() && rows.scalar_type() == at::kFloat &&
                   (rows.is_contiguous() || rows.movedim(1, -1).is_contiguous())) {}
 
   at::Tensor moments() const {
@@ -118,6 +118,7 @@ struct Normalization {
   }
 
   bool has_rows() const { return rows.numel() > 0; }
+  bool uses_gpu_kernels() const { return can_use_gpu_kernels(rows.device(), mesh.group); }
   at::Tensor zero_rows(int64_t size) const {
     return at::zeros({size, rows.size(1)}, statistic_options(rows));
   }
@@ -126,13 +127,15 @@ struct Normalization {
 // The output, the mean and the inverse of the deviation.
 using Normalized = std::array<at::Tensor, 3>;
 
-Normalized normalize_on_cpu(const Normalization& layer, const at::Tensor& bias, double epsilon,
-                            const RunningStatistics& running) {
+Normalized normalize_in_passes(const Normalization& layer, const at::Tensor& bias, double epsilon,
+                               const RunningStatistics& running) {
   const ChannelPasses passes(layer.rows);
   MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
-  const Moments batch = merge_moments(group, layer.has_rows() ? passes.moments() : layer.zero_rows(3));
+  const Moments batch =
+      merge_moments(group, layer.has_rows() ? passes.moments() : layer.zero_rows(3));
   move_average(running.mean, batch.mean, running.momentum);
-  move_average(running.variance, batch.variance.mul(layer.count / (layer.count - 1)), running.momentum);
+  move_average(running.variance, batch.variance.mul(layer.count / (layer.count - 1)),
+               running.momentum);
   const at::Tensor inverse = batch.variance.add(epsilon).rsqrt_();
   if (!layer.has_rows()) return {layer.rows, batch.mean, inverse};
   return {passes.map(batch.mean, layer.weight.defined() ? inverse.mul(layer.weight) : inverse,
@@ -145,7 +148,8 @@ Normalized normalize_on_gpu(const Normalization& layer, const at::Tensor& bias, 
   MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
   const auto [mean, inverse, counts] = gather_statistics(&group, layer.rows, epsilon, running);
   if (!layer.has_rows()) return {layer.rows, mean, inverse};
-  return {at::batch_norm_elemt(layer.rows, layer.weight, bias, mean, inverse, epsilon), mean, inverse};
+  return {at::batch_norm_elemt(layer.rows, layer.weight, bias, mean, inverse, epsilon), mean,
+          inverse};
 }
 
 std::optional<Results> normalize(const OpCall& call) {
@@ -153,9 +157,12 @@ std::optional<Results> normalize(const OpCall& call) {
     return std::nullopt;
   const at::Tensor& x = call.tensor;
   const RunningStatistics running{whole_argument(call, "running_mean"),
-                                  whole_argument(call, "running_var"), call.arguments[6].toDouble()};
-  const auto [y, mean, inverse] = (x.is_cuda() ? normalize_on_gpu : normalize_on_cpu)(
-      {call, x, *call.placement}, whole_argument(call, "bias"), call.arguments[7].toDouble(), running);
+                                  whole_argument(call, "running_var"),
+                                  call.arguments[6].toDouble()};
+  const Normalization layer(call, x, *call.placement);
+  const auto run = layer.uses_gpu_kernels() ? normalize_on_gpu : normalize_in_passes;
+  const auto [y, mean, inverse] =
+      run(layer, whole_argument(call, "bias"), call.arguments[7].toDouble(), running);
   Results results{laid_out_as(x, *call.placement, y), mean, inverse};
   if (call.schema.returns().size() > results.size())
     results.emplace_back(at::empty({0}, x.options().dtype(at::kByte)));  // cuDNN's reserve
@@ -170,7 +177,7 @@ struct NormalizationBackward {
   bool wants_input;
 
   // Each gives the gradient of the rows, and this rank's terms of those of the weight and the bias.
-  Normalized on_cpu() const {
+  Normalized in_passes() const {
     const ChannelPasses passes(layer.rows);
     const at::Tensor sums = passes.gradient_sums(dy, mean, inverse);
     const Normalized gradients{at::Tensor(), sums[0].clone(), sums[1].clone()};
@@ -203,7 +210,7 @@ struct NormalizationBackward {
 
   Normalized run() const {
     if (!layer.has_rows()) return without_rows();
-    return layer.rows.is_cuda() ? on_gpu() : on_cpu();
+    return layer.uses_gpu_kernels() ? on_gpu() : in_passes();
   }
 };
 
@@ -217,10 +224,12 @@ std::optional<Results> normalize_backward(const OpCall& call) {
   };
   const Normalization layer(call, x, *placement);
   const at::TensorOptions options = statistic_options(x);
-  const Normalized gradients = NormalizationBackward{
-      layer, local_rows(call.tensor_at(is_native ? 0 : 1), *placement, kBatchNorm),
-      whole_argument(call, "save_mean").to(options),
-      whole_argument(call, is_native ? "save_invstd" : "save_var").to(options), wants(0)}.run();
+  const Normalized gradients =
+      NormalizationBackward{
+          layer, local_rows(call.tensor_at(is_native ? 0 : 1), *placement, kBatchNorm),
+          whole_argument(call, "save_mean").to(options),
+          whole_argument(call, is_native ? "save_invstd" : "save_var").to(options), wants(0)}
+          .run();
   Results results(3, at::Tensor());
   if (wants(0)) results[0] = laid_out_as(x, *placement, gradients[0]);
   const at::ScalarType type = layer.weight.defined() ? layer.weight.scalar_type() : x.scalar_type();

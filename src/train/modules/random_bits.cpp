@@ -1,4 +1,4 @@
-#include "train/layers/random_bits.h"
+#include "train/modules/random_bits.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
@@ -16,17 +16,22 @@ namespace {
 
 using BitSequence = uint32_t (*)(uint32_t);
 
+// Offsets are even, and factors, draws and keys are odd. So no key leaves an element's bits at 0.
 uint32_t offset_or_factor(uint32_t index) {
-  return index % 2 == 0 ? kernels::row_offset(index / 2) : kernels::row_factor(index / 2);
+  return (kernels::mix(index + 0x9e3779b9) & ~1U) | (index % 2);
+}
+
+uint32_t column_draw(uint32_t column) {
+  return kernels::mix(column + 0x3c6ef372) | 1;
 }
 
 // Each device keeps as much of a sequence as it has ever needed.
 at::Tensor first_of(BitSequence sequence, int64_t size, c10::Device device) {
   // It is never destroyed, since CUDA may have ended by then.
-  static auto* const tables = new std::map<std::pair<BitSequence, c10::DeviceType>, at::Tensor>;
+  static auto* const tables = new std::map<std::pair<BitSequence, std::string>, at::Tensor>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  at::Tensor& table = (*tables)[{sequence, device.type()}];
+  at::Tensor& table = (*tables)[{sequence, device.str()}];
   if (!table.defined() || table.numel() < size) {
     const c10::InferenceMode for_any_use(false);
     const sharding::BatchScope undivided(nullptr);
@@ -40,18 +45,13 @@ at::Tensor first_of(BitSequence sequence, int64_t size, c10::Device device) {
 
 }  // namespace
 
-RandomBits::RandomBits(RandomKey key, Range rows, int64_t columns, c10::Device device)
-    : draws(first_of(kernels::column_draw, columns, device)) {
-  const at::Tensor keyed = first_of(offset_or_factor, 2 * rows.end, device)
-                               .narrow(0, 2 * rows.begin, 2 * rows.size())
-                               .mul(static_cast<int32_t>(odd_key(key)))
-                               .view({rows.size(), 2});
+RandomBits::RandomBits(RandomKey key, int64_t rows, int64_t columns, c10::Device device)
+    : draws(first_of(column_draw, columns, device)) {
+  const auto odd_key = static_cast<int32_t>(key.bits(0) | 1);
+  const at::Tensor keyed =
+      first_of(offset_or_factor, 2 * rows, device).mul(odd_key).view({rows, 2});
   offsets = keyed.narrow(1, 0, 1);
   factors = keyed.narrow(1, 1, 1);
-}
-
-uint32_t odd_key(RandomKey key) {
-  return static_cast<uint32_t>(key.bits(0)) | 1;
 }
 
 int32_t threshold_for(double rate) {
