@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -160,19 +161,23 @@ def soak(bench: Bench) -> None:
     print("\nSoak")
     total: Counter[str] = Counter()
     wrong = 0
-    for seed, ((place, kind), faults) in enumerate(FAULTS.items()):
-        if place == "hosts" and not can_make_hosts():
-            bench.skip(f"Soak of {kind} on hosts", "it needs the right to make network namespaces")
-            continue
-        result = soak_apart(place, kind, faults, seed)
-        total.update(result["faults"])
-        wrong += bool(result["differing"])
-        repeated = result["repeated_steps"]
-        print(
-            f"  {place}, {kind}: {result['faults']}; {len(result['differing'])} tensors differ; "
-            f"{repeated.count(0)} of {len(repeated)} single faults repeated no finished step",
-            flush=True,
-        )
+    jobs = [(*job, faults, seed) for seed, (job, faults) in enumerate(FAULTS.items())]
+    if not can_make_hosts():
+        bench.skip("Soak on hosts", "it needs the right to make network namespaces")
+        jobs = [job for job in jobs if job[0] != "hosts"]
+    # A job mostly waits for its fault to be noticed, so two run at a time.
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(soak_apart, *job) for job in jobs]
+        for (place, kind, *_), run in zip(jobs, runs, strict=True):
+            result = run.result()
+            total.update(result["faults"])
+            wrong += bool(result["differing"])
+            repeated = result["repeated_steps"]
+            print(
+                f"  {place}, {kind}: {result['faults']}; differing: {result['differing']}; "
+                f"{repeated.count(0)} of {len(repeated)} single faults repeated no finished step",
+                flush=True,
+            )
     print(f"  In all: {dict(total)}")
     bench.at_most(f"Soak of {count(total):,} faults: runs that differ in any bit", wrong, 0)
 

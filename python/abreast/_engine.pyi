@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 

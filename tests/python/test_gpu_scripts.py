@@ -347,8 +347,8 @@ def test_importing_abreast_keeps_tensorflow_and_jax_from_taking_the_cards(script
 BACKENDS = """
     def settings():
         cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
-        return repr([cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled,
-                     torch.get_float32_matmul_precision(),
+        return repr([cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic,
+                     torch.backends.mkldnn.enabled, torch.get_float32_matmul_precision(),
                      cuda.matmul.allow_fp16_reduced_precision_reduction])
 
     class Telling(nn.Linear):

@@ -1,6 +1,5 @@
 """Saves and restores a custom loop's position, and its other state outside the weights."""
 
-import gc
 import pickle
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from abreast._state.tracker import StateTracker
 from abreast._torch.optimizers import Optimizers
 from abreast._torch.schedulers import attached_to, settings_of
 from abreast._utils import rng
+from abreast._utils.instances import instances_of
 from abreast.errors import InputError
 
 FORMAT = 1
@@ -191,7 +191,7 @@ class LoopState:
 
     def scalers(self) -> list[GradScaler]:
         """Returns the script's GradScaler, which is found so that it is not silently left out."""
-        found = [x for x in gc.get_objects() if issubclass(type(x), GradScaler) and x.is_enabled()]
+        found = [x for x in instances_of(GradScaler) if x.is_enabled()]
         found = self.not_kept(found)
         if len(found) > 1:
             raise InputError("the script has more than one GradScaler", "list them in keep=")

@@ -5,7 +5,6 @@ one is a collective.
 """
 
 import functools
-import gc
 import io
 import pickle
 from collections import defaultdict
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from abreast._native import engine
+from abreast._utils.instances import instances_of
 from abreast.errors import InputError
 
 
@@ -119,9 +119,8 @@ class Survivors:
     def __init__(self, saved: Collection[Tensor], dropped: Collection[Tensor]) -> None:
         """Copies all but the `saved` weights and the `dropped` gradients. It is a collective."""
         self.tensors: dict[int, list[Tensor]] = defaultdict(list)
-        for found in gc.get_objects():
-            if issubclass(type(found), Tensor) and engine.is_pooled(found):
-                self.tensors[engine.pooled_number(found)].append(found)
+        for found in filter(engine.is_pooled, instances_of(Tensor)):
+            self.tensors[engine.pooled_number(found)].append(found)
         self.saved = {engine.pooled_number(x): x for x in saved if engine.is_pooled(x)}
         spared = {*self.saved, *map(engine.pooled_number, filter(engine.is_pooled, dropped))}
         # Each worker collects its garbage in its own time, and so may have some that others lack.

@@ -1,7 +1,6 @@
 """Lets Python's own ways of reading a tensor work on one that lies on several workers."""
 
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from abreast._installation import PACKAGE_FOLDER
 from abreast._native import engine
 from abreast._sharding import pooled
+from abreast._utils.instances import instances_of
 
 # These read a tensor's memory without going through an operator.
 READERS = ("__dlpack__", "apply_", "const_data_ptr", "data_ptr", "map2_", "map_", "numpy", "tolist")
@@ -95,5 +95,5 @@ def install() -> None:
 def gather_all() -> None:
     """Makes the process's tensors whole before some workers leave. It is a collective."""
     if engine.size() > 1:
-        tensors = [x for x in gc.get_objects() if issubclass(type(x), Tensor)]
+        tensors = instances_of(Tensor)
         engine.make_whole_together([x for x in tensors if not engine.is_whole(x)], True)

@@ -1,6 +1,5 @@
 """Finds and steps the learning-rate schedulers of a torch.optim optimizer."""
 
-import gc
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from abreast._state.identity import describe
 from abreast._state.object_graph import ObjectGraph
+from abreast._utils.instances import instances_of
 from abreast.errors import InputError
 
 INTERVALS = ("step", "epoch", "manual")
@@ -19,11 +19,7 @@ INTERVALS = ("step", "epoch", "manual")
 def attached_to(optimizers: Collection[Optimizer]) -> list[LRScheduler]:
     """Returns the optimizers' schedulers, except those that another scheduler steps."""
     ours = set(map(id, optimizers))
-    found = [
-        x
-        for x in gc.get_objects()
-        if issubclass(type(x), LRScheduler) and id(getattr(x, "optimizer", None)) in ours
-    ]
+    found = [x for x in instances_of(LRScheduler) if id(getattr(x, "optimizer", None)) in ours]
     inner = {id(x) for outer in found for x in getattr(outer, "_schedulers", ())}
     return sorted((x for x in found if id(x) not in inner), key=lambda x: type(x).__name__)
 
