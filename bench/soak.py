@@ -169,6 +169,10 @@ def soak(bench: Bench) -> None:
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(soak_apart, *job) for job in jobs]
         for (place, kind, *_), run in zip(jobs, runs, strict=True):
+            if error := run.exception():
+                print(f"  {place}, {kind}: {error}", flush=True)
+                wrong += 1
+                continue
             result = run.result()
             total.update(result["faults"])
             wrong += bool(result["differing"])
@@ -179,7 +183,9 @@ def soak(bench: Bench) -> None:
                 flush=True,
             )
     print(f"  In all: {dict(total)}")
-    bench.at_most(f"Soak of {count(total):,} faults: runs that differ in any bit", wrong, 0)
+    bench.at_most(
+        f"Soak of {count(total):,} faults: runs that fail, or differ in any bit", wrong, 0
+    )
 
 
 if __name__ == "__main__":

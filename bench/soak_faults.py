@@ -22,17 +22,24 @@ class Tally:
     repeated_steps: list[int] = field(default_factory=list)
 
 
-def await_line(jobs: Sequence[Background], pattern: str, since: float) -> None:
+def await_that(jobs: Sequence[Background], what: str, is_so: Callable[[], bool]) -> None:
     def has_come() -> bool:
         if any(job.process.poll() is not None for job in jobs):
             raise TimeoutError
-        return any(re.search(pattern, job.said_since(since), re.M) for job in jobs)
+        return is_so()
 
     try:
         wait_for(has_come, HANG_SECONDS, pause=0.02)
     except TimeoutError:
         said = "\n".join(re.sub("^epoch.*\n", "", job.stderr, flags=re.M)[-3000:] for job in jobs)
-        raise RuntimeError(f"no line with {pattern!r} in:\n{said}") from None
+        raise RuntimeError(f"waited in vain for {what}:\n{said}") from None
+
+
+def await_line(jobs: Sequence[Background], pattern: str, since: float) -> None:
+    def is_said() -> bool:
+        return any(re.search(pattern, job.said_since(since), re.M) for job in jobs)
+
+    await_that(jobs, f"a line with {pattern!r}", is_said)
 
 
 def dawdle(rng: random.Random) -> None:
@@ -56,8 +63,8 @@ class WorkerFaults:
         return self.workers[worker]
 
     def await_recovery(self, victims: list[int]) -> None:
-        wait_for(lambda: not any(map(is_alive, victims)), HANG_SECONDS)
-        wait_for(lambda: len(self.job.workers()) == 2, HANG_SECONDS)
+        await_that([self.job], "the victims to end", lambda: not any(map(is_alive, victims)))
+        await_that([self.job], "two workers", lambda: len(self.job.workers()) == 2)
         await_line([self.job], "^epoch", time.monotonic())
         new = iter(pid for pid in self.job.workers() if pid not in self.workers)
         self.workers = [pid if is_alive(pid) else next(new) for pid in self.workers]

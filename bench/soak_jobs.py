@@ -83,7 +83,7 @@ def train(form: str, words: Sequence[str]) -> None:
             optimizer.zero_grad()
             loss = nn.functional.mse_loss(model(inputs), labels)
             recent = 0.9 * recent + 0.1 * loss.item()
-            (loss / recent).backward()
+            torch.autograd.backward(loss / recent)
             optimizer.step()
             schedule.step()
     loop.finish()

@@ -41,7 +41,7 @@ target_compile_options(comm-tests PRIVATE -O0)
 target_precompile_headers(comm-tests PRIVATE <ATen/core/Tensor.h> <fmt/format.h> <gmock/gmock.h>)
 
 add_executable(engine-tests
-  runtime/executor/executor_test.cpp train/checkpoint/tensor_log_test.cpp train/layers/layers_test.cpp)
+  runtime/executor/executor_test.cpp runtime/device/tensor_log_test.cpp train/layers/layers_test.cpp)
 target_link_libraries(engine-tests PRIVATE abreast_train GTest::gmock_main)
 target_compile_options(engine-tests PRIVATE -O0)
 set_source_files_properties(train/layers/layers_test.cpp PROPERTIES

@@ -71,7 +71,7 @@ ObjectLog::Kind ObjectLog::kind_of(PyObject* object) {
 bool ObjectLog::is_light(PyObject* object, int depth) {
   if (is_scalar(object) || PyFloat_Check(object)) return true;
   if (at::Tensor tensor; from_python(object, tensor))
-    return sharding::is_whole(tensor) && static_cast<size_t>(tensor.numel()) <= kLightBytes;
+    return sharding::is_whole(tensor) && std::cmp_less_equal(tensor.numel(), kLightBytes);
   const py::object values = PyDict_Check(object)
                                 ? py::reinterpret_steal<py::object>(PyDict_Values(object))
                                 : borrowed(object);
@@ -201,7 +201,7 @@ void ObjectLog::add_array(PyObject* array) {
     PyErr_Clear();  // it is not contiguous
     return;
   }
-  if (static_cast<size_t>(view.len) <= kLightBytes) {
+  if (std::cmp_less_equal(view.len, kLightBytes)) {
     hold(array);
     tensors_.push_back({at::from_blob(view.buf, {view.len}, at::kByte), TensorLog::Care::copy});
   }

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "binding.h"
-#include "train/checkpoint/tensor_log.h"
+#include "runtime/device/tensor_log.h"
 
 namespace abreast::engine::python {
 

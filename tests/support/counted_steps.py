@@ -29,7 +29,7 @@ class Counting(nn.Module):
     def forward(self, *arguments, **named):
         if self.training and next(self.parameters()).is_cuda:
             ledger = Path(os.environ["EMULATED_MACHINE"], "processes", str(os.getpid()))
-            with open(f"counts-{os.getpid()}", "a") as file:
+            with Path(f"counts-{os.getpid()}").open("a") as file:
                 print(list(struct.unpack_from("4q", ledger.read_bytes())), file=file)
         return self.inner(*arguments, **named)
 

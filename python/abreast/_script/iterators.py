@@ -26,21 +26,12 @@ Position = tuple[float | None, Any]
 SEQUENCE_ITERATORS = (*(type(iter(x)) for x in ([0], (0,), range(1), "0")), type(reversed([0])))
 
 
-def is_tracked(value: Any) -> bool:
-    """Returns whether this is a library's iterator.
-
-    A user's iterator is saved by its attributes, and a file is not saved.
-    """
-    modules = ("builtins", "itertools", "torch.utils.data.dataloader")
-    return type(value).__module__ in modules and isinstance(value, Iterator)
-
-
 def chain_of(value: Any) -> list[Any]:
     """Returns the iterator, and those that it takes its items from."""
     found = {id(value): value}
     for outer in (chain := [value]):
         # zip() keeps its iterators in a tuple.
-        is_traversed = is_tracked(outer) or type(outer) is tuple
+        is_traversed = plain_values.is_library_iterator(outer) or type(outer) is tuple
         for inner in (
             gc.get_referents(outer) if is_traversed else [getattr(outer, "iterable", None)]
         ):
@@ -91,7 +82,7 @@ def position(iterator: Any) -> Position:
             _, (rest,), (seen, has_wrapped) = parts
             index = 2 * len(seen) - length_hint(rest) if has_wrapped else len(seen)
             return index, signatures(seen[:1])
-    return None, [trace(x) for x in chain_of(iterator) if is_tracked(x)]
+    return None, [trace(x) for x in chain_of(iterator) if plain_values.is_library_iterator(x)]
 
 
 class Iterators:
@@ -109,13 +100,18 @@ class Iterators:
         return {
             location: value
             for location, scope, value, _ in self.state.entries()
-            if is_tracked(value)
+            if plain_values.is_library_iterator(value)
             and not isinstance(scope.owner, DataLoader | Dataset | Sampler)
             and not belongs_to_loop(value)
         }
 
     def begin_pass(self, sources: Iterable[Any]) -> None:
-        ids = {id(x) for source in sources for x in chain_of(source) if is_tracked(x)}
+        ids = {
+            id(x)
+            for source in sources
+            for x in chain_of(source)
+            if plain_values.is_library_iterator(x)
+        }
         found = self.found() if ids else {}
         self.feeding = {location: position(x) for location, x in found.items() if id(x) in ids}
 

@@ -51,6 +51,15 @@ def is_variable(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("keras"), "Variable", ()))
 
 
+def is_library_iterator(value: Any) -> bool:
+    """Returns whether this is a library's iterator.
+
+    A user's iterator is saved by its attributes, and a file is not saved.
+    """
+    modules = ("builtins", "itertools", "torch.utils.data.dataloader")
+    return type(value).__module__ in modules and isinstance(value, Iterator)
+
+
 def is_container(value: Any) -> bool:
     is_tracked = type(value).__module__ == "keras.src.utils.tracking"
     return type(value) in CONTAINERS or (is_tracked and isinstance(value, CONTAINERS))

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from abreast._native import engine
-from abreast._script import iterators
 from abreast._state import plain_values
 from abreast._state.object_graph import Scope, has_state_dict, is_traversed, name_of
 from abreast._state.tracker import StateTracker
@@ -27,7 +26,7 @@ def kind_of(value: Any) -> engine.ObjectKind:
         return engine.ObjectKind.collection
     if type(value) is np.ndarray:
         return engine.ObjectKind.array
-    if iterators.is_tracked(value):
+    if plain_values.is_library_iterator(value):
         return engine.ObjectKind.iterator
     has_state = is_traversed(value) or has_state_dict(value) or plain_values.is_variable(value)
     if not has_state or isinstance(value, type) or not hasattr(value, "__dict__"):

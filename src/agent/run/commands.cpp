@@ -45,7 +45,7 @@ class Training {
     const int64_t taken = checkpoints_.newest()->steps();
     const int64_t steps = prepared_.last_step.value_or(INT64_MAX);
     const std::string& out = prepared_.options.out;
-    check_position(taken, steps, out);
+    check_position(/*steps=*/taken, /*last_step=*/steps, out);
     if (taken == steps && checkpoints_.saved_steps() == steps && folder_.has_finished(steps)) {
       console_.say(
           fmt::format("note: the run in {} has finished its {}; more --epochs continues it", out,

@@ -121,6 +121,20 @@ void Launcher::drop(int worker, const std::string& reason) {
                   "the device is lost: " + reason});
 }
 
+void Launcher::choose_halt(const Fault& fault, RecoveryAction action) {
+  const Cause& cause = fault.cause();
+  // Both ends of a link are sound, but what they have of its transport may not be.
+  const bool is_link = cause.kind == Cause::Kind::link;
+  const bool is_same_plan =
+      action == RecoveryAction::restart || action == RecoveryAction::drop_device;
+  const bool is_mishap = fault.failure() == Failure::device || fault.failure() == Failure::memory;
+  if (job_.task == Task::train && !state_.result &&
+      (action != RecoveryAction::give_up || is_mishap)) {
+    state_.halt = {is_same_plan && !is_link ? Halt::Mode::keep : Halt::Mode::rescue,
+                   is_link ? std::vector<int>() : cause.workers};
+  }
+}
+
 void Launcher::recover(const Fault& given) {
   Cause cause = given.cause();
   const int culprit = cause.workers.empty() ? -1 : cause.workers.front();
@@ -134,16 +148,7 @@ void Launcher::recover(const Fault& given) {
   const RecoveryAction action =
       recovery_.decide(fault, {job_.attempt.topology.ranks, routing_.has_another(),
                                routing_.has_worked(), group_.event_loop().now()});
-  // Both ends of a link are sound, but what they have of its transport may not be.
-  const bool is_link = cause.kind == Cause::Kind::link;
-  const bool is_same_plan =
-      action == RecoveryAction::restart || action == RecoveryAction::drop_device;
-  const bool is_mishap = fault.failure() == Failure::device || fault.failure() == Failure::memory;
-  if (job_.task == Task::train && !state_.result &&
-      (action != RecoveryAction::give_up || is_mishap)) {
-    state_.halt = {is_same_plan && !is_link ? Halt::Mode::keep : Halt::Mode::rescue,
-                   is_link ? std::vector<int>() : cause.workers};
-  }
+  choose_halt(fault, action);
   const std::string device = culprit < 0 ? "" : job_.attempt.topology.names()[culprit];
   if (action == RecoveryAction::change_route) {
     routing_.mark_failed(fault);

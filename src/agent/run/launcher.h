@@ -40,6 +40,8 @@ class Launcher final : private AttemptDelegate {
   CheckpointPtr prepare_attempt();
   void note_start(const Checkpoint& from);
   void end_attempt();
+  // Decides whether the survivors are to save their state, and to keep their processes.
+  void choose_halt(const Fault& fault, RecoveryAction action);
   void recover(const Fault& given);
   void drop(int worker, const std::string& reason);
 

@@ -75,8 +75,9 @@ std::vector<void*> trace(int thread) {
   for (int tries = 0; tries < 20 && traced_count == 0; ++tries)
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   constexpr int kHandlerFrames = 2;
-  return {traced_frames.begin() + std::min<int>(kHandlerFrames, traced_count),
-          traced_frames.begin() + traced_count};
+  std::vector<void*> frames(traced_frames.begin(), traced_frames.begin() + traced_count);
+  frames.erase(frames.begin(), frames.begin() + std::min<int>(kHandlerFrames, traced_count));
+  return frames;
 }
 
 std::string describe_frames(const std::vector<void*>& frames) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/device/tensor_log.h"
 #include "train/checkpoint/checkpoint.h"
-#include "train/checkpoint/tensor_log.h"
 #include "train/model/model_spec.h"
 
 namespace abreast::engine {

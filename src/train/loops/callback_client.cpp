@@ -23,26 +23,29 @@ Descriptor CallbackClient::download(const CallbackReply& reply) const {
   return file;
 }
 
-bool CallbackClient::run(CallbackRequest request, const std::function<void()>& before_stopping) {
-  if (!is_wanted(request.kind)) return false;
-  ModelSerializer& serializer = *trainer_.spec().serializer;
-  Optimizer& optimizer = trainer_.optimizer();
+CallbackReply CallbackClient::ask(CallbackRequest request) {
   request.has_weights = request.kind != Kind::step || request.step >= weights_step_;
   if (request.has_weights) {
     if (objects_.gather) objects_.gather();
     save_to_supervisor(worker_, {.is_for_callback = true}, [&](int descriptor) {
-      return serializer.save_for_callbacks(trainer_.model(), optimizer, descriptor);
+      return trainer_.spec().serializer->save_for_callbacks(trainer_.model(), trainer_.optimizer(),
+                                                            descriptor);
     });
   }
+  if (worker_.id != worker_.leader) return {};
+  if (request.has_weights && objects_.save) request.objects = objects_.save();
+  if (const SharedFile& file = trainer_.job().files.checkpoint;
+      request.kind == Kind::begin && request.step > 0)
+    request.callbacks = TensorFile::open(file.descriptor, file.name).read_bytes(kCallbacksTensor);
+  return std::get<CallbackReply>(worker_.ask(request));
+}
+
+bool CallbackClient::run(CallbackRequest request, const std::function<void()>& before_stopping) {
+  if (!is_wanted(request.kind)) return false;
+  ModelSerializer& serializer = *trainer_.spec().serializer;
+  Optimizer& optimizer = trainer_.optimizer();
   const double rate = request.learning_rate = optimizer.spec().learning_rate;
-  CallbackReply reply;
-  if (worker_.id == worker_.leader) {
-    if (request.has_weights && objects_.save) request.objects = objects_.save();
-    if (const SharedFile& file = trainer_.job().files.checkpoint;
-        request.kind == Kind::begin && request.step > 0)
-      request.callbacks = TensorFile::open(file.descriptor, file.name).read_bytes(kCallbacksTensor);
-    reply = std::get<CallbackReply>(worker_.ask(request));
-  }
+  const CallbackReply reply = ask(request);
   const std::vector<double> told =
       worker_
           .gather(worker_.active,

@@ -20,6 +20,8 @@ class CallbackClient {
 
  private:
   bool is_wanted(CallbackRequest::Kind kind) const;
+  // Every worker sends its weights if they are needed. The reply is empty but in the leader.
+  CallbackReply ask(CallbackRequest request);
   // Only the leader calls this.
   std::string own_state() const;
   // Copies the file that goes with a reply, which may be on another host.

@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "core/plan/memory_planner.h"
+#include "runtime/device/tensor_log.h"
 #include "runtime/executor/model_part.h"
-#include "train/checkpoint/tensor_log.h"
 #include "train/loss/objective.h"
 #include "train/model/architecture.h"
 #include "train/optim/optimizer.h"

@@ -180,7 +180,7 @@ struct NormalizationBackward {
   Normalized in_passes() const {
     const ChannelPasses passes(layer.rows);
     const at::Tensor sums = passes.gradient_sums(dy, mean, inverse);
-    const Normalized gradients{at::Tensor(), sums[0].clone(), sums[1].clone()};
+    Normalized gradients{at::Tensor(), sums[0].clone(), sums[1].clone()};
     if (!wants_input) return gradients;
     layer.mesh.communicator(kBatchNorm).all_reduce(sums).wait();
     const at::Tensor scale = layer.weight.defined() ? inverse.mul(layer.weight) : inverse;

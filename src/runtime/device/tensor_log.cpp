@@ -1,4 +1,4 @@
-#include "train/checkpoint/tensor_log.h"
+#include "runtime/device/tensor_log.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
