@@ -81,6 +81,8 @@ class WorkerFaults:
                 time.sleep(self.rng.uniform(0, 0.1) ** 2 * 10)
                 victims.append(self.strike(turns.pop()))
                 self.tally.faults["of those, in a recovery"] += 1
+                if len(turns) == 1:
+                    turns.clear()  # Which of the two new processes has that device is not known.
             self.await_recovery(victims)
             steps = re.search(
                 r"in step (\d+).*again from the (?:start|\w+ of step (\d+))",

@@ -43,13 +43,14 @@ class Training {
     check_out(folder_, prepared_);
     checkpoints_.read_folder();
     const int64_t taken = checkpoints_.newest()->steps();
-    const int64_t steps = prepared_.last_step.value_or(INT64_MAX);
+    const int64_t last_step = prepared_.last_step.value_or(INT64_MAX);
     const std::string& out = prepared_.options.out;
-    check_position(/*steps=*/taken, /*last_step=*/steps, out);
-    if (taken == steps && checkpoints_.saved_steps() == steps && folder_.has_finished(steps)) {
+    check_position(taken, last_step, out);
+    if (taken == last_step && checkpoints_.saved_steps() == last_step &&
+        folder_.has_finished(last_step)) {
       console_.say(
           fmt::format("note: the run in {} has finished its {}; more --epochs continues it", out,
-                      format_count(steps, "step")));
+                      format_count(last_step, "step")));
       return std::nullopt;
     }
     try {
