@@ -45,6 +45,7 @@ ON_CPUS = SPEED_TABLE | {
     "faults": reliability.faults,
     "watching": reliability.watching,
     "mirroring": reliability.mirroring,
+    "take-up": reliability.take_up,
     "checks": checks.checks,
     "overload": reliability.overload,
     "soak": soak.soak,

@@ -137,6 +137,21 @@ def mirroring(bench: Bench) -> None:
         )
 
 
+def take_up(bench: Bench) -> None:
+    """One core is crowded while the job measures it, and free from then on."""
+    job = rice_job(bench, rice_data(bench, samples=20_000), 256, FOR_EVER, 0, 1)
+    with ExitStack() as stack:
+        with ExitStack() as crowd:
+            for _ in range(12):
+                crowd.enter_context(busy_process(bench.cores[1], after_seconds=0))
+            running = stack.enter_context(
+                closing(Background(bench.command(job, bench.new_folder())))
+            )
+            freed = running.await_line("^warning: .* it is idle")
+        taken = running.await_line(r"^batch 256 = .* \+ ", 600)
+    print(f"\nA device that was slow at the start was taken up after {taken - freed:.0f} s")
+
+
 def overload(bench: Bench) -> None:
     job = rice_job(bench, rice_data(bench), 256, FOR_EVER, 0, 1)
     with ExitStack() as stack:
