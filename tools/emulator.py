@@ -79,6 +79,11 @@ class Connection:
     interface: str
 
 
+def read_ledger(file: Path) -> tuple[int, ...]:
+    """One process's COUNTERS."""
+    return struct.unpack_from(f"{len(COUNTERS)}q", file.read_bytes())
+
+
 class Emulator:
     """One machine, for all processes that have its `variables`."""
 
@@ -119,10 +124,7 @@ class Emulator:
 
     def counts(self) -> dict[str, int]:
         """The most that any process has asked of its card."""
-        rows = [
-            struct.unpack_from(f"{len(COUNTERS)}q", file.read_bytes())
-            for file in (self.folder / "processes").iterdir()
-        ]
+        rows = [read_ledger(file) for file in (self.folder / "processes").iterdir()]
         return {name: max((row[i] for row in rows), default=0) for i, name in enumerate(COUNTERS)}
 
 

@@ -1,8 +1,7 @@
-"""counted_steps.py MODEL WAY: trains on two emulated GPUs, and prints what a step asks of one."""
+"""counted_steps.py MODEL WAY: trains on two emulated GPUs, and notes what a step asks of each."""
 
 import json
 import os
-import struct
 import sys
 from pathlib import Path
 
@@ -30,7 +29,7 @@ class Counting(nn.Module):
         if self.training and next(self.parameters()).is_cuda:
             ledger = Path(os.environ["EMULATED_MACHINE"], "processes", str(os.getpid()))
             with Path(f"counts-{os.getpid()}").open("a") as file:
-                print(list(struct.unpack_from("4q", ledger.read_bytes())), file=file)
+                print(list(emulator.read_ledger(ledger)), file=file)
         return self.inner(*arguments, **named)
 
 

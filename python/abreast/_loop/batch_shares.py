@@ -55,6 +55,11 @@ def has_to(part: Any) -> bool:
     return callable(getattr(part, "to", None))
 
 
+def parts_to_move(part: Any) -> Iterable[Any] | None:
+    """A part that has a to() method is moved as a whole."""
+    return None if has_to(part) else nested.batch_parts(part)
+
+
 def on_device(batch: Any, device: torch.device) -> Any:
     """Moves a batch to the device, using the to() method of any part that has one."""
 
@@ -70,7 +75,7 @@ def on_device(batch: Any, device: torch.device) -> Any:
 
     if device.type == "cpu":
         return batch
-    return nested.map_batch(move, batch, lambda x: None if has_to(x) else nested.batch_parts(x))
+    return nested.map_batch(move, batch, parts_to_move)
 
 
 def slice_batches(batches: Iterable[Any]) -> Iterator[Share]:

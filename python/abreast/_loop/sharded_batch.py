@@ -11,7 +11,7 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from abreast._loop.batch_shares import first_array, has_to, on_device
+from abreast._loop.batch_shares import first_array, has_to, on_device, parts_to_move
 from abreast._native import engine
 from abreast._utils import nested
 from abreast.errors import InputError
@@ -77,7 +77,7 @@ def dense_strides(tensor: Tensor) -> list[int]:
 
 def moves_itself(batch: Any) -> bool:
     """Returns whether a part has its own to() method, which may leave some tensors on the host."""
-    parts = nested.leaves(batch, lambda x: None if has_to(x) else nested.batch_parts(x))
+    parts = nested.leaves(batch, parts_to_move)
     return any(has_to(part) and not torch.is_tensor(part) for part in parts)
 
 
