@@ -48,7 +48,7 @@ def race(bench: Bench, work: str, results: dict[str, Result], peer: str, target:
 
 
 def loops(bench: Bench) -> None:
-    race(bench, "A Llama loop", llama(bench, "small", 16, 20, ["DDP"]), "DDP", 1.1)
+    race(bench, "A Llama loop", llama(bench, "small", 16, 20, ["DDP"]), "DDP", 1.25)
     results = llama(
         bench, "large", 4, 8, ["FSDP2", "FSDP2 without resharding"], "--memory-limit", LIMIT
     )

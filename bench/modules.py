@@ -18,7 +18,7 @@ def made_up(name: str, samples: int) -> tuple[np.ndarray, np.ndarray]:
     if name == "Transformer":
         return random.integers(0, 1000, (samples, 128)), labels
     shapes = {"MLP": (784,), "CNN": (3, 32, 32), "ResNet": (32, 32, 3), "Dense": (2048,)}
-    shapes |= {"Speech": (44, 40, 1), "YOLO": (192, 256, 3)}
+    shapes |= {"Speech": (44, 40, 1), "YOLO": (192, 256, 3), "ResNet18": (224, 224, 3)}
     x = random.standard_normal((samples, *shapes.get(name, (14, 1))), dtype="float32")
     if name.startswith("Rice"):
         return x, (x.mean(axis=1) > 0).astype("float32")

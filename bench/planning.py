@@ -150,7 +150,7 @@ def pipeline(bench: Bench) -> None:
         )
     results = bench.medians(title, entrants)
     ours, peer = (fastest(results, name).samples_per_second for name in ("Abreast", "PyTorch"))
-    bench.race(title, ours, peer, "torch.distributed.pipelining", 1.2)
+    bench.race(title, ours, peer, "torch.distributed.pipelining", 1.25)
     foresight.judge()
 
 

@@ -25,8 +25,9 @@ TARGETS = {
     workloads.GRU_SMALL: 2.0,
     workloads.LSTM_LARGE: 1.3,
     workloads.LSTM_SMALL: 1.3,
-    workloads.RESNET: 1.3,
-    workloads.TRANSFORMER: 1.15,
+    workloads.RESNET: 1.5,
+    workloads.RESNET_18: 1.25,
+    workloads.TRANSFORMER: 1.25,
     workloads.DENSE: 0.95,
 }
 OPERATIONS = 3e11  # in the timed steps of a peer

@@ -41,6 +41,7 @@ GRU_SMALL = Workload("Rice GRU", "Rice", 256, 3 * RICE_GATE, has_batch_norm=True
 LSTM_LARGE = Workload("Rice LSTM", "RiceLSTM", 10_000, 4 * RICE_GATE, has_batch_norm=True)
 LSTM_SMALL = Workload("Rice LSTM", "RiceLSTM", 256, 4 * RICE_GATE, has_batch_norm=True)
 RESNET = Workload("MLPerf Tiny ResNet", "ResNet", 128, 12_501_632, has_batch_norm=True)
+RESNET_18 = Workload("torchvision's ResNet-18", "ResNet18", 32, 1_814_073_344, has_batch_norm=True)
 TRANSFORMER = Workload("Transformer encoder", "Transformer", 32, 4 * 128 * 256 * (12 * 256 + 256))
 DENSE = Workload("Eight Dense 2048", "Dense", 1024, 8 * 2048**2)
 
@@ -74,7 +75,7 @@ def prepare(bench: Bench, work: Workload, steps: int) -> tuple[Callable[..., Res
         np.save(file, array)
     theirs = ["--module", work.module, "--x", x, "--y", y, "--batch-size", work.batch]
     theirs += ["--steps", steps]
-    if work.module == "Transformer":
+    if work.module in ("Transformer", "ResNet18"):
         return partial(
             fit_module, work.module, x, y, batch_size=work.batch, steps=2 * steps
         ), theirs

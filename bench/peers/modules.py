@@ -46,6 +46,12 @@ def cnn() -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
+def resnet18() -> nn.Module:
+    import torchvision  # which takes a second, and which no other module needs
+
+    return channels_last(torchvision.models.resnet18())
+
+
 class Transformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -67,6 +73,7 @@ MODULES: dict[str, tuple[Callable[[], nn.Module], Callable[..., torch.Tensor]]] 
     "RiceLSTM": (lambda: Rice(nn.LSTM), functional.mse_loss),
     "Dense": (dense, functional.mse_loss),
     "ResNet": (resnet, functional.cross_entropy),
+    "ResNet18": (resnet18, functional.cross_entropy),
     "Speech": (lambda: channels_last(SmallSpeech()), ctc_loss),
     "YOLO": (lambda: channels_last(TinyYolo()), lambda outputs, _: outputs.square().mean()),
 }

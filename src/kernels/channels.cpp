@@ -133,7 +133,9 @@ void map_along_outer(const Channels shape, const ChannelMap in) {
         if constexpr (HasExtra) {
           const auto extra =
               gate.pass(hn::LoadU(d, in.extra + at), centered) * hn::LoadU(d, in.factor + channel);
-          hn::StoreU(is_masked(shape, row) ? extra : plain + extra, d, in.out + at);
+          const auto sum = is_masked(shape, row) ? extra : plain + extra;
+          hn::StoreU(hn::IfThenElse(sum > hn::Zero(d), sum, sum * hn::Set(d, in.last_leak)), d,
+                     in.out + at);
         } else {
           hn::StoreU(gate.pass(plain, centered), d, in.out + at);
         }

@@ -48,6 +48,7 @@ struct ChannelMap {
   const float* factor = nullptr;
   float* out = nullptr;
   Rectifier rectifier;
+  float last_leak = 1;  // of a ReLU after the extra has been added. It needs an inner size of 1.
 };
 void map_channels(const Channels& shape, const ChannelMap& arrays);
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/shape.h"
+#include "kernels/read_ahead.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/matmul.cpp"
@@ -18,117 +20,150 @@ HWY_BEFORE_NAMESPACE();
 namespace abreast::engine::kernels::HWY_NAMESPACE {
 namespace {
 
-// A slab of the right matrix is copied to where it stays in the second-level cache, and a few rows
-// of the left one at a time go across it (Goto and van de Geijn, 2008).
+// A slab of the right matrix is copied to where it stays in the second-level cache, as panels that
+// are each read in one sweep. A few rows of the left one at a time go across it (Goto and van de
+// Geijn, 2008).
 constexpr int64_t kSlabDepth = 256;
 constexpr int64_t kSlabColumns = 384;
-
-// The columns beyond the last whole vector go by way of a buffer that has room for one.
-void multiply_edge(Product p, int64_t columns) {
-  std::array<float, kBlockRows * kColumnMultiple> buffer{};
-  const Rows<float> edge{buffer.data(), kColumnMultiple};
-  const Rows<float> result = p.result;
-  for (int64_t row = 0; p.addend.data != nullptr && row < p.rows; ++row) {
-    std::copy_n(p.addend[row], columns, edge[row]);
-  }
-  p.columns = kColumnMultiple;
-  p.addend = edge.read_only();
-  p.result = edge;
-  multiply(p);
-  for (int64_t row = 0; row < p.rows; ++row) std::copy_n(edge[row], columns, result[row]);
-}
+constexpr int64_t kPanelColumns = kBlockVectors * kColumnMultiple;
 
 // A transposed left matrix has a line of the cache for each step of the depth, all perhaps in one
 // set. So this many of its rows at a time are copied together.
 constexpr int64_t kStripRows = 48;
 
-// The slab's right matrix is padded to whole vectors, though its columns may not be.
-void multiply_rows(const Product& slab) {
-  const int64_t whole = slab.columns / kColumnMultiple * kColumnMultiple;
-  // Narrow rows follow each other closely enough for the processor to see where they lead.
-  if (whole == slab.columns && slab.result.stride <= 4 * kColumnMultiple) {
-    multiply(slab);
-    return;
-  }
-  for (int64_t row = 0; row < slab.rows; row += kBlockRows) {
-    const auto block = [&](int64_t column) {
-      const bool adds = slab.addend.data != nullptr;
-      return Product{.rows = std::min<int64_t>(kBlockRows, slab.rows - row),
-                     .depth = slab.depth,
-                     .columns = whole,
-                     .left = slab.left.from(row, 0),
-                     .right = slab.right.from_column(column),
-                     .addend = {adds ? slab.addend[row] + column : nullptr, slab.addend.stride},
-                     .result = {slab.result[row] + column, slab.result.stride}};
-    };
-    // The rows are too short for the processor to see where they lead.
-    for (int64_t next = row + kBlockRows; next < std::min(slab.rows, row + 2 * kBlockRows);
-         ++next) {
-      for (int64_t i = 0; slab.left.column_stride == 1 && i < slab.depth; i += kColumnMultiple)
-        hwy::Prefetch(slab.left.from(next, i).data);
-      for (int64_t i = 0; i < slab.columns; i += kColumnMultiple)
-        hwy::Prefetch(slab.result[next] + i);
-    }
-    multiply(block(0));
-    if (whole < slab.columns) multiply_edge(block(whole), slab.columns - whole);
-  }
+// A rest of four vectors goes as two and two, as in multiply().
+Range panel_at(int64_t begin, int64_t end) {
+  const bool is_halved = padded(end - begin) == 4 * kColumnMultiple;
+  return {begin, std::min(end, begin + (is_halved ? 2 * kColumnMultiple : kPanelColumns))};
 }
 
 void copy_rows(Rows<const float> from, int64_t rows, int64_t columns, Rows<float> to) {
   const int64_t whole = columns / kLanes * kLanes;
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t i = 0; i < whole; i += kLanes) {
-      hwy::Prefetch(from[std::min(row + 8, rows - 1)] + i);
+    for (int64_t i = 0; i < whole; i += kLanes)
       hn::StoreU(hn::LoadU(Floats(), from[row] + i), Floats(), to[row] + i);
+  }
+  for (int64_t row = 0; row < rows && whole < columns; ++row)
+    std::copy(from[row] + whole, from[row] + columns, to[row] + whole);
+}
+
+struct Slab {
+  int64_t depth;
+  int64_t columns;
+  float* data;
+
+  // Its rows are padded to whole vectors.
+  Rows<float> operator[](Range panel) const {
+    return {data + panel.begin * depth, padded(panel.size())};
+  }
+
+  // It takes a band of rows at a time, so as to read them from end to end.
+  void pack(Strided from) const {
+    const int64_t band = from.column_stride == 1 ? kColumnMultiple : depth;
+    for (int64_t k = 0; k < depth; k += band) {
+      for (Range panel = panel_at(0, columns); !panel.empty();
+           panel = panel_at(panel.end, columns)) {
+        const int64_t rows = std::min(band, depth - k);
+        const Rows<float> to{(*this)[panel][k], (*this)[panel].stride};
+        const float* corner = from.from(k, panel.begin).data;
+        if (panel.size() < to.stride) std::fill_n(to.data, rows * to.stride, 0.0F);
+        from.column_stride == 1 ? copy_rows({corner, from.row_stride}, rows, panel.size(), to)
+                                : transpose({corner, from.column_stride}, panel.size(), rows, to);
+      }
     }
-    for (int64_t i = whole; i < columns; ++i) to[row][i] = from[row][i];
+  }
+};
+
+// A panel that does not end on a whole vector goes by way of a buffer that has room for one.
+void multiply_edge(Product p) {
+  std::array<float, kStripRows * kPanelColumns> buffer;
+  const Rows<float> result = p.result;
+  const int64_t columns = std::exchange(p.columns, padded(p.columns));
+  p.result = {buffer.data(), p.columns};
+  if (p.addend.data != nullptr) {
+    std::fill_n(buffer.begin(), p.rows * p.columns, 0.0F);
+    copy_rows(p.addend, p.rows, columns, p.result);
+    p.addend = p.result.read_only();
+  }
+  multiply(p);
+  copy_rows(p.result.read_only(), p.rows, columns, result);
+}
+
+template <typename... Ahead>
+void cross_slab(int64_t rows, Strided left, const Slab& slab, Rows<const float> addend,
+                Rows<float> result, Ahead&... ahead) {
+  for (Range panel = panel_at(0, slab.columns); !panel.empty();
+       panel = panel_at(panel.end, slab.columns)) {
+    const Product block{rows,
+                        slab.depth,
+                        panel.size(),
+                        left,
+                        slab[panel].read_only(),
+                        addend.from(0, panel.begin),
+                        result.from(0, panel.begin)};
+    panel.size() == padded(panel.size()) ? multiply(block, ahead...) : multiply_edge(block);
   }
 }
 
-void multiply_slab(const Product& slab, float* strip) {
-  if (slab.left.column_stride % (2 * kColumnMultiple) != 0) {
-    multiply_rows(slab);
-    return;
+// The slab stands for the product's right matrix.
+void multiply_slab(const Matmul& p, const Slab& slab, float* strip, ReadAhead next_slab) {
+  const bool copies = p.left.column_stride % (2 * kColumnMultiple) == 0;
+  // Narrow rows follow each other closely enough for the processor to see where they lead.
+  const bool is_narrow = p.result.stride <= 4 * kColumnMultiple;
+  for (int64_t top = 0; top < p.rows; top += kStripRows) {
+    const int64_t rows = std::min(kStripRows, p.rows - top);
+    Strided left = p.left.from(top, 0);
+    if (copies) {
+      copy_rows({left.data, left.column_stride}, p.depth, rows, {strip, kStripRows});
+      left = transposed({strip, kStripRows});
+    }
+    if (is_narrow) {
+      cross_slab(rows, left, slab, p.addend.from(top, 0), p.result.from(top, 0));
+      continue;
+    }
+    const auto rows_after = [&](int64_t row, int64_t most) { return std::min(most, p.rows - row); };
+    ReadAhead next_left(p.left.from(top + rows, 0), rows_after(top + rows, kStripRows), p.depth);
+    for (int64_t row = top; row < top + rows; row += kBlockRows) {
+      const int64_t end = row + rows_after(row, kBlockRows);
+      ReadAhead next_result(as_is(p.result.from(end, 0).read_only()), rows_after(end, kBlockRows),
+                            p.columns);
+      cross_slab(end - row, left.from(row - top, 0), slab, p.addend.from(row, 0),
+                 p.result.from(row, 0), next_left, next_result, next_slab);
+    }
   }
-  for (int64_t row = 0; row < slab.rows; row += kStripRows) {
-    Product part = slab;
-    part.rows = std::min(kStripRows, slab.rows - row);
-    copy_rows({slab.left.from(row, 0).data, slab.left.column_stride}, slab.depth, part.rows,
-              {strip, kStripRows});
-    part.left = transposed({strip, kStripRows});
-    part.result.data = slab.result[row];
-    if (slab.addend.data != nullptr) part.addend.data = slab.addend[row];
-    multiply_rows(part);
-  }
-}
-
-void pack(Strided from, int64_t depth, int64_t width, Rows<float> to) {
-  from.column_stride == 1 ? copy_rows({from.data, from.row_stride}, depth, width, to)
-                          : transpose({from.data, from.column_stride}, width, depth, to);
-  for (int64_t row = 0; row < depth && width < padded(width); ++row)
-    std::fill(to[row] + width, to[row] + padded(width), 0.0F);
 }
 
 void matmul_in_slabs(const Matmul& p, float* scratch) {
-  const int64_t slab_depth = padded(divide_up(p.depth, divide_up(p.depth, kSlabDepth)));
-  for (int64_t column = 0; column < p.columns; column += kSlabColumns) {
-    const int64_t columns = std::min(kSlabColumns, p.columns - column);
-    const Rows<float> packed{scratch + slab_depth * kStripRows, spread(columns)};
-    const Rows<float> result = p.result.from_column(column);
-    for (int64_t k = 0; k < p.depth; k += slab_depth) {
-      const int64_t depth = std::min(slab_depth, p.depth - k);
-      pack(p.right.from(k, column), depth, columns, packed);
-      Rows<const float> addend = result.read_only();
-      if (k == 0) addend = p.addend.data == nullptr ? p.addend : p.addend.from_column(column);
-      multiply_slab({p.rows, depth, columns, p.left.from(0, k), packed.read_only(), addend, result},
-                    scratch);
+  const int64_t depth = padded(divide_up(p.depth, divide_up(p.depth, kSlabDepth)));
+  const int64_t columns =
+      round_up(divide_up(p.columns, divide_up(p.columns, kSlabColumns)), kPanelColumns);
+  const auto slab_at = [&](int64_t k, int64_t column) {
+    return Slab{std::min(depth, p.depth - k), std::min(columns, p.columns - column),
+                scratch + depth * kStripRows};
+  };
+  for (int64_t column = 0; column < p.columns; column += columns) {
+    const Rows<float> result = p.result.from(0, column);
+    for (int64_t k = 0; k < p.depth; k += depth) {
+      const Slab slab = slab_at(k, column);
+      slab.pack(p.right.from(k, column));
+      const auto [next_k, next_column] = k + depth < p.depth
+                                             ? std::pair(k + depth, column)
+                                             : std::pair(int64_t{0}, column + columns);
+      const Slab next = slab_at(next_k, next_column);
+      multiply_slab({.rows = p.rows,
+                     .depth = slab.depth,
+                     .columns = slab.columns,
+                     .left = p.left.from(0, k),
+                     .addend = k == 0 ? p.addend.from(0, column) : result.read_only(),
+                     .result = result},
+                    slab, scratch, {p.right.from(next_k, next_column), next.depth, next.columns});
     }
   }
 }
 
 int64_t slab_size(int64_t depth, int64_t columns) {
   return std::min(padded(depth), kSlabDepth) *
-         (kStripRows + spread(std::min(columns, kSlabColumns)));
+         (kStripRows + padded(std::min(columns, kSlabColumns)));
 }
 
 }  // namespace

@@ -23,7 +23,10 @@ struct Rows {
   int64_t stride = 0;
 
   T* operator[](int64_t row) const { return data + row * stride; }
-  Rows from_column(int64_t column) const { return {data + column, stride}; }
+  // An absent matrix stays absent.
+  Rows from(int64_t row, int64_t column) const {
+    return {data == nullptr ? data : data + row * stride + column, stride};
+  }
   Rows<const T> read_only() const { return {data, stride}; }
 };
 

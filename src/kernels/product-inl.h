@@ -21,22 +21,28 @@ namespace abreast::engine::kernels::HWY_NAMESPACE {
 inline constexpr int kBlockRows = kLanes == 16 ? 8 : 4;
 inline constexpr int kBlockVectors = 3;
 
-template <int Height, int Vectors>
-HWY_INLINE void multiply_block(const Product& p, int64_t row, int64_t column) {
+// Steps of the depth between two fetches.
+inline constexpr int kFetchInterval = kLanes == 16 ? 4 : 8;
+
+template <int Height, int Vectors, typename... Ahead>
+HWY_INLINE void multiply_block(const Product& p, int64_t row, int64_t column, Ahead&... ahead) {
   const Floats d;
   Vector sums[Height][Vectors];
 #pragma GCC unroll 24
   for (int i = 0; i < Height * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(d);
 
-  const float* left = p.left.data + row * p.left.row_stride;
+  const Strided lefts = p.left;
+  const int64_t right_stride = p.right.stride;
+  const float* left = lefts.data + row * lefts.row_stride;
   const float* right = p.right.data + column;
-  for (int64_t k = 0; k < p.depth; ++k, left += p.left.column_stride, right += p.right.stride) {
+  for (int64_t k = p.depth; k > 0; --k, left += lefts.column_stride, right += right_stride) {
+    if (k % kFetchInterval == 0) (ahead.advance(), ...);
     Vector factors[Vectors];
 #pragma GCC unroll 3
     for (int v = 0; v < Vectors; ++v) factors[v] = hn::LoadU(d, right + v * kLanes);
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-      const Vector scalar = hn::Set(d, left[r * p.left.row_stride]);
+      const Vector scalar = hn::Set(d, left[r * lefts.row_stride]);
 #pragma GCC unroll 3
       for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(scalar, factors[v], sums[r][v]);
     }
@@ -55,26 +61,28 @@ HWY_INLINE void multiply_block(const Product& p, int64_t row, int64_t column) {
   }
 }
 
-template <int Vectors>
-HWY_NOINLINE void multiply_panel(const Product& p, int64_t column) {
+template <int Vectors, typename... Ahead>
+HWY_NOINLINE void multiply_panel(const Product& p, int64_t column, Ahead&... ahead) {
   int64_t row = 0;
   for (; row + kBlockRows <= p.rows; row += kBlockRows) {
-    multiply_block<kBlockRows, Vectors>(p, row, column);
+    multiply_block<kBlockRows, Vectors>(p, row, column, ahead...);
   }
   for (; row + 2 <= p.rows; row += 2) multiply_block<2, Vectors>(p, row, column);
   if (row < p.rows) multiply_block<1, Vectors>(p, row, column);
 }
 
-inline void multiply(const Product& p) {
+// Meanwhile it advances each ReadAhead that it is given.
+template <typename... Ahead>
+void multiply(const Product& p, Ahead&... ahead) {
   int64_t column = 0;
   int64_t vectors = p.columns / kLanes;
   // Four vectors go as two and two: a panel of one would leave the multipliers idle.
   for (; vectors >= kBlockVectors && vectors != 4; vectors -= kBlockVectors) {
-    multiply_panel<kBlockVectors>(p, column);
+    multiply_panel<kBlockVectors>(p, column, ahead...);
     column += kBlockVectors * kLanes;
   }
-  for (; vectors >= 2; vectors -= 2, column += 2 * kLanes) multiply_panel<2>(p, column);
-  if (vectors == 1) multiply_panel<1>(p, column);
+  for (; vectors >= 2; vectors -= 2, column += 2 * kLanes) multiply_panel<2>(p, column, ahead...);
+  if (vectors == 1) multiply_panel<1>(p, column, ahead...);
 }
 
 }  // namespace abreast::engine::kernels::HWY_NAMESPACE

@@ -100,7 +100,7 @@ void add_gradient(const Layer& layer, Strided left, int64_t count, Rows<const fl
 
 // Those of the gates' gradients that belong to the recurrent product.
 Rows<const float> of_state(const Layer& layer, Rows<const float> gradients) {
-  return gradients.from_column(4 * layer.width - layer.columns());
+  return gradients.from(0, 4 * layer.width - layer.columns());
 }
 
 // Of a layer's matrices and biases, from the gradients of the gates in a span of steps.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/convolution.h"
+#include "kernels/read_ahead.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/winograd.cpp"
@@ -106,32 +107,18 @@ HWY_INLINE std::array<T*, Side * Side> pixels_of(const Convolution& c, int64_t t
 }
 
 // Tiles are read in bursts, which the processor cannot keep up with. So the part of the images
-// that comes next is fetched during the products, a little before each.
-class ReadAhead {
- public:
-  ReadAhead(const Convolution& c, Range tiles, const Images& images, const float* data) {
-    const int64_t columns = divide_up(c.across.output, 4);
-    const int64_t rows = divide_up(c.down.output, 4);
-    const auto start_of = [&](int64_t tile) {
-      const int64_t band = divide_up(std::min(tile, tile_count(c)), columns);
-      const int64_t row = band / rows * images.height + std::min(images.height, band % rows * 4);
-      return data + row * images.width * images.channels;
-    };
-    next_ = start_of(tiles.begin);
-    end_ = start_of(tiles.end);
-    lines_ = std::min<int64_t>(32, divide_up(end_ - next_, kPoints * kColumnMultiple));
-  }
-
-  void advance() {
-    for (int64_t i = 0; i < lines_ && next_ < end_; ++i, next_ += kColumnMultiple)
-      __builtin_prefetch(next_, 0, /*into the second level*/ 2);
-  }
-
- private:
-  const float* next_;
-  const float* end_;
-  int64_t lines_;
-};
+// that the next tiles cover is fetched during the products.
+ReadAhead after(const Convolution& c, Range tiles, const Images& images, const float* data) {
+  const int64_t columns = divide_up(c.across.output, 4);
+  const int64_t rows = divide_up(c.down.output, 4);
+  const auto start_of = [&](int64_t tile) {
+    const int64_t band = divide_up(std::min(tile, tile_count(c)), columns);
+    const int64_t row = band / rows * images.height + std::min(images.height, band % rows * 4);
+    return data + row * images.width * images.channels;
+  };
+  const float* next = start_of(tiles.end);
+  return {as_is({next, 0}), 1, start_of(tiles.end + kTiles) - next};
+}
 
 template <int64_t Side, auto Along>
 void read_tiles(const Convolution& c, Range tiles, const Images& images, const float* data,
@@ -148,17 +135,13 @@ void read_tiles(const Convolution& c, Range tiles, const Images& images, const f
   }
 }
 
-// Returns what fetches the next tiles' inputs, and as many outputs.
-auto read_inputs(const Convolution& c, Range tiles, const float* x, const float* y,
-                 const Scratch& scratch) {
+// Returns what fetches the next tiles' inputs, and their outputs.
+std::array<ReadAhead, 2> read_inputs(const Convolution& c, Range tiles, const float* x,
+                                     const float* y, const Scratch& scratch) {
   const Images images{c.down.input, c.across.input, c.inputs, c.down.margin, c.across.margin};
   read_tiles<6, from_input>(c, tiles, images, x, {0, c.inputs}, scratch.zeros, scratch.inputs);
-  const Range next{tiles.end, tiles.end + kTiles};
-  return [inputs = ReadAhead(c, next, images, x),
-          outputs = ReadAhead(c, next, {c.down.output, c.across.output, c.filters}, y)]() mutable {
-    inputs.advance();
-    outputs.advance();
-  };
+  return {after(c, tiles, images, x),
+          after(c, tiles, {c.down.output, c.across.output, c.filters}, y)};
 }
 
 void write_tiles(const Convolution& c, Range tiles, Range filters, const float* bias, float* y,
@@ -230,7 +213,7 @@ void slide(const Convolution& c, Lane lane, const float* x, const float* kernel,
   const Range all = lane.part_of(tile_count(c));
   for (int64_t first = all.begin; first < all.end; first += kTiles) {
     const Range tiles{first, std::min(all.end, first + kTiles)};
-    auto read_ahead = read_inputs(c, tiles, x, y, scratch);
+    auto [next_inputs, next_outputs] = read_inputs(c, tiles, x, y, scratch);
     for (Range filters = block_at(0, c.filters); !filters.empty();
          filters = block_at(filters.end, c.filters)) {
       for (int64_t k = 0; k < c.inputs; k += kBlockInputs) {
@@ -238,12 +221,12 @@ void slide(const Convolution& c, Lane lane, const float* x, const float* kernel,
         if (first == all.begin || !is_one_block(c, {0, c.filters}))
           read_kernel(c, kernel, is_turned, inputs, filters, scratch);
         for (int64_t point = 0; point < kPoints; ++point) {
-          read_ahead();
           multiply({tiles.size(), inputs.size(), filters.size(),
-                    as_is(scratch.inputs[point].from_column(k).read_only()),
+                    as_is(scratch.inputs[point].from(0, k).read_only()),
                     scratch.kernel[point].read_only(),
                     k > 0 ? scratch.outputs[point].read_only() : Rows<const float>(),
-                    scratch.outputs[point]});
+                    scratch.outputs[point]},
+                   next_inputs, next_outputs);
         }
       }
       write_tiles(c, tiles, filters, bias != nullptr ? bias : scratch.zeros, y, scratch);
@@ -258,7 +241,7 @@ void correlate(const Convolution& c, Lane lane, Range own, const float* x, const
   const bool stays = is_one_block(c, own);
   for (int64_t first = all.begin; first < all.end; first += kTiles) {
     const Range tiles{first, std::min(all.end, first + kTiles)};
-    auto read_ahead = read_inputs(c, tiles, x, dy, scratch);
+    auto [next_inputs, next_outputs] = read_inputs(c, tiles, x, dy, scratch);
     for (Range filters = block_at(own.begin, own.end); !filters.empty();
          filters = block_at(filters.end, own.end)) {
       read_tiles<4, from_output>(c, tiles, {c.down.output, c.across.output, c.filters}, dy, filters,
@@ -266,13 +249,13 @@ void correlate(const Convolution& c, Lane lane, Range own, const float* x, const
       for (int64_t k = 0; k < c.inputs; k += kBlockInputs) {
         const Range inputs{k, std::min(c.inputs, k + kBlockInputs)};
         for (int64_t point = 0; point < kPoints; ++point) {
-          read_ahead();
           multiply(
               {inputs.size(), tiles.size(), filters.size(),
-               transposed(scratch.inputs[point].from_column(k).read_only()),
+               transposed(scratch.inputs[point].from(0, k).read_only()),
                scratch.outputs[point].read_only(),
                stays && first > all.begin ? scratch.kernel[point].read_only() : Rows<const float>(),
-               scratch.kernel[point]});
+               scratch.kernel[point]},
+              next_inputs, next_outputs);
         }
         if (!stays || tiles.end == all.end) add_to_kernel(c, inputs, filters, scratch.kernel, sum);
       }

@@ -5,8 +5,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # It is preloaded into every process, so it links to nothing of LibTorch's.
 add_library(emulator SHARED
-  cublas.cpp cudnn.cpp devices.cpp ledger.cpp links.cpp machine.cpp memory.cpp nccl.cpp nvml.cpp
-  queue.cpp wire.cpp)
+  cublas.cpp cudnn.cpp devices.cpp graphs.cpp ledger.cpp links.cpp machine.cpp memory.cpp nccl.cpp
+  nvml.cpp queue.cpp wire.cpp)
 set_target_properties(emulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 target_include_directories(emulator SYSTEM PRIVATE ${cuda_includes} ${cudnn_include} ${torch_include})
 target_link_libraries(emulator PRIVATE

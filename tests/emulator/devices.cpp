@@ -128,6 +128,7 @@ cudaError_t launch() {
   // CUDA loads a kernel's code when it is first launched, and a full card has no room for that.
   if (!machine().intruders.empty() && free_bytes(current_card()) < 0)
     return noted(cudaErrorMemoryAllocation);
+  if (is_capturing()) return cudaSuccess;
   count(Counter::launches);
   enqueue();
   return cudaSuccess;

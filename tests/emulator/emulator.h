@@ -8,6 +8,7 @@
 // operators.cpp, wraps LibTorch's CUDA operators, and has the CPU work out their values. This is
 // what the first offers to the second.
 
+#include <functional>
 #include <string>
 
 #define EMULATOR_API __attribute__((visibility("default")))
@@ -17,6 +18,10 @@ namespace emulator {
 // Queues a kernel on the current card, and perhaps waits for it.
 EMULATOR_API void launch_kernel();
 EMULATOR_API void wait_for_card();
+
+// While this thread captures a CUDA graph, work on a card's memory is recorded and not done.
+EMULATOR_API bool is_capturing();
+EMULATOR_API void do_or_record(std::function<void()> work);
 
 // Records something that a real card would punish with a crash, a hang or a wrong result. It fails
 // the test even if the program carries on by another way.

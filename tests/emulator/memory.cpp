@@ -72,6 +72,12 @@ cudaError_t release(void* address) {
 
 cudaError_t copy(void* to, const void* from, size_t bytes) {
   if (const cudaError_t status = use_card(); status != cudaSuccess) return status;
+  if (is_capturing()) {
+    if (!card_holding(to) || !card_holding(from))
+      report_violation("a copy to or from the host was captured in a graph");
+    if (!DryRun::is_on()) do_or_record([=] { std::memmove(to, from, bytes); });
+    return cudaSuccess;
+  }
   count(Counter::copies);
   enqueue();
   if (card_holding(to)) {
@@ -150,7 +156,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t byt
 }
 
 cudaError_t cudaMemset(void* address, int value, size_t bytes) {
-  if (!DryRun::is_on()) std::memset(address, value, bytes);
+  if (!DryRun::is_on()) do_or_record([=] { std::memset(address, value, bytes); });
   return launch();
 }
 

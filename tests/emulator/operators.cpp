@@ -96,8 +96,8 @@ bool is_plain_copy(const Tensor& to, const Tensor& from) {
 
 class Wrapper final : public c10::OperatorKernel {
  public:
-  Wrapper(const c10::OperatorHandle& op, Twin twin)
-      : real_(op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA)),
+  Wrapper(const c10::OperatorHandle& op, Twin twin, c10::DispatchKey real = c10::DispatchKey::CUDA)
+      : real_(op.getComputedKernelForDispatchKey(real)),
         name_(op.schema().name()),
         twin_(twin),
         is_copy_(name_ == "aten::copy_"),
@@ -116,7 +116,8 @@ class Wrapper final : public c10::OperatorKernel {
     }
     const std::optional<at::Device> card = card_of(arguments);
     std::optional<uint64_t> seed;
-    if (card && op.hasTag(at::Tag::nondeterministic_seeded)) seed = take_seed(*card, arguments);
+    if (card && op.hasTag(at::Tag::nondeterministic_seeded) && !is_capturing())
+      seed = take_seed(*card, arguments);
     if (!has_dry_run_) {
       stack->resize(stack->size() - count);
       run_on_cpu_alone(op, arguments, card.value(), *stack);
@@ -126,12 +127,22 @@ class Wrapper final : public c10::OperatorKernel {
       const DryRun dry;
       real_.callBoxed(op, keys, stack);
     }
-    const Values results = on_cpu(op, arguments, seed);
-    const auto first = stack->end() - std::ssize(op.schema().returns());
-    for (int64_t i = 0; i < std::ssize(results); ++i) store(results[i], first[i]);
+    fill_in(op, arguments, seed, {stack->end() - std::ssize(op.schema().returns()), stack->end()});
   }
 
  private:
+  // A graph must not keep the tensors alive, just as a real one does not.
+  void fill_in(const c10::OperatorHandle& op, Values arguments, std::optional<uint64_t> seed,
+               Values results) const {
+    for (Values* values : {&arguments, &results}) {
+      for (IValue& value : *values) value = is_capturing() ? map_tensors(value, on_host) : value;
+    }
+    do_or_record([=, this] {
+      for (size_t i = 0; const IValue& result : on_cpu(op, arguments, seed))
+        store(result, results[i++]);
+    });
+  }
+
   std::optional<at::Device> card_of(const Values& arguments) const {
     std::optional<at::Device> card;
     const auto check = [&](const Tensor& tensor) {
@@ -179,8 +190,9 @@ class Wrapper final : public c10::OperatorKernel {
       on_host(placed).copy_(tensor);
       return placed;
     };
-    for (const IValue& result : on_cpu(op, arguments, {}))
-      stack.push_back(map_tensors(result, to_card));
+    Values results = on_cpu(op, arguments, {});
+    for (IValue& result : results) stack.push_back(result = map_tensors(result, to_card));
+    if (is_capturing()) fill_in(op, arguments, {}, results);
   }
 
   Values on_cpu(const c10::OperatorHandle& op, const Values& arguments,
@@ -240,6 +252,14 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
   return !is_view && (goes_direct || op.hasKernelForDispatchKey(c10::DispatchKey::CUDA));
 }
 
+// The engine defines its own operator later, with its kernel for GPUs as the default one. So any
+// other kind of device leads to that kernel.
+void run_engine_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+  static auto* const wrapper = new Wrapper(op, nullptr, c10::DispatchKey::HIP);
+  (*wrapper)(op, keys, stack);
+}
+
 [[gnu::constructor]] void install() {
   struct Silence final : c10::WarningHandler {
     void process(const c10::Warning& /*that_a_kernel_is_replaced*/) override {}
@@ -256,6 +276,9 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
         c10::toString(name).c_str(),
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Wrapper>(*op, twins[name.name])));
   }
+  static auto* const engine = new torch::Library(torch::Library::IMPL, "abreast",
+                                                 c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  engine->impl("hashed_bits", torch::CppFunction::makeFromBoxedFunction<run_engine_operator>());
   // The fused kinds of attention have no twins, so it takes the plain way.
   at::globalContext().setSDPUseFlash(false);
   at::globalContext().setSDPUseMemEfficient(false);

@@ -67,6 +67,7 @@ class Queue {
 
   // With no place, for all that is queued.
   void wait(std::optional<int64_t> place = {}) {
+    if (is_capturing()) report_violation("the host waited for the card during a capture");
     std::unique_lock lock(mutex_);
     const int64_t last = place.value_or(queued_);
     count(Counter::waits);
@@ -178,17 +179,6 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return is_wedged(card_of(stream)) ? cudaErrorNotReady : cudaStreamSynchronize(stream);
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, status);
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {

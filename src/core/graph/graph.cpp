@@ -92,6 +92,22 @@ bool Graph::mixes_samples() const {
   return std::ranges::any_of(nodes, [](const Node& node) { return node.traffic.collectives > 0; });
 }
 
+int64_t Graph::side_by_side(int64_t first, int64_t limit) const {
+  const auto is_independent = [&](int64_t id) {
+    const auto are_apart = [](const std::vector<int>& some, const std::vector<int>& others) {
+      return std::ranges::find_first_of(some, others) == some.end();
+    };
+    return uses_batch(id) && nodes[id].traffic.collectives == 0 &&
+           std::all_of(nodes.begin() + first, nodes.begin() + id, [&](const Node& earlier) {
+             return are_apart(nodes[id].inputs, earlier.outputs) &&
+                    are_apart(nodes[id].parameters, earlier.parameters);
+           });
+  };
+  int64_t end = first;
+  while (end < limit && is_independent(end)) ++end;
+  return std::max(end, first + 1);
+}
+
 Element Graph::element(ValueId value) const {
   const auto found = elements.find(value);
   return found == elements.end() ? Element() : found->second;

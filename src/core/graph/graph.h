@@ -113,6 +113,7 @@ struct Node {
   std::string recipe;
   Precision precision = Precision::fp32;
   Traffic traffic;
+  bool can_defer = false;  // its weights' gradients may be computed after its inputs'
 };
 
 // The values whose first axis is time, if batches may differ in length. They are declared for the
@@ -150,6 +151,9 @@ struct Graph {
   bool uses_batch(int64_t id) const;
   // Whether any node's code does.
   bool mixes_samples() const;
+  // The end of the run of nodes from `first` that all take the batch's statistics, and need nothing
+  // of each other. One collective can serve them all. It is `first` + 1 for any other node.
+  int64_t side_by_side(int64_t first, int64_t limit) const;
   Element element(ValueId value) const;
   // In a batch of this length; 0 stands for the longest.
   Shape shape_at(ValueId value, int64_t length) const;

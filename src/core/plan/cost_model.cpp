@@ -20,6 +20,7 @@ void CostModel::sum_parameters() {
   weights_.resize(1);
   statistics_.resize(1);
   std::vector<int64_t> last_use(graph_.parameters.size(), -1);
+  int64_t run_end = 0;
   for (int64_t node = 0; node < node_count(); ++node) {
     Weights sum = weights_.back();
     for (const ParameterId id : graph_.nodes[node].parameters) {
@@ -37,7 +38,9 @@ void CostModel::sum_parameters() {
                         traffic_.back().sample_bytes + traffic.sample_bytes});
     const bool has_statistics =
         request_.training && graph_.uses_batch(node) && traffic.collectives == 0;
-    statistics_.push_back(statistics_.back() + (has_statistics ? 1 : 0));
+    const bool begins_run = node == run_end;
+    if (begins_run) run_end = graph_.side_by_side(node, node_count());
+    statistics_.push_back(statistics_.back() + (has_statistics && begins_run ? 1 : 0));
   }
 }
 
@@ -46,11 +49,15 @@ std::vector<double> CostModel::trace_values() {
   std::vector<int64_t> maker(graph_.values.size(), -1);
   std::vector<int64_t> last_reader(graph_.values.size(), -1);
   input_readers_.resize(1);
+  returning_.resize(node_count() + 1);
   for (int64_t node = 0; node <= node_count(); ++node) {
     const bool is_loss = node == node_count();
     bool reads_input = false;
     for (const ValueId value : is_loss ? graph_.outputs : graph_.nodes[node].inputs) {
       last_reader[value] = node;
+      for (int64_t place = maker[value] + 1;
+           maker[value] >= 0 && place <= std::min(node, node_count() - 1); ++place)
+        returning_[place] += static_cast<double>(graph_.sample_bytes(value));
       reads_input |= maker[value] < 0;
     }
     input_readers_.push_back(input_readers_.back() + (reads_input ? 1 : 0));
@@ -74,6 +81,15 @@ std::vector<double> CostModel::trace_values() {
     }
   }
   return bypass;
+}
+
+double CostModel::deferred_bytes(Range nodes) const {
+  int64_t bytes = 0;
+  for (const Node& node : std::span(graph_.nodes).subspan(nodes.begin, nodes.size())) {
+    if (node.can_defer)
+      bytes += graph_.sample_bytes(node.inputs[0]) + graph_.sample_bytes(node.outputs[0]);
+  }
+  return static_cast<double>(bytes);
 }
 
 Traffic CostModel::traffic(Range nodes) const {
@@ -131,11 +147,12 @@ Footprint CostModel::footprint(int device, const Load& load, int64_t samples) co
   // gradients. One more of each may be in transit, and two more of the data are prefetched.
   const double inward = rows * crossing_[load.nodes.begin];
   const double outward = rows * crossing_[load.nodes.end];
+  const double returning = rows * returning_[load.nodes.end];
   const bool keeps = !load.recompute && !is_last;
   return {.state = bytes + trainable_bytes *
                                (1 + request_.optimizer_slots / static_cast<double>(load.shards)),
           .held = (window + 2) * data +
-                  (load.is_alone ? inward : (window + 1) * (inward + outward)) +
+                  (load.is_alone ? inward : (window + 1) * inward + outward + window * returning) +
                   (keeps ? window * once.kept_bytes : 0),
           .working = once.scratch_bytes + (load.is_alone ? outward : 0) +
                      (keeps ? 0 : once.kept_bytes / static_cast<double>(load.segments))};

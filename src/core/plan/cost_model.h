@@ -62,7 +62,9 @@ class CostModel {
   double crossing_bytes(int64_t place) const { return crossing_[place]; }
   // The first node that makes any of those values.
   int64_t earliest_source(int64_t place) const { return earliest_source_[place]; }
-  // How many of the nodes need the whole batch's statistics.
+  // What one sample holds between the nodes' backward pass and their weights' deferred gradients.
+  double deferred_bytes(Range nodes) const;
+  // How often the nodes exchange the batch's statistics in a pass.
   int64_t statistics_count(Range nodes) const {
     return statistics_[nodes.end] - statistics_[nodes.begin];
   }
@@ -95,6 +97,7 @@ class CostModel {
   std::vector<Traffic> traffic_{1};
   std::vector<int64_t> input_readers_;
   std::vector<double> crossing_;
+  std::vector<double> returning_;  // gradients of those values, if each reader sends its own
   std::vector<int64_t> earliest_source_;
   std::vector<Tie> ties_;
   double input_bytes_ = 0;

@@ -16,6 +16,10 @@ Group sorted_once(Group devices) {
   return devices;
 }
 
+bool have_same_devices(const Stage& one, const Stage& other) {
+  return std::ranges::equal(one.replicas, other.replicas, {}, &Replica::device, &Replica::device);
+}
+
 void check_stage(const Stage& stage, size_t index, const Plan& plan, int device_count) {
   int64_t total = 0;
   for (const Replica& replica : stage.replicas) {
@@ -66,12 +70,16 @@ std::vector<int64_t> Plan::windows() const {
   int64_t hops = 0;
   for (size_t i = stages.size(); i-- > 0;) {
     windows[i] = std::min(micro_batches(), window_before(hops, eager));
-    if (i > 0 && !std::ranges::equal(stages[i].replicas, stages[i - 1].replicas, {},
-                                     &Replica::device, &Replica::device)) {
-      ++hops;
-    }
+    if (i > 0 && !have_same_devices(stages[i], stages[i - 1])) ++hops;
   }
   return windows;
+}
+
+std::vector<int64_t> Plan::delays() const {
+  std::vector<int64_t> delays(stages.size());
+  for (size_t i = 1; i < stages.size(); ++i)
+    delays[i] = delays[i - 1] + (have_same_devices(stages[i], stages[i - 1]) ? 0 : 1);
+  return delays;
 }
 
 Group Plan::devices() const {
@@ -141,6 +149,11 @@ bool is_layerwise(const Graph& graph, const Plan& plan) {
   return plan.micro_batches() > 1 && needs_whole_batch(graph, plan.batch_norm);
 }
 
+bool gains_from_deferring(const Graph& graph, const Plan& plan) {
+  return plan.delays().back() > 0 && !is_layerwise(graph, plan) &&
+         std::ranges::any_of(graph.nodes, &Node::can_defer);
+}
+
 void check_one_for_each(std::string_view option, size_t entries, size_t devices) {
   if (entries == 0 || entries == devices) return;
   throw bad_input("{} gives {} for {}", option,
@@ -177,6 +190,8 @@ void check_plan(const Plan& plan, const Graph& graph, int device_count) {
   if (plan.stages.empty() || plan.stages.back().nodes.end != std::ssize(graph.nodes)) {
     throw bad_input("the stages do not cover the model's {} nodes", graph.nodes.size());
   }
+  if (plan.defers_weight_gradients && is_layerwise(graph, plan))
+    throw bad_input("weight gradients cannot be deferred when micro-batches go layer by layer");
   check_pooling_of(plan, graph);
 }
 

@@ -45,12 +45,15 @@ struct Plan {
   int64_t bucket_bytes = int64_t{8} << 20;  // gradients are reduced in buckets of about this size
   bool overlap = false;  // whether a bucket is reduced while the backward pass still runs
   Pooling pooling;
+  bool defers_weight_gradients = false;  // so that they fill a pipeline's gaps
 
   int64_t micro_batches() const { return divide_up(batch_size, micro_batch_size); }
   // The positions of a micro-batch within a batch of `size`, which may be a short one.
   Range micro_batch(int64_t index, int64_t size) const;
   // For each stage, how many micro-batches may be between its forward and its backward pass.
   std::vector<int64_t> windows() const;
+  // For each stage, by how many micro-batches its deferred gradients follow its backward passes.
+  std::vector<int64_t> delays() const;
   Group devices() const;  // those in use, in ascending order
   bool operator==(const Plan&) const = default;
 };
@@ -75,6 +78,9 @@ bool has_statistics(const Graph& graph);
 bool needs_whole_batch(const Graph& graph, BatchNorm batch_norm);
 // Whether its micro-batches must go through the graph layer by layer for that reason.
 bool is_layerwise(const Graph& graph, const Plan& plan);
+
+// Whether it is a pipeline whose gaps some of the graph's weight gradients could fill.
+bool gains_from_deferring(const Graph& graph, const Plan& plan);
 
 // Throws unless an option's list is empty, or has one entry for each device.
 void check_one_for_each(std::string_view option, size_t entries, size_t devices);

@@ -105,6 +105,7 @@ Json plan_json(const StoredPlan& stored, const Graph& graph) {
             {"bucket_bytes", plan.bucket_bytes},
             {"rewrites", rewrites_json(stored.rewrites)},
             {"stages", stages}};
+  if (plan.defers_weight_gradients) json["defers_weight_gradients"] = true;
   if (plan.pooling != Pooling()) json["pooling"] = pooling_json(plan.pooling);
   return json;
 }
@@ -117,9 +118,10 @@ PlanFile read_plan(std::string_view text, const std::string& name) {
   const Json json = parse_json(text, name);
   const Field file(json, name);
   file.check_format(kPlanFormat);
-  // The second line is what `abreast plan --json` adds for the reader.
+  // The last line is what `abreast plan --json` adds for the reader.
   file.with_keys({"format", "devices", "batch_size", "micro_batch_size", "batch_norm", "stages",
-                  "shard_optimizer", "eager", "overlap", "bucket_bytes", "rewrites", "pooling",  //
+                  "shard_optimizer", "eager", "overlap", "bucket_bytes", "rewrites", "pooling",
+                  "defers_weight_gradients",  //
                   "kind", "predicted", "rejected", "idle", "advice"});
   const std::string batch_norm = file["batch_norm"].text();
   if (batch_norm != "global" && batch_norm != "local") {
@@ -134,6 +136,8 @@ PlanFile read_plan(std::string_view text, const std::string& name) {
                       .batch_norm = batch_norm == "global" ? BatchNorm::global : BatchNorm::local,
                       .bucket_bytes = file["bucket_bytes"].integer(1),
                       .overlap = file["overlap"].flag()};
+  read.stored.plan.defers_weight_gradients =
+      file.has("defers_weight_gradients") && file["defers_weight_gradients"].flag();
   if (file.has("pooling")) read.stored.plan.pooling = read_pooling(file["pooling"]);
   for (const Field& device : file["devices"].items()) read.stored.devices.push_back(device.text());
   for (const Field& entry : file["stages"].items()) {

@@ -256,6 +256,14 @@ class Planner {
   Search search_;
 };
 
+void defer_if_it_fits(const CostModel& model, Candidate& candidate) {
+  Plan plan = candidate.plan;
+  plan.defers_weight_gradients =
+      model.request().training && gains_from_deferring(model.graph(), plan);
+  if (const Prediction prediction = predict(model, plan); prediction.fits())
+    candidate = {plan, prediction};
+}
+
 }  // namespace
 
 Family family_of(const Plan& plan, const Profile& profile) {
@@ -277,7 +285,9 @@ Family family_of(const Plan& plan, const Profile& profile) {
 }
 
 Search find_plan(const CostModel& model, double effort) {
-  return Planner(model, effort).run();
+  Search search = Planner(model, effort).run();
+  if (search.chosen) defer_if_it_fits(model, search.best.at(*search.chosen));
+  return search;
 }
 
 std::optional<Plan> pinned_plan(const Graph& graph, const PlanRequest& request, int device_count) {
@@ -307,6 +317,7 @@ std::optional<Plan> pinned_plan(const Graph& graph, const PlanRequest& request, 
       stage.replicas.push_back({.device = group[stage.replicas.size()], .share = share});
     }
   }
+  plan.defers_weight_gradients = request.training && gains_from_deferring(graph, plan);
   return plan;
 }
 

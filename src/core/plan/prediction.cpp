@@ -88,6 +88,12 @@ class Predictor {
     const auto early_arrivals =
         static_cast<double>(std::max<int64_t>(0, windows_[source] - load.window - 1));
 
+    const double deferred =
+        plan_.defers_weight_gradients
+            ? model_.deferred_bytes(stage.nodes) *
+                  static_cast<double>(std::min(plan_.micro_batches(), plan_.delays()[index] + 1))
+            : 0;
+
     StageTimes& times = stages_.emplace_back();
     for (const auto& [device, share, most] : stage.replicas) {
       const ProfiledDevice& which = model_.profile().devices[device];
@@ -103,8 +109,9 @@ class Predictor {
       usage.update += trainable_bytes / sizeof(float) / static_cast<double>(load.shards) *
                       kind.update_seconds_per_weight / which.speed;
       usage.memory.state += memory.state;
-      usage.memory.held += memory.held + early_arrivals * static_cast<double>(share) *
-                                             model_.crossing_bytes(stage.nodes.begin);
+      usage.memory.held +=
+          memory.held + static_cast<double>(share) *
+                            (deferred + early_arrivals * model_.crossing_bytes(stage.nodes.begin));
       usage.memory.working = std::max(usage.memory.working, memory.working);
       times.compute = std::max(times.compute, compute);
       times.backward = std::max(times.backward, cost.backward_seconds);

@@ -1,16 +1,19 @@
 #include "core/plan/schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 
 namespace abreast::engine {
 namespace {
 
+using Kind = Action::Kind;
+
 struct Task {
   int stage = 0;
   int64_t micro_batch = 0;
-  bool is_backward = false;
+  Kind kind = Kind::forward;
   int64_t start = 0;
   int64_t finish = 0;
 };
@@ -21,15 +24,23 @@ class Timetable {
   Timetable(const Plan& plan, int64_t micro_batches, bool training)
       : plan_(plan),
         windows_(plan.windows()),
+        delays_(plan.delays()),
         micro_batches_(micro_batches),
         training_(training),
+        defers_(training && plan.defers_weight_gradients),
         forward_ends_(plan.stages.size()),
-        backward_ends_(plan.stages.size()) {}
+        backward_ends_(plan.stages.size()),
+        weights_done_(plan.stages.size()) {}
 
   std::vector<Task> tasks() && {
     std::vector<Task> tasks;
     while (const std::optional<Task> task = earliest()) {
-      (task->is_backward ? backward_ends_ : forward_ends_)[task->stage].push_back(task->finish);
+      if (task->kind == Kind::weight_gradients) {
+        ++weights_done_[task->stage];
+      } else {
+        (task->kind == Kind::backward ? backward_ends_ : forward_ends_)[task->stage].push_back(
+            task->finish);
+      }
       for (const Replica& replica : plan_.stages[task->stage].replicas) {
         free_at_[replica.device] = task->finish;
       }
@@ -41,7 +52,8 @@ class Timetable {
 
  private:
   static constexpr int64_t kForward = 4;
-  static constexpr int64_t kBackward = 8;
+  static constexpr int64_t kBackward = 4;
+  static constexpr int64_t kWeights = 4;
   static constexpr int64_t kTransfer = 1;
 
   int last() const { return static_cast<int>(plan_.stages.size()) - 1; }
@@ -61,10 +73,12 @@ class Timetable {
     const auto forwards = std::ssize(forward_ends_[stage]);
     const bool alternates = training_ && stage != last();
     const auto backwards = alternates ? std::ssize(backward_ends_[stage]) : forwards;
+    const int64_t kept_back = backwards == micro_batches_ ? 0 : delays_[stage];
+    if (defers_ && backwards - weights_done_[stage] > kept_back)
+      return timed({stage, weights_done_[stage], Kind::weight_gradients});
     if (backwards == micro_batches_) return std::nullopt;
-    Task task{.stage = stage,
-              .is_backward = forwards == micro_batches_ || forwards - backwards == windows_[stage]};
-    task.micro_batch = task.is_backward ? backwards : forwards;
+    const bool is_backward = forwards == micro_batches_ || forwards - backwards == windows_[stage];
+    Task task = is_backward ? Task{stage, backwards, Kind::backward} : Task{stage, forwards};
 
     const auto after = [&](const std::vector<int64_t>& ends, int64_t micro_batch) {
       if (micro_batch >= std::ssize(ends)) return false;
@@ -72,29 +86,36 @@ class Timetable {
       return true;
     };
     bool ready = true;
-    if (task.is_backward) {
+    if (is_backward) {
       ready = after((stage + 1 == last() ? forward_ends_ : backward_ends_)[stage + 1], backwards);
     } else if (stage > 0) {
       ready = after(forward_ends_[stage - 1], forwards);
     }
     // With no backward pass to hold it back, a stage would flood the next with its results.
     if (!training_) ready = ready && after(forward_ends_[last()], forwards - windows_[stage]);
-    if (!ready) return std::nullopt;
+    return ready ? std::optional(timed(task)) : std::nullopt;
+  }
 
-    for (const Replica& replica : plan_.stages[stage].replicas) {
+  Task timed(Task task) {
+    for (const Replica& replica : plan_.stages[task.stage].replicas) {
       task.start = std::max(task.start, free_at_[replica.device]);
     }
-    task.finish = task.start + (task.is_backward ? kBackward : kForward);
-    if (training_ && stage == last()) task.finish += kBackward;
+    const int64_t backward = kBackward + (defers_ ? 0 : kWeights);
+    const int64_t forward = kForward + (training_ && task.stage == last() ? backward : 0);
+    const std::array durations{forward, backward, kWeights};  // in the order of the kinds
+    task.finish = task.start + durations[static_cast<size_t>(task.kind)];
     return task;
   }
 
   const Plan& plan_;
   std::vector<int64_t> windows_;
+  std::vector<int64_t> delays_;
   int64_t micro_batches_;
   bool training_;
+  bool defers_;
   std::vector<std::vector<int64_t>> forward_ends_;  // by stage, then by micro-batch
   std::vector<std::vector<int64_t>> backward_ends_;
+  std::vector<int64_t> weights_done_;
   std::map<int, int64_t> free_at_;
 };
 
@@ -142,15 +163,17 @@ std::vector<Action> make_schedule(const Graph& graph, const Plan& plan, const Co
   for (const Task& task : Timetable(plan, micro_batches, training).tasks()) {
     const Range whole = plan.micro_batch(task.micro_batch, batch_size);
     const Stage& stage = plan.stages[task.stage];
-    const bool backward = task.is_backward || (training && &stage == &plan.stages.back());
+    const bool backward =
+        task.kind == Kind::backward || (training && &stage == &plan.stages.back());
     const std::optional<Range> mine = own_positions(stage, device, whole);
-    const auto action = [&](Action::Kind kind) {
+    const auto action = [&](Kind kind) {
       return Action{kind, task.stage, task.micro_batch, mine.value_or(Range{})};
     };
-    if (mine && !task.is_backward) actions.push_back(action(Action::Kind::forward));
-    if (mine && backward) actions.push_back(action(Action::Kind::backward));
+    if (mine) actions.push_back(action(task.kind));
+    if (task.kind == Kind::weight_gradients) continue;
+    if (mine && backward && task.kind == Kind::forward) actions.push_back(action(Kind::backward));
 
-    Action pass = action(backward ? Action::Kind::pass_gradients : Action::Kind::pass_values);
+    Action pass = action(backward ? Kind::pass_gradients : Kind::pass_values);
     add_edges(plan, backward ? returning : comm_plan.edges, device, whole, pass);
     if (!pass.sends.empty() || !pass.receives.empty()) actions.push_back(std::move(pass));
   }

@@ -17,7 +17,7 @@ struct Piece {
 };
 
 struct Action {
-  enum class Kind { forward, backward, pass_values, pass_gradients };
+  enum class Kind { forward, backward, weight_gradients, pass_values, pass_gradients };
 
   Kind kind = Kind::forward;
   int stage = 0;  // that computes, or whose results are passed on
@@ -33,6 +33,13 @@ struct Action {
 //   stage 0   F0 F1 F2          B0   F3 B1      B2      B3
 //   stage 1      F0 F1    B0   F2 B1      F3 B2      B3
 //   stage 2         F0 B0   F1 B1   F2 B2      F3 B3
+//
+// A plan may defer the weights' gradients, which no other stage waits for. Each stage then keeps
+// them back by as many micro-batches as there are stages before it, and they fill two thirds of the
+// gaps (Qi et al. 2024, "Zero Bubble Pipeline Parallelism", ZB-H1):
+//
+//   stage 0   F0 F1    B0 W0 F2 B1 W1 F3 B2 W2 B3 W3
+//   stage 1      F0 B0 F1 B1 W0 F2 B2 W1 F3 B3 W2 W3
 //
 // Every device plays through the same timetable, which puts all tasks in one order, each followed
 // by the passing of its results. A device's schedule is its own part of that order. So the

@@ -10,8 +10,11 @@ struct Moments {
   at::Tensor count;
 };
 
-// Merges the ranks' (count, mean, sum of squared deviations) rows, after Chan, Golub and LeVeque.
+// Every rank's `mine` as one row of a matrix. The group is null if there is no other rank.
+at::Tensor gather_rows(Communicator* group, const at::Tensor& mine);
+
+// Merges the ranks' counts, means and sums of squared deviations, after Chan, Golub and LeVeque.
 // Sums of squares would be simpler, but cancel badly in float32 when the mean is large.
-Moments merge_moments(Communicator& group, const at::Tensor& mine);
+Moments merge_moments(const at::Tensor& gathered);
 
 }  // namespace abreast::engine

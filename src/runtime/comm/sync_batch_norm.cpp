@@ -12,43 +12,37 @@ namespace {
 // The kernel divides by the count so far, which for a first rank without rows would be 0.
 constexpr double kCountOfNothing = 1e-20;
 
-BatchStatistics local_statistics(const at::Tensor& rows, double epsilon) {
+}  // namespace
+
+at::Tensor statistics_message(const at::Tensor& rows, double epsilon) {
   const at::TensorOptions options = statistic_options(rows);
   const int64_t channels = rows.size(1);
   if (rows.numel() == 0) {
-    return {device_constant(0, options).expand({channels}),
-            device_constant(1, options).expand({channels}),
-            device_constant(kCountOfNothing, options)};
+    return at::cat({device_constant(0, options).expand({channels}),
+                    device_constant(1, options).expand({channels}),
+                    device_constant(kCountOfNothing, options)});
   }
   const auto [mean, inverse_deviation] = at::batch_norm_stats(rows, epsilon);
   const int64_t count = rows.numel() / channels;
-  return {mean, inverse_deviation, device_constant(static_cast<double>(count), options)};
+  return at::cat({mean, inverse_deviation, device_constant(static_cast<double>(count), options)});
 }
 
-}  // namespace
-
-BatchStatistics gather_statistics(Communicator* group, const at::Tensor& rows, double epsilon,
-                                  const RunningStatistics& running) {
-  BatchStatistics own = local_statistics(rows, epsilon);
-  if (group == nullptr && !running.mean.defined()) return own;
-  const at::Tensor mine = at::cat({own.mean, own.inverse_deviation, own.counts});
-  at::Tensor all = mine.unsqueeze(0);
-  if (group != nullptr) {
-    all = mine.new_empty({group->size(), mine.numel()});
-    group->all_gather(mine, all).wait();
-  }
+BatchStatistics merge_statistics(const at::Tensor& messages, double epsilon,
+                                 const RunningStatistics& running) {
+  const int64_t channels = messages.size(1) / 2;
+  const at::Tensor means = messages.narrow(1, 0, channels);
+  const at::Tensor inverses = messages.narrow(1, channels, channels);
+  const at::Tensor counts = messages.select(1, 2 * channels);
+  if (messages.size(0) == 1 && !running.mean.defined()) return {means[0], inverses[0], counts};
   // The kernel takes the counts in the type of the running statistics, which float16 is too small
   // for.
   const auto widened = [&](const at::Tensor& average) {
-    return average.defined() ? average.to(all.scalar_type()) : average;
+    return average.defined() ? average.to(messages.scalar_type()) : average;
   };
   const at::Tensor running_mean = widened(running.mean);
   const at::Tensor running_variance = widened(running.variance);
-  const int64_t channels = rows.size(1);
-  const at::Tensor counts = all.select(1, 2 * channels);
   const auto [mean, inverse_deviation] = at::batch_norm_gather_stats_with_counts(
-      all, all.narrow(1, 0, channels), all.narrow(1, channels, channels), running_mean,
-      running_variance, running.momentum, epsilon, counts);
+      messages, means, inverses, running_mean, running_variance, running.momentum, epsilon, counts);
   if (!running_mean.is_same(running.mean)) {
     running.mean.copy_(running_mean);
     running.variance.copy_(running_variance);

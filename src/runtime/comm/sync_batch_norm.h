@@ -25,9 +25,11 @@ inline bool can_use_gpu_kernels(c10::Device device, const Communicator* group) {
   return device.is_cuda() && (group == nullptr || !group->mixes_devices());
 }
 
-// `rows` may be empty, and `group` is null if they are the whole batch. `running` may be undefined.
-BatchStatistics gather_statistics(Communicator* group, const at::Tensor& rows, double epsilon,
-                                  const RunningStatistics& running = {});
+// What a rank with these rows, which may be none, tells the others.
+at::Tensor statistics_message(const at::Tensor& rows, double epsilon);
+// From all the ranks' messages, a row for each. `running` may be undefined.
+BatchStatistics merge_statistics(const at::Tensor& messages, double epsilon,
+                                 const RunningStatistics& running = {});
 
 // Statistics and their gradients are in float32 for half-precision rows.
 at::TensorOptions statistic_options(const at::Tensor& rows);

@@ -1,5 +1,6 @@
 #include "runtime/device/channels.h"
 
+#include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/stack.h>
 
 #include "kernels/channels.h"
@@ -57,6 +58,19 @@ class Arrays {
   const float* mask_;
 };
 
+at::Tensor map_on_cpu(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
+                      const at::Tensor& extra, const at::Tensor& factor,
+                      const std::optional<Rectifier>& rectifier, double last_leak = 1) {
+  at::Tensor out = x.values.new_empty(x.values.sizes());
+  Arrays arrays(out, x.mask);
+  const kernels::ChannelMap given{
+      arrays.of(x.values),    arrays.or_zeros(x.shift), arrays.of(slope),
+      arrays.or_zeros(shift), arrays.of(extra),         arrays.of(factor),
+      out.data_ptr<float>(),  arrays.of(rectifier),     static_cast<float>(last_leak)};
+  arrays.in_parts([&](const kernels::Channels& shape) { kernels::map_channels(shape, given); });
+  return out;
+}
+
 }  // namespace
 
 at::Tensor channel_sums(const Shifted& u, const Shifted& v,
@@ -94,25 +108,24 @@ at::Tensor channel_moments(const at::Tensor& x, const at::Tensor& mask) {
 
 at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
                         const std::optional<Rectifier>& rectifier) {
-  return x.values.is_cpu() ? map_gradient(x, slope, shift, {}, {}, rectifier)
+  return x.values.is_cpu() ? map_on_cpu(x, slope, shift, {}, {}, rectifier)
                            : gated(affine(x, slope, shift), x, rectifier);
+}
+
+at::Tensor map_with_residual(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
+                             const at::Tensor& residual, double leak) {
+  return x.values.is_cpu()
+             ? map_on_cpu(x, slope, shift, residual, slope.new_ones(slope.sizes()), {}, leak)
+             : at::leaky_relu(affine(x, slope, shift).add_(residual), leak);
 }
 
 at::Tensor map_gradient(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
                         const at::Tensor& dy, const at::Tensor& factor,
                         const std::optional<Rectifier>& rectifier) {
-  if (!x.values.is_cpu()) {
-    const at::Tensor out = affine(x, slope, shift);
-    if (x.mask.defined()) out.mul_(x.mask);
-    return out.addcmul_(gated(dy, x, rectifier), factor.unsqueeze(1));
-  }
-  at::Tensor out = x.values.new_empty(x.values.sizes());
-  Arrays arrays(out, x.mask);
-  const kernels::ChannelMap given{
-      arrays.of(x.values), arrays.or_zeros(x.shift), arrays.of(slope),      arrays.or_zeros(shift),
-      arrays.of(dy),       arrays.of(factor),        out.data_ptr<float>(), arrays.of(rectifier)};
-  arrays.in_parts([&](const kernels::Channels& shape) { kernels::map_channels(shape, given); });
-  return out;
+  if (x.values.is_cpu()) return map_on_cpu(x, slope, shift, dy, factor, rectifier);
+  const at::Tensor out = affine(x, slope, shift);
+  if (x.mask.defined()) out.mul_(x.mask);
+  return out.addcmul_(gated(dy, x, rectifier), factor.unsqueeze(1));
 }
 
 }  // namespace abreast::engine

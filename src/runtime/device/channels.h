@@ -31,6 +31,9 @@ at::Tensor channel_moments(const at::Tensor& x, const at::Tensor& mask);
 // x slope + shift, and then the rectifier.
 at::Tensor map_channels(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
                         const std::optional<Rectifier>& rectifier = {});
+// x slope + shift + residual, and then a ReLU with that leak. The inner size must be 1.
+at::Tensor map_with_residual(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
+                             const at::Tensor& residual, double leak);
 // x slope + shift where x is not masked, plus `factor` times what the rectifier of x leaves of dy.
 at::Tensor map_gradient(const Shifted& x, const at::Tensor& slope, const at::Tensor& shift,
                         const at::Tensor& dy, const at::Tensor& factor,

@@ -2,14 +2,19 @@
 
 #include <ATen/DynamicLibrary.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <ATen/cuda/jiterator.h>
 #include <ATen/ops/ones.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 
 #include <array>
 #include <bit>
 #include <cstdlib>
+#include <deque>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -93,6 +98,33 @@ class CudaMemory final : public DeviceMemory {
   c10::DeviceIndex index_;
 };
 
+class LibTorchGraph final : public CudaGraph {
+ public:
+  explicit LibTorchGraph(c10::Device device)
+      : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index())) {}
+
+  // The default stream cannot be captured. Other threads go on uploading and polling meanwhile.
+  void capture(const std::function<void()>& work) override {
+    const c10::StreamGuard aside(stream_);
+    at::cuda::CUDAGraph& part = parts_.emplace_back();
+    part.capture_begin(pool_, cudaStreamCaptureModeThreadLocal);
+    try {
+      work();
+    } catch (const std::exception&) {
+      part.capture_end();
+      throw;
+    }
+    part.capture_end();
+  }
+
+  void replay(size_t part) override { parts_[part].replay(); }
+
+ private:
+  c10::Stream stream_;
+  c10::MempoolId_t pool_ = at::cuda::graph_pool_handle();
+  std::deque<at::cuda::CUDAGraph> parts_;
+};
+
 }  // namespace
 
 GpuSurvey survey_gpus() {
@@ -140,6 +172,35 @@ void require_bfloat16(c10::Device device, const std::string& name) {
   throw bad_input("{} cannot compute in bfloat16, which needs compute capability 8.0",
                   describe(device, name))
       .with_hint("use --precision fp16 or fp32, or leave that card out of --devices");
+}
+
+std::unique_ptr<CudaGraph> make_cuda_graph(c10::Device device) {
+  return std::make_unique<LibTorchGraph>(device);
+}
+
+// The graph takes about the peak again, and so does its check.
+bool has_room_for_graph(c10::Device device) {
+  constexpr int64_t kWorkspaceBytes = int64_t{128} << 20;  // cuBLAS's, for another stream
+  const CudaMemory memory(device.index());
+  const auto total = static_cast<double>(allocator::get()->getMemoryInfo(device.index()).second);
+  const auto allowed = static_cast<int64_t>(allocator::getMemoryFraction(device.index()) * total);
+  return 3 * memory.peak_bytes() + kWorkspaceBytes <=
+         std::min(allowed, memory.used_bytes() + memory.available_bytes());
+}
+
+void run_without_waiting(const std::function<void()>& work) {
+  c10::cuda::WarningState& state = c10::cuda::warning_state();
+  const auto restore = c10::make_scope_exit(
+      [&state, before = state.get_sync_debug_mode()] { state.set_sync_debug_mode(before); });
+  state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR);
+  work();
+}
+
+at::Tensor launch_elementwise(const std::string& source, const std::string& name,
+                              at::TensorList inputs) {
+  return at::cuda::CompileAndLaunchKernel(source, name, /*num_outputs=*/1,
+                                          {inputs.begin(), inputs.end()}, {},
+                                          /*return_by_ref=*/false)[0];
 }
 
 }  // namespace abreast::engine

@@ -69,17 +69,18 @@ at::Tensor upload(const at::Tensor& tensor, c10::Device device) {
 
 at::Tensor device_constant(double value, const at::TensorOptions& options) {
   constexpr size_t kMostKept = 1024;
-  // It is never destroyed, since CUDA may have ended by then.
-  static auto* const known =
-      new std::map<std::tuple<double, at::ScalarType, std::string>, at::Tensor>;
+  // It is never destroyed, since CUDA may have ended by then. Nor is any entry, since a CUDA graph
+  // may read it.
+  using Key = std::tuple<double, at::ScalarType, c10::DeviceType, c10::DeviceIndex>;
+  static auto* const known = new std::map<Key, at::Tensor>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (known->size() > kMostKept) known->clear();
-  at::Tensor& constant = (*known)[{value, options.dtype().toScalarType(), options.device().str()}];
-  if (!constant.defined()) {
-    const c10::InferenceMode for_any_use(false);
-    constant = at::scalar_tensor(value, options).view({1});
-  }
+  const Key key{value, options.dtype().toScalarType(), options.device().type(),
+                options.device().index()};
+  if (const auto found = known->find(key); found != known->end()) return found->second;
+  const c10::InferenceMode for_any_use(false);
+  at::Tensor constant = at::scalar_tensor(value, options).view({1});
+  if (known->size() < kMostKept) known->emplace(key, constant);
   return constant;
 }
 

@@ -32,7 +32,7 @@ class Upload {
 
 at::Tensor upload(const at::Tensor& tensor, c10::Device device);
 
-// A vector of one number, which is made only once and must not be changed.
+// A vector of one number, which is seldom made twice and must not be changed.
 at::Tensor device_constant(double value, const at::TensorOptions& options);
 
 // The values that a tensor will have when the device has come this far.

@@ -55,6 +55,11 @@ Executor::Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_pl
   if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, transport_);
 }
 
+void Executor::allow_capture(std::function<void(const std::string&)> warn) {
+  if (plan_.micro_batches() == 1 && CapturedStep::suits(stages_.front()))
+    capturer_.emplace(stages_.front(), std::move(warn));
+}
+
 bool Executor::goes_layerwise(int64_t batch_size, bool training) const {
   return layerwise_ && (training || graph_.mixes_samples()) && batch_size > plan_.micro_batch_size;
 }
@@ -171,6 +176,8 @@ std::optional<Executor::Part> Executor::forward() {
     }
     if (action.kind == Action::Kind::backward) {
       run_backward(action, {});
+    } else if (action.kind == Action::Kind::weight_gradients) {
+      run_deferred(action);
     } else {
       transport_.pass(action, std::exchange(results_, {}));
     }
@@ -210,6 +217,12 @@ void Executor::run_forward(const Action& action) {
   step.batch_size = plan_.micro_batch(action.micro_batch, step_.batch_size).size();
   step.positions = action.positions;
   step.sharing = sharing_of(action);
+  const bool may_replay = capturer_ && step.training && !step.positions.empty();
+  replay_ = may_replay ? capturer_->begin(step, values) : nullptr;
+  if (replay_ != nullptr) {
+    results_ = replay_->forward(step.random, values);
+    return;
+  }
   StageRun run(stages_[action.stage], step);
   results_ = run.forward(std::move(values));
   if (step.training) runs_.emplace(std::pair(action.stage, action.micro_batch), std::move(run));
@@ -219,17 +232,40 @@ void Executor::run_forward(const Action& action) {
 
 void Executor::run_backward(const Action& action, ValueMap gradients) {
   results_.clear();
+  if (replay_ != nullptr) {
+    replay_->backward(gradients);
+    for (auto node = static_cast<NodeId>(graph_.nodes.size()); node-- > 0;)
+      start_early_buckets(node);
+    return;
+  }
   gradients.merge(transport_.collect(action));
   const bool is_final =
       plan_.micro_batch(action.micro_batch, step_.batch_size).end == step_.batch_size;
-  auto run = runs_.extract({action.stage, action.micro_batch});
-  const auto start_buckets = [&](NodeId node, std::optional<ParameterId> complete = {}) {
+  auto entry = runs_.extract({action.stage, action.micro_batch});
+  StageRun& run = entry.mapped();
+  const auto start_buckets = [this, is_final](NodeId node,
+                                              std::optional<ParameterId> complete = {}) {
     if (is_final) start_early_buckets(node, complete);
   };
-  results_ = comm_plan_.early_buckets.empty()
-                 ? run.mapped().backward(std::move(gradients), start_buckets)
-                 : run.mapped().backward(std::move(gradients), start_buckets, start_buckets);
+  if (plan_.defers_weight_gradients) {
+    DeferredWork& deferred = deferred_[entry.key()];
+    run.defer_to(deferred);
+    results_ = run.backward(std::move(gradients), [&](NodeId node) {
+      deferred.emplace_back([=] { start_buckets(node); });
+    });
+  } else if (comm_plan_.early_buckets.empty()) {
+    results_ = run.backward(std::move(gradients), start_buckets);
+  } else {
+    results_ = run.backward(std::move(gradients), start_buckets, start_buckets);
+  }
+  if (capturer_) capturer_->end_eager();
   transport_.finish_sends();
+}
+
+void Executor::run_deferred(const Action& action) {
+  heartbeat_.enter(Phase::compute, "the weights' gradients");
+  auto entry = deferred_.extract({action.stage, action.micro_batch});
+  for (std::function<void()>& work : entry.mapped()) std::exchange(work, {})();
 }
 
 // While a node is still going backward, its buckets begin as they fill, but only in their order.

@@ -12,6 +12,7 @@
 #include "runtime/executor/sharing.h"
 #include "runtime/executor/stage_run.h"
 #include "runtime/executor/stage_transport.h"
+#include "runtime/executor/step_capturer.h"
 
 namespace abreast::engine {
 
@@ -41,6 +42,9 @@ class Executor {
   // The plan's shares may change between steps, but nothing else of it.
   Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_plan,
            const ParameterStore& store, const Connect& connect, Heartbeat& heartbeat);
+
+  // Lets steady steps become CUDA graphs, where the plan and the model suit that.
+  void allow_capture(std::function<void(const std::string&)> warn);
 
   // The calls that `inputs` will get in such a step, in order.
   std::vector<SliceRequest> slices(int64_t batch_size, bool training);
@@ -84,6 +88,7 @@ class Executor {
   std::optional<SliceRequest> slice_of(const Action& action) const;
   void run_forward(const Action& action);
   void run_backward(const Action& action, ValueMap gradients);
+  void run_deferred(const Action& action);
   double share_in(const Group& replicas);
   void start_averaging(const std::function<double(const Group&)>& share);
 
@@ -98,6 +103,7 @@ class Executor {
   std::vector<StageContext> stages_;
   StageTransport transport_;
   std::optional<LayerwiseStep> layerwise_;
+  std::optional<StepCapturer> capturer_;
   std::vector<Stage> scheduled_for_;
   std::map<std::pair<int64_t, bool>, std::vector<Action>> schedules_;
 
@@ -105,7 +111,9 @@ class Executor {
   Inputs inputs_;
   std::span<const Action> actions_;  // those that are left of this step
   std::map<std::pair<int, int64_t>, StageRun> runs_;
-  ValueMap results_;  // of the last action that computed
+  std::map<std::pair<int, int64_t>, DeferredWork> deferred_;
+  CapturedStep* replay_ = nullptr;  // of this step, in place of a run
+  ValueMap results_;                // of the last action that computed
   // The parts of a layerwise step that has gone forward, and how many have been given and scored.
   std::optional<std::vector<Action>> unscored_;
   size_t given_ = 0;

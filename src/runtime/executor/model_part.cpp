@@ -37,7 +37,11 @@ ModelPart::ModelPart(const Graph& graph, Plan plan, Worker& worker, bool trainin
               make_pool(plan_, worker)}),
       executor_(graph, plan_, comm_plan_, store_, worker.connect, worker.heartbeat),
       peers_(worker.connect(plan_.devices())),
-      samples_(worker.count) {}
+      samples_(worker.count) {
+  executor_.allow_capture([&worker](const std::string& message) {
+    worker.announce(Event{.kind = "warning", .step = worker.step, .message = message});
+  });
+}
 
 StateGatherer ModelPart::gatherer() const {
   return {graph_, store_, peers_, plan_.devices(), worker_.heartbeat};

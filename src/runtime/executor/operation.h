@@ -28,6 +28,9 @@ struct Step {
   int64_t length = 0;      // that the batch's sequences are padded to, if that varies
   double loss_scale = 1;
   std::shared_ptr<const Sharing> sharing;  // for a user's code; null if it has the batch to itself
+  // Set while a CUDA graph is captured. It gives a tensor that will hold random.bits(index) of
+  // whichever step is replayed.
+  std::function<at::Tensor(int64_t index)> replayed_bits;
 };
 
 // Some positions of a batch that a worker needs, for one stage and one micro-batch.
@@ -37,6 +40,9 @@ struct SliceRequest {
   bool labels = false;
 };
 
+// Work that has been put off, in its order.
+using DeferredWork = std::vector<std::function<void()>>;
+
 // One run of one node, from its forward pass to its backward pass.
 struct Call {
   Step step;
@@ -45,12 +51,19 @@ struct Call {
   std::vector<bool> wants_gradient;     // for each input
   bool backward_follows = false;        // if not, nothing need be saved
   Communicator* batch_group = nullptr;  // who shares the batch's statistics; null for nobody
-  Tensors statistics;  // of the batch; already set if this run recomputes an earlier one
-  Tensors saved;       // the operation's own, for its backward pass
+  Tensors statistics;    // of the batch; already set if this run recomputes an earlier one
+  at::Tensor exchanged;  // the result of this pass's collective, if the caller has made that
+  Tensors saved;         // the operation's own, for its backward pass
   Precision precision = Precision::fp32;
   c10::Device device = c10::kCPU;
   // The backward pass may call this with a parameter's place, once its gradient is complete.
   std::function<void(size_t parameter)> after_gradient;
+  DeferredWork* deferred = nullptr;  // null unless the weights' gradients are to come later
+
+  // The work must own the tensors that it needs.
+  void now_or_deferred(std::function<void()> work) const {
+    deferred == nullptr ? work() : deferred->push_back(std::move(work));
+  }
 };
 
 // What a node computes. Tensors have the batch as their first axis. An operation must
@@ -71,6 +84,17 @@ class Operation {
   // same calls here, or its peers would wait for ever.
   virtual void forward_without_samples(Call& /*call*/) const {}
   virtual void backward_without_samples(Call& /*call*/) const {}
+
+  // An operation with one collective in each pass may let its caller merge that with those of its
+  // neighbours. The caller gathers the forward messages as rows, and sums the backward ones. A
+  // replica with no samples gives no tensors. An undefined message means that there is none.
+  virtual at::Tensor forward_message(Call& /*call*/, const Tensors& /*inputs*/) const { return {}; }
+  virtual at::Tensor backward_message(Call& /*call*/, const Tensors& /*output_gradients*/) const {
+    return {};
+  }
+
+  // Whether it computes its weights' gradients through Call::now_or_deferred().
+  virtual bool can_defer() const { return false; }
 
   // Whether it follows a call's precision there. It then runs under autocast, and each tensor that
   // it takes or gives may be in float32 or in half precision.

@@ -39,6 +39,14 @@ void widen(const Graph& graph, const std::vector<ValueId>& values, Tensors& tens
   for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = widened(graph, values[i], tensors[i]);
 }
 
+Tensors converted(const Graph& graph, const Node& node, const Call& call, Tensors inputs) {
+  if (call.precision == Precision::fp32) widen(graph, node.inputs, inputs);
+  for (size_t i = 0; i < inputs.size() && !node.operation->has_open_shapes(); ++i) {
+    if (type_of(graph, node.inputs[i]) != at::kFloat) inputs[i] = inputs[i].to(at::kFloat);
+  }
+  return inputs;
+}
+
 }  // namespace
 
 at::ScalarType scalar_type(Precision precision) {
@@ -60,11 +68,12 @@ void run_forward_without_samples(const Node& node, Call& call) {
 
 Tensors run_forward(const Graph& graph, const Node& node, Call& call, Tensors inputs) {
   const NodeScope scope(node, call, inputs.empty() ? call.device : inputs.front().device());
-  if (call.precision == Precision::fp32) widen(graph, node.inputs, inputs);
-  for (size_t i = 0; i < inputs.size() && !node.operation->has_open_shapes(); ++i) {
-    if (type_of(graph, node.inputs[i]) != at::kFloat) inputs[i] = inputs[i].to(at::kFloat);
-  }
-  return node.operation->forward(call, inputs);
+  return node.operation->forward(call, converted(graph, node, call, std::move(inputs)));
+}
+
+at::Tensor forward_message(const Graph& graph, const Node& node, Call& call, Tensors inputs) {
+  const NodeScope scope(node, call, call.device);
+  return node.operation->forward_message(call, converted(graph, node, call, std::move(inputs)));
 }
 
 Tensors run_backward(const Graph& graph, const Node& node, Call& call, Tensors output_gradients) {

@@ -14,6 +14,7 @@ at::ScalarType scalar_type(Precision precision);
 at::Tensor widened(const Graph& graph, ValueId value, const at::Tensor& tensor);
 
 Tensors run_forward(const Graph& graph, const Node& node, Call& call, Tensors inputs);
+at::Tensor forward_message(const Graph& graph, const Node& node, Call& call, Tensors inputs);
 void run_forward_without_samples(const Node& node, Call& call);
 Tensors run_backward(const Graph& graph, const Node& node, Call& call, Tensors output_gradients);
 

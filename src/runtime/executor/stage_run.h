@@ -40,17 +40,25 @@ class StageRun {
   // parameters before that.
   ValueMap backward(ValueMap gradients, const std::function<void(NodeId)>& after_node,
                     const std::function<void(NodeId, ParameterId)>& after_gradient = {});
+  // The backward pass will leave its weights' gradients there, as far as its nodes can.
+  void defer_to(DeferredWork& deferred);
 
  private:
   bool learns(NodeId id) const;
   ValueMap run_forward(ValueMap values, bool saving);
   void run_backward(NodeId id, ValueMap& gradients);
+  Call& call_of(int64_t id) { return calls_[id - context_.nodes.begin]; }
+  Tensors inputs_of(const Node& node, const ValueMap& values) const;
+  Tensors gradients_of(const Node& node, const ValueMap& gradients) const;
+  void gather_together(Range nodes, const ValueMap& values);
+  void sum_together(Range nodes, const ValueMap& gradients);
   Shape batched_shape(ValueId value) const;
   void check_outputs(const Node& node, const Tensors& outputs) const;
 
   const StageContext& context_;
   Step step_;
   std::vector<Call> calls_;
+  std::vector<Range> side_by_side_;      // runs of nodes that share one collective in each pass
   std::optional<ValueMap> kept_inputs_;  // to recompute from
 };
 

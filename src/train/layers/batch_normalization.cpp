@@ -1,6 +1,5 @@
 // Ioffe and Szegedy (2015), with the statistics of the whole batch however it is shared.
 
-#include <ATen/ops/addcmul.h>
 #include <ATen/ops/batch_norm_backward_elemt.h>
 #include <ATen/ops/batch_norm_backward_reduce.h>
 #include <ATen/ops/batch_norm_elemt.h>
@@ -11,7 +10,6 @@
 #include "runtime/comm/moments.h"
 #include "runtime/comm/sync_batch_norm.h"
 #include "runtime/device/channels.h"
-#include "train/layers/activation.h"
 #include "train/layers/batch_normalization.h"
 #include "train/layers/layers.h"
 
@@ -28,10 +26,11 @@ struct BatchNormOptions {
   bool has_mask = false;
   bool frozen = false;         // uses the moving statistics even in training
   std::optional<double> leak;  // of a ReLU that it applies too
+  bool has_residual = false;   // which it adds before that
 };
 
 // Parameters: gamma if `scale`, beta if `center`, the moving mean and the moving variance.
-// A second input is a mask, which keeps padding out of the statistics.
+// A second input is the residual, or else a mask, which keeps padding out of the statistics.
 // Tensors are viewed as (outer, channels, inner).
 class BatchNormalization final : public Operation {
  public:
@@ -41,118 +40,182 @@ class BatchNormalization final : public Operation {
 
   const Options& options() const { return options_; }
 
+  bool takes_half(c10::Device device) const override { return device.is_cuda(); }
+
+  at::Tensor forward_message(Call& call, const Tensors& inputs) const override {
+    if (!uses_batch(call) || !call.statistics.empty()) return {};
+    if (uses_gpu_kernels(call)) {
+      return statistics_message(
+          inputs.empty() ? zero_rows(call, 0) : folded(inputs[0]).contiguous(), options_.epsilon);
+    }
+    if (inputs.empty()) return zero_rows(call, 3);
+    return channel_moments(folded(inputs[0]).to(at::kFloat), mask_of(inputs));
+  }
+
+  void forward_without_samples(Call& call) const override {
+    if (call.batch_group != nullptr) take_statistics(call, {});
+  }
+
   Tensors forward(Call& call, const Tensors& inputs) const override {
-    at::Tensor x = folded(inputs[0]);
-    const at::Tensor mask = inputs.size() > 1 ? by_row(inputs[1], x) : at::Tensor();
-    if (uses_gpu_kernels(call, x.device()))
-      return {forward_on_gpu(call, x).reshape(inputs[0].sizes())};
-    x = x.to(at::kFloat);
-    const Moments moments = uses_batch(call) ? batch_moments(call, x, mask) : moving_moments(call);
-    const at::Tensor inverse = moments.variance.add(options_.epsilon).rsqrt_();
-    const at::Tensor factor = options_.scale ? inverse.mul(call.parameters[0]) : inverse;
-    if (call.backward_follows) call.saved = {x, moments.mean, inverse, factor, moments.count, mask};
-    const at::Tensor y =
-        map_channels({x, moments.mean}, factor, beta(call), rectifier_for(call, factor));
+    take_statistics(call, inputs);
+    const bool is_on_gpu = uses_gpu_kernels(call);
+    const at::Tensor x =
+        is_on_gpu ? folded(inputs[0]).contiguous() : folded(inputs[0]).to(at::kFloat);
+    const at::Tensor residual = options_.has_residual ? folded(inputs[1]) : at::Tensor();
+    const Statistics statistics = statistics_of(call);
+    const at::Tensor y = is_on_gpu ? normalize_on_gpu(call, x, statistics, residual)
+                                   : normalize(call, x, statistics, residual);
+    if (call.backward_follows) {
+      call.saved = {x,
+                    mask_of(inputs),
+                    gates_by_result(call) ? y : at::Tensor(),
+                    statistics.mean,
+                    statistics.inverse,
+                    statistics.count};
+    }
     return {y.reshape(inputs[0].sizes())};
   }
 
-  Tensors backward(Call& call, const Tensors& output_gradients) const override {
-    if (call.saved.size() == kSavedOnGpu) return {backward_on_gpu(call, output_gradients[0])};
-    const Shifted centered{call.saved[0], call.saved[1]};
-    const at::Tensor& inverse = call.saved[2];
-    const at::Tensor& factor = call.saved[3];
-    const at::Tensor& mask = call.saved[5];
-    const at::Tensor dy = folded(output_gradients[0]).to(at::kFloat);
-    const at::IntArrayRef shape = output_gradients[0].sizes();
+  at::Tensor backward_message(Call& call, const Tensors& output_gradients) const override {
+    const bool needs_sums = !options_.frozen && call.wants_gradient[0];
+    if (output_gradients.empty()) return needs_sums ? zero_rows(call, 2) : at::Tensor();
+    const Saved saved(call);
+    at::Tensor dy = folded(output_gradients[0]).to(saved.x.scalar_type()).contiguous();
+    if (gates_by_result(call))
+      dy = at::leaky_relu_backward(dy, saved.y, *options_.leak, /*self_is_result=*/true);
+    call.saved.push_back(dy);
     const bool learns = call.gradients[0].defined();
-    const std::optional<Rectifier> rectifier = rectifier_for(call, factor);
-    at::Tensor sums;
-    if (learns || !options_.frozen) sums = channel_sums({dy}, centered, rectifier);
-    if (learns) add_gradients(call, sums[0], sums[1], inverse);
-    if (!call.wants_gradient[0]) return Tensors(1);
-    if (options_.frozen)
-      return {
-          map_gradient(centered, zero_rows(call, 1)[0], {}, dy, factor, rectifier).reshape(shape)};
-
-    if (call.batch_group != nullptr) call.batch_group->all_reduce(sums).wait();
-    sums.div_(call.saved[4]).mul_(factor).neg_();
-    const at::Tensor slope = sums[1].mul(inverse.square());
-    return {
-        map_gradient({centered.values, centered.shift, mask}, slope, sums[0], dy, factor, rectifier)
-            .reshape(shape)};
+    if (!learns && !needs_sums) return {};
+    const at::Tensor sums = gradient_sums(call, saved, dy);
+    // This replica's part only: reducing the buckets adds up the parts, once.
+    if (learns && options_.scale) call.gradients[0].addcmul_(sums[1], saved.statistics.inverse);
+    if (learns && options_.center) call.gradients[beta_index()].add_(sums[0]);
+    return needs_sums ? sums : at::Tensor();
   }
 
-  bool takes_half(c10::Device device) const override { return device.is_cuda(); }
+  void backward_without_samples(Call& call) const override { batch_sums(call, {}); }
 
-  void forward_without_samples(Call& call) const override {
-    if (!uses_batch(call) || call.batch_group == nullptr || !call.statistics.empty()) return;
-    if (uses_gpu_kernels(call, call.device)) {
-      gather_on_gpu(call, zero_rows(call, 0));
-      return;
-    }
-    const Moments moments = merge_moments(*call.batch_group, zero_rows(call, 3));
-    move_averages(call, moments);
-    call.statistics = {moments.mean, moments.variance, moments.count};
-  }
-
-  void backward_without_samples(Call& call) const override {
-    if (options_.frozen || call.batch_group == nullptr || !call.wants_gradient[0]) return;
-    call.batch_group->all_reduce(zero_rows(call, 2)).wait();
+  Tensors backward(Call& call, const Tensors& output_gradients) const override {
+    const at::Tensor sums = batch_sums(call, output_gradients);
+    const at::Tensor& dy = call.saved.back();
+    const at::IntArrayRef shape = output_gradients[0].sizes();
+    Tensors gradients(1);
+    if (call.wants_gradient[0]) gradients[0] = input_gradient(call, dy, sums).reshape(shape);
+    if (options_.has_residual) gradients.push_back(dy.view(shape));
+    return gradients;
   }
 
  private:
-  static constexpr size_t kSavedOnGpu = 5;
+  struct Statistics {
+    at::Tensor mean;
+    at::Tensor inverse;  // of the deviation
+    at::Tensor count;    // on a GPU, each replica's
+  };
 
-  bool uses_gpu_kernels(const Call& call, c10::Device device) const {
-    return can_use_gpu_kernels(device, call.batch_group) && uses_batch(call) && !options_.has_mask;
+  // The backward pass adds one more: the gradient that arrives, with any gate by the result.
+  struct Saved {
+    static constexpr size_t kCount = 6;
+
+    explicit Saved(const Call& call)
+        : x(call.saved[0]),
+          mask(call.saved[1]),
+          y(call.saved[2]),
+          statistics{call.saved[3], call.saved[4], call.saved[5]} {}
+
+    at::Tensor x, mask, y;
+    Statistics statistics;
+  };
+
+  bool uses_gpu_kernels(const Call& call) const {
+    return can_use_gpu_kernels(call.parameters[0].device(), call.batch_group) && uses_batch(call) &&
+           !options_.has_mask;
   }
 
-  // Keras' moving variance is biased, so the kernel that merges the ranks' cannot move it.
-  void gather_on_gpu(Call& call, const at::Tensor& rows) const {
-    const auto [mean, inverse, counts] =
-        gather_statistics(call.batch_group, rows, options_.epsilon);
-    move_averages(call, {mean, inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0)});
-    call.statistics = {mean, inverse, counts};
+  // Otherwise the passes work the sign out again from the input.
+  bool gates_by_result(const Call& call) const {
+    return options_.leak && (options_.has_residual || uses_gpu_kernels(call));
   }
 
-  at::Tensor forward_on_gpu(Call& call, const at::Tensor& given) const {
-    const at::Tensor x = given.contiguous();
-    if (call.statistics.empty()) gather_on_gpu(call, x);
-    const at::Tensor& inverse = call.statistics[1];
-    at::Tensor y = at::batch_norm_elemt(x, gamma(call), beta(call), call.statistics[0], inverse,
-                                        options_.epsilon);
+  // Keras' moving variance is biased, so the GPU's kernel that merges the ranks' cannot move it.
+  void take_statistics(Call& call, const Tensors& inputs) const {
+    at::Tensor messages = std::exchange(call.exchanged, {});
+    if (!uses_batch(call) || !call.statistics.empty()) return;
+    if (!messages.defined())
+      messages = gather_rows(call.batch_group, forward_message(call, inputs));
+    if (uses_gpu_kernels(call)) {
+      const auto [mean, inverse, counts] = merge_statistics(messages, options_.epsilon);
+      move_averages(call, {mean, inverse.pow(-2).sub_(options_.epsilon).clamp_min_(0)});
+      call.statistics = {mean, inverse, counts};
+    } else {
+      const Moments moments = merge_moments(messages);
+      move_averages(call, moments);
+      call.statistics = {moments.mean, inverse_deviation(moments), moments.count};
+    }
+  }
+
+  Statistics statistics_of(const Call& call) const {
+    if (uses_batch(call)) return {call.statistics[0], call.statistics[1], call.statistics[2]};
+    return {moving_moments(call).mean, inverse_deviation(moving_moments(call))};
+  }
+
+  at::Tensor normalize(const Call& call, const at::Tensor& x, const Statistics& statistics,
+                       const at::Tensor& residual) const {
+    const at::Tensor factor = factor_of(call, statistics);
+    return residual.defined() ? map_with_residual({x, statistics.mean}, factor, beta(call),
+                                                  residual, *options_.leak)
+                              : map_channels({x, statistics.mean}, factor, beta(call),
+                                             rectifier_for(call, statistics));
+  }
+
+  at::Tensor normalize_on_gpu(const Call& call, const at::Tensor& x, const Statistics& statistics,
+                              const at::Tensor& residual) const {
+    at::Tensor y = at::batch_norm_elemt(x, gamma(call), beta(call), statistics.mean,
+                                        statistics.inverse, options_.epsilon);
+    if (residual.defined()) y.add_(residual);
     if (options_.leak) at::leaky_relu_(y, *options_.leak);
-    if (call.backward_follows)
-      call.saved = {x, call.statistics[0], inverse, call.statistics[2],
-                    options_.leak ? y : at::Tensor()};
     return y;
   }
 
-  at::Tensor backward_on_gpu(Call& call, const at::Tensor& arriving) const {
-    const auto& [x, mean, inverse, counts, y] =
-        std::tie(call.saved[0], call.saved[1], call.saved[2], call.saved[3], call.saved[4]);
-    at::Tensor dy = folded(arriving).to(x.scalar_type()).contiguous();
-    if (options_.leak) dy = at::leaky_relu_backward(dy, y, *options_.leak, /*self_is_result=*/true);
-    auto [sum, product, unused_1, unused_2] =
-        at::batch_norm_backward_reduce(dy, x, mean, inverse, gamma(call), true, false, false);
-    add_gradients(call, sum, product, inverse);
-    if (!call.wants_gradient[0]) return {};
-    if (call.batch_group != nullptr) {
-      const at::Tensor sums = at::stack({sum, product});
-      call.batch_group->all_reduce(sums).wait();
-      std::tie(sum, product) = std::pair(sums[0], sums[1]);
-    }
-    return at::batch_norm_backward_elemt(dy, x, mean, inverse, gamma(call), sum, product,
-                                         counts.to(at::kInt))
-        .reshape(arriving.sizes());
+  // Two rows: the sums of dy, and of dy times the centred input.
+  at::Tensor gradient_sums(const Call& call, const Saved& saved, const at::Tensor& dy) const {
+    const auto& [mean, inverse, count] = saved.statistics;
+    if (!uses_gpu_kernels(call))
+      return channel_sums({dy}, {saved.x, mean}, rectifier_for(call, saved.statistics));
+    const auto [sum, product, unused_1, unused_2] =
+        at::batch_norm_backward_reduce(dy, saved.x, mean, inverse, gamma(call), true, false, false);
+    return at::stack({sum, product});
   }
 
-  // This replica's part only: reducing the buckets adds up the parts, once.
-  void add_gradients(Call& call, const at::Tensor& sum, const at::Tensor& product,
-                     const at::Tensor& inverse) const {
-    if (!call.gradients[0].defined()) return;
-    if (options_.scale) call.gradients[0].addcmul_(product, inverse);
-    if (options_.center) call.gradients[beta_index()].add_(sum);
+  // The same over the whole batch, if the input's gradient needs them.
+  at::Tensor batch_sums(Call& call, const Tensors& output_gradients) const {
+    if (call.exchanged.defined()) return std::exchange(call.exchanged, {}).view({2, -1});
+    if (call.saved.size() > Saved::kCount) return {};
+    at::Tensor sums = backward_message(call, output_gradients);
+    if (sums.defined() && call.batch_group != nullptr) call.batch_group->all_reduce(sums).wait();
+    return sums;
+  }
+
+  at::Tensor input_gradient(const Call& call, const at::Tensor& dy, const at::Tensor& sums) const {
+    const Saved saved(call);
+    const auto& [mean, inverse, count] = saved.statistics;
+    if (uses_gpu_kernels(call)) {
+      return at::batch_norm_backward_elemt(dy, saved.x, mean, inverse, gamma(call), sums[0],
+                                           sums[1], count.to(at::kInt));
+    }
+    const at::Tensor factor = factor_of(call, saved.statistics);
+    const std::optional<Rectifier> rectifier = rectifier_for(call, saved.statistics);
+    if (options_.frozen)
+      return map_gradient({saved.x, mean}, zero_rows(call, 1)[0], {}, dy, factor, rectifier);
+    sums.div_(count).mul_(factor).neg_();
+    return map_gradient({saved.x, mean, saved.mask}, sums[1].mul(inverse.square()), sums[0], dy,
+                        factor, rectifier);
+  }
+
+  at::Tensor inverse_deviation(const Moments& moments) const {
+    return moments.variance.add(options_.epsilon).rsqrt_();
+  }
+  at::Tensor factor_of(const Call& call, const Statistics& statistics) const {
+    return options_.scale ? statistics.inverse.mul(gamma(call)) : statistics.inverse;
   }
 
   static Moments moving_moments(const Call& call) {
@@ -167,34 +230,24 @@ class BatchNormalization final : public Operation {
   at::Tensor beta(const Call& call) const {
     return options_.center ? call.parameters[beta_index()] : at::Tensor();
   }
-  std::optional<Rectifier> rectifier_for(const Call& call, const at::Tensor& factor) const {
-    if (!options_.leak) return std::nullopt;
-    return Rectifier{*options_.leak, factor, beta(call)};
+  std::optional<Rectifier> rectifier_for(const Call& call, const Statistics& statistics) const {
+    if (!options_.leak || gates_by_result(call)) return std::nullopt;
+    return Rectifier{*options_.leak, factor_of(call, statistics), beta(call)};
   }
   at::Tensor folded(const at::Tensor& x) const {
     return x.reshape({-1, options_.channels, options_.inner});
   }
   // A mask may leave out axes before the channels, as one of steps does in a spectrogram.
-  static at::Tensor by_row(const at::Tensor& mask, const at::Tensor& x) {
-    return mask.to(at::kFloat)
+  at::Tensor mask_of(const Tensors& inputs) const {
+    if (!options_.has_mask) return {};
+    return inputs[1]
+        .to(at::kFloat)
         .reshape({-1, 1})
-        .expand({-1, x.size(0) / mask.numel()})
+        .expand({-1, folded(inputs[0]).size(0) / inputs[1].numel()})
         .reshape({-1, 1, 1});
   }
   at::Tensor zero_rows(const Call& call, int64_t rows) const {
     return call.parameters[0].new_zeros({rows, options_.channels});
-  }
-
-  Moments batch_moments(Call& call, const at::Tensor& x, const at::Tensor& mask) const {
-    if (!call.statistics.empty())
-      return {call.statistics[0], call.statistics[1], call.statistics[2]};
-    const at::Tensor mine = channel_moments(x, mask);
-    const at::Tensor divisor = mask.defined() ? mine[0].clamp_min(1) : mine[0];
-    Moments moments = call.batch_group == nullptr ? Moments{mine[1], mine[2].div(divisor), divisor}
-                                                  : merge_moments(*call.batch_group, mine);
-    move_averages(call, moments);
-    call.statistics = {moments.mean, moments.variance, moments.count};
-    return moments;
   }
 
   void move_averages(Call& call, const Moments& batch) const {
@@ -256,25 +309,19 @@ void freeze_statistics(Graph& graph, Node& node) {
   for (const ParameterId id : node.parameters) graph.parameters[id].role = Parameter::Role::frozen;
 }
 
-void fuse_rectifiers(Graph& graph) {
-  const std::vector<int> uses = graph.use_counts();
-  std::map<ValueId, Node*> normalised;
-  for (Node& node : graph.nodes) {
-    const auto* norm = dynamic_cast<const BatchNormalization*>(node.operation.get());
-    if (norm != nullptr && norm->options().inner == 1 && uses[node.outputs[0]] == 1)
-      normalised[node.outputs[0]] = &node;
-    const auto* activation = dynamic_cast<const ActivationNode*>(node.operation.get());
-    if (activation == nullptr || activation->activation().leak.value_or(-1) < 0 ||
-        !normalised.contains(node.inputs[0]))
-      continue;
-    Node& before = *normalised[node.inputs[0]];
-    BatchNormOptions options = static_cast<const BatchNormalization&>(*before.operation).options();
-    options.leak = activation->activation().leak;
-    before.operation = std::make_shared<BatchNormalization>(options);
-    node.operation = std::make_shared<Identity>();
-    for (Node* changed : {&before, &node})
-      changed->recipe += changed->recipe.empty() ? "" : " fused";
-  }
+bool can_take_rectifier(const Node& node) {
+  const auto* norm = dynamic_cast<const BatchNormalization*>(node.operation.get());
+  return norm != nullptr && norm->options().inner == 1 && !norm->options().leak;
+}
+
+bool take_rectifier(Node& node, double leak, std::optional<ValueId> residual) {
+  BatchNormOptions options = static_cast<const BatchNormalization&>(*node.operation).options();
+  if (residual && options.has_mask) return false;
+  options.leak = leak;
+  options.has_residual = residual.has_value();
+  if (residual) node.inputs.push_back(*residual);
+  node.operation = std::make_shared<BatchNormalization>(options);
+  return true;
 }
 
 layers::Kinds layers::batch_normalization() {

@@ -4,9 +4,10 @@
 
 namespace abreast::engine {
 
-// Has each batch normalisation apply the ReLU that follows it, in the same pass. The ReLU's node
-// stays, with nothing to do, so that plans and placements mean what they did.
-void fuse_rectifiers(Graph& graph);
+// Whether it is a BatchNormalization that could apply a ReLU in the same pass.
+bool can_take_rectifier(const Node& node);
+// Has such a node do so, perhaps after adding a residual. Returns whether it could.
+bool take_rectifier(Node& node, double leak, std::optional<ValueId> residual);
 
 // If the node is a BatchNormalization, it will use its moving statistics in training too.
 void freeze_statistics(Graph& graph, Node& node);

@@ -41,8 +41,9 @@ class ThreadTeam {
 };
 
 // Threads divide the samples if each can afford a sum of its own, and otherwise the filters.
-void add_filter_gradient(const ThreadTeam& threads, const Convolution& shape, const at::Tensor& x,
-                         const at::Tensor& dy, const at::Tensor& sum) {
+void add_filter_gradient(const Convolution& shape, const at::Tensor& x, const at::Tensor& dy,
+                         const at::Tensor& sum) {
+  const ThreadTeam threads(shape, x);
   constexpr int64_t kUnit = kernels::kColumnMultiple;
   if (threads.size() == 1 || sum.numel() > 1 << 18) {
     threads.run([&](Lane lane) {
@@ -97,14 +98,15 @@ Tensors ConvOperation::backward(Call& call, const Tensors& output_gradients) con
   const at::Tensor& kernel = call.parameters[0];
   const at::Tensor dy = output_gradients[0].contiguous();
   const Convolution shape = shape_for(x, kernel);
-  const ThreadTeam threads(shape, x);
-  if (call.gradients[0].defined()) add_filter_gradient(threads, shape, x, dy, call.gradients[0]);
+  if (const at::Tensor& sum = call.gradients[0]; sum.defined())
+    call.now_or_deferred([=] { add_filter_gradient(shape, x, dy, sum); });
   if (call.gradients.size() > 1 && call.gradients[1].defined()) {
     const Shifted rows{dy.view({-1, shape.filters, 1})};
     call.gradients[1].add_(channel_sums(rows, rows)[0]);
   }
   if (!call.wants_gradient[0]) return Tensors(1);
   const at::Tensor dx = x.new_empty(x.sizes());
+  const ThreadTeam threads(shape, x);
   threads.run([&](Lane lane) {
     threads.method.backward(shape, lane, values(dy), values(kernel), dx.data_ptr<float>());
   });

@@ -22,6 +22,7 @@ class ConvOperation final : public Operation {
   Tensors forward(Call& call, const Tensors& inputs) const override;
   Tensors backward(Call& call, const Tensors& output_gradients) const override;
   bool takes_half(c10::Device /*device*/) const override { return true; }
+  bool can_defer() const override { return true; }
 
  private:
   kernels::Convolution shape_for(const at::Tensor& x, const at::Tensor& kernel) const;

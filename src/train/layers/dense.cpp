@@ -12,6 +12,7 @@ class Dense final : public Operation {
  public:
   bool takes_half(c10::Device /*device*/) const override { return true; }
   bool splits_by_columns() const override { return true; }
+  bool can_defer() const override { return true; }
 
   Tensors forward(Call& call, const Tensors& inputs) const override {
     const at::Tensor kernel = call.parameters[0].to(scalar_type(call.precision));
@@ -27,7 +28,8 @@ class Dense final : public Operation {
     const at::Tensor dy =
         output_gradients[0].reshape({-1, kernel.size(1)}).to(kernel.scalar_type());
     if (call.gradients[0].defined()) {
-      add_kernel_gradient(call.gradients[0], call.saved[1], dy);
+      call.now_or_deferred(
+          [sum = call.gradients[0], x = call.saved[1], dy] { add_kernel_gradient(sum, x, dy); });
       if (call.gradients.size() > 1)
         call.gradients[1].add_(dy.sum(0, /*keepdim=*/false, at::kFloat));
     }

@@ -1,5 +1,6 @@
 #include <ATen/ops/cat.h>
 
+#include "train/layers/addition.h"
 #include "train/layers/layers.h"
 
 namespace abreast::engine::layers {
@@ -52,7 +53,10 @@ ValueId merge_all(LayerBuilder& layer, const LayerBuilder::Values& inputs, Merge
 
 ValueId add(LayerBuilder& layer) {
   layer.set_mask(merged_mask(layer));
-  return merge_all(layer, layer.inputs(), [](X a, X b) { return a.add(b); });
+  const LayerBuilder::Values inputs = layer.inputs();
+  if (inputs.size() == 2 && layer.shape(inputs[0]) == layer.shape(inputs[1]))
+    return layer.emit(std::make_shared<Addition>(), inputs, {}, {layer.shape(inputs[0])})[0];
+  return merge_all(layer, inputs, [](X a, X b) { return a.add(b); });
 }
 
 ValueId subtract(LayerBuilder& layer) {

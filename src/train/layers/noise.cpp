@@ -1,44 +1,19 @@
 #include "kernels/dropout.h"
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/native_dropout_backward.h>
 
 #include <cmath>
 #include <numbers>
 
-#include "train/layers/hash.h"
+#include "train/layers/hashed_bits.h"
 #include "train/layers/layers.h"
 #include "train/layers/window.h"
 
 namespace abreast::engine {
 namespace {
 
-kernels::DropoutMask draws_for(const Call& call, RandomKey key) {
-  const uint64_t bits = call.step.random.bits(static_cast<int64_t>(key.bits(0)));
-  return {.row_key = static_cast<uint32_t>(bits), .column_key = static_cast<uint32_t>(bits >> 32)};
-}
-
-at::Tensor random_bits(const kernels::DropoutMask& draws, Range positions, int64_t columns,
-                       const at::Tensor& like) {
-  const auto keys = [&](int64_t begin, int64_t end, uint32_t key) {
-    const at::Tensor indices = at::arange(begin, end, like.options().dtype(at::kInt));
-    return mix_bits(indices.bitwise_xor(static_cast<int32_t>(key)));
-  };
-  return mix_bits(keys(positions.begin, positions.end, draws.row_key)
-                      .unsqueeze(1)
-                      .add(keys(0, columns, draws.column_key)));
-}
-
-// A CPU's has the factors, and a GPU's says only which elements are kept.
-at::Tensor make_mask(const kernels::DropoutMask& mask, Range positions, int64_t columns,
-                     const at::Tensor& like) {
-  if (like.is_cpu()) {
-    at::Tensor result = like.new_empty({positions.size(), columns});
-    kernels::fill_dropout_mask(mask, positions, columns, result.data_ptr<float>());
-    return result;
-  }
-  const at::Tensor bits = shifted_right(random_bits(mask, positions, columns, like), 8);
-  return bits.ge(static_cast<int32_t>(mask.threshold));
+int64_t index_of(RandomKey key) {
+  return static_cast<int64_t>(key.bits(0));
 }
 
 class Dropout final : public Operation {
@@ -48,13 +23,10 @@ class Dropout final : public Operation {
 
   Tensors forward(Call& call, const Tensors& inputs) const override {
     if (!call.step.training) return inputs;
-    kernels::DropoutMask recipe = draws_for(call, key_);
-    recipe.threshold = static_cast<uint32_t>(std::ldexp(rate_, 24));
-    recipe.kept = static_cast<float>(1 / (1 - rate_));
     Shape shape = mask_shape_;
     if (!shape.empty())
       shape.front() = std::min(shape.front(), inputs[0].size(1));  // a short batch
-    const at::Tensor mask = make_mask(recipe, call.step.positions, element_count(shape), inputs[0])
+    const at::Tensor mask = make_mask(call.step, element_count(shape), inputs[0])
                                 .view(batched(call.step.positions.size(), shape));
     if (call.backward_follows) call.saved = {mask};
     return {masked(inputs[0], mask)};
@@ -67,6 +39,21 @@ class Dropout final : public Operation {
   bool takes_half(c10::Device device) const override { return device.is_cuda(); }
 
  private:
+  // A CPU's has the factors, and a GPU's says only which elements are kept.
+  at::Tensor make_mask(const Step& step, int64_t columns, const at::Tensor& like) const {
+    const auto threshold = static_cast<uint32_t>(std::ldexp(rate_, 24));
+    if (!like.is_cpu())
+      return hashed_bits(step, index_of(key_), columns, like.device()).ge(int64_t{threshold});
+    const uint64_t bits = step.random.bits(index_of(key_));
+    at::Tensor mask = like.new_empty({step.positions.size(), columns});
+    kernels::fill_dropout_mask({.row_key = static_cast<uint32_t>(bits),
+                                .column_key = static_cast<uint32_t>(bits >> 32),
+                                .threshold = threshold,
+                                .kept = static_cast<float>(1 / (1 - rate_))},
+                               step.positions, columns, mask.data_ptr<float>());
+    return mask;
+  }
+
   at::Tensor masked(const at::Tensor& x, const at::Tensor& mask) const {
     return x.is_cpu() ? x.mul(mask)
                       : at::native_dropout_backward(x, mask.expand_as(x), 1 / (1 - rate_));
@@ -88,8 +75,8 @@ class Noise final : public Operation {
   Tensors forward(Call& call, const Tensors& inputs) const override {
     if (!call.step.training) return inputs;
     const at::Tensor bits =
-        random_bits(draws_for(call, key_), call.step.positions, element_count(shape_), inputs[0]);
-    const at::Tensor uniform = shifted_right(bits, 9).to(at::kFloat).add_(0.5).mul_(0x1p-23);
+        hashed_bits(call.step, index_of(key_), element_count(shape_), inputs[0].device());
+    const at::Tensor uniform = bits.bitwise_right_shift(1).to(at::kFloat).add_(0.5).mul_(0x1p-23);
     const auto [scale, shift] = draw_(uniform.view(batched(-1, shape_)));
     if (call.backward_follows) call.saved = {scale};
     return {shift.addcmul(inputs[0], scale)};

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "train/layers/batch_normalization.h"
+#include "train/layers/fusion.h"
 #include "train/layers/rnn_stack.h"
 
 namespace abreast::engine {
@@ -81,6 +81,7 @@ Graph rewritten(Graph graph, const Rewrites& rewrites) {
   }
   fuse_rectifiers(graph);
   fuse_rnn_stacks(graph, rewrites.kept_apart);
+  for (Node& node : graph.nodes) node.can_defer = node.operation->can_defer();
   return graph;
 }
 

@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "kernels/matrix.h"
 #include "runtime/sharding/pieces.h"
 #include "train/layers/conv_operation.h"
 #include "train/layers/products.h"
@@ -87,6 +88,48 @@ class Linear final : public Operation {
   }
 };
 
+at::Tensor transposed_copy(const at::Tensor& matrix) {
+  at::Tensor copy = matrix.new_empty({matrix.size(1), matrix.size(0)});
+  kernels::transpose({matrix.const_data_ptr<float>(), matrix.size(1)}, matrix.size(0),
+                     matrix.size(1), {copy.data_ptr<float>(), matrix.size(0)});
+  return copy;
+}
+
+// A convolution with its kernel as PyTorch has it: (filters, inputs, rows, columns). Moving the
+// filters' axis is what LibTorch's copies are slow at.
+class Conv2d final : public Operation {
+ public:
+  explicit Conv2d(ConvOperation::Form form) : inner_(std::move(form), nullptr) {}
+
+  Tensors forward(Call& call, const Tensors& inputs) const override {
+    call.parameters[0] = filters_last(call.parameters[0]);
+    return inner_.forward(call, inputs);
+  }
+
+  Tensors backward(Call& call, const Tensors& output_gradients) const override {
+    const at::Tensor kernel = call.parameters[0] = filters_last(call.parameters[0]);
+    const at::Tensor sum = call.gradients[0];
+    if (sum.defined()) call.gradients[0] = kernel.new_zeros(kernel.sizes());
+    Tensors gradients = inner_.backward(call, output_gradients);
+    if (sum.defined()) {
+      const at::Tensor by_input = call.gradients[0].movedim(2, 0).contiguous();
+      sum.add_(transposed_copy(by_input.flatten(0, 2)).view_as(sum));
+    }
+    return gradients;
+  }
+
+ private:
+  static at::Tensor filters_last(const at::Tensor& weight) {
+    const bool has_channels_last = weight.is_contiguous(at::MemoryFormat::ChannelsLast);
+    const at::Tensor stored = has_channels_last ? weight.movedim(1, -1) : weight.contiguous();
+    const at::Tensor moved =
+        transposed_copy(stored.flatten(1)).unflatten(0, stored.sizes().slice(1));
+    return has_channels_last ? moved : moved.movedim(0, 2).contiguous();
+  }
+
+  ConvOperation inner_;
+};
+
 // A GPU's fused kernels have no rule, since their results include their random state.
 at::Tensor fused_attention(const sharding::Placement& samples, const Tensors& query_key_value_mask,
                            double dropout, bool is_causal, std::optional<double> scale,
@@ -155,20 +198,18 @@ at::Tensor fast_conv2d(const at::Tensor& input, const at::Tensor& weight,
       x.size(1) == weight.size(1) && dilation.equals({1, 1}) && strides.size() == 2 &&
       padding.size() == 2 && slides(0) && slides(1) && suits(bias, weight);
   if (!is_ours) return plain(x, weight, bias);
-  const auto sliding = std::make_shared<ConvOperation>(
-      ConvOperation::Form{strides.vec(), padding.vec(), padding.vec()}, nullptr);
+  const auto sliding =
+      std::make_shared<Conv2d>(ConvOperation::Form{strides.vec(), padding.vec(), padding.vec()});
   OperationUse use{"conv2d", std::make_shared<ChannelsLast>(sliding)};
   use.plain = [=](const Tensors& given) {
-    return plain(given[0], given[1].permute({3, 2, 0, 1}),
-                 given.size() > 2 ? given[2] : at::Tensor());
+    return plain(given[0], given[1], given.size() > 2 ? given[2] : at::Tensor());
   };
+  use.samples = samples_of(x);
   const auto on_rows = [&](const Tensors& own) {
     use.flops = flops_for(own[0], x.size(1) * strides[0] * strides[1], weight);
-    return Tensors{apply_differentiably(
-        use, own[0], with_bias(own[1].permute({2, 3, 1, 0}).contiguous(), own[2]))};
+    return Tensors{apply_differentiably(use, own[0], with_bias(weight, bias))};
   };
-  return by_rows_if_any(samples_of(x), {x, weight, bias.value_or(at::Tensor())}, {0, std::nullopt},
-                        on_rows)[0];
+  return by_rows_if_any(use.samples, {x}, {0}, on_rows)[0];
 }
 
 at::Tensor fast_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 #include <mutex>
+#include <unordered_map>
 
 #include "kernels/dropout.h"
 #include "runtime/device/transfers.h"
@@ -28,10 +29,11 @@ uint32_t column_draw(uint32_t column) {
 // Each device keeps as much of a sequence as it has ever needed.
 at::Tensor first_of(BitSequence sequence, int64_t size, c10::Device device) {
   // It is never destroyed, since CUDA may have ended by then.
-  static auto* const tables = new std::map<std::pair<BitSequence, std::string>, at::Tensor>;
+  static auto* const tables =
+      new std::map<BitSequence, std::unordered_map<c10::Device, at::Tensor>>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  at::Tensor& table = (*tables)[{sequence, device.str()}];
+  at::Tensor& table = (*tables)[sequence][device];
   if (!table.defined() || table.numel() < size) {
     const c10::InferenceMode for_any_use(false);
     const sharding::BatchScope undivided(nullptr);

@@ -57,8 +57,8 @@ TEST(Schedule, AlternatesForwardAndBackward) {
     std::string text;
     for (const Action& action :
          make_schedule(graph, plan, make_comm_plan(graph, plan), device, 4, true)) {
-      if (action.kind <= Kind::backward)
-        text += fmt::format("{}{} ", action.kind == Kind::forward ? 'F' : 'B', action.micro_batch);
+      if (action.kind <= Kind::weight_gradients)
+        text += fmt::format("{}{} ", "FBW"[static_cast<int>(action.kind)], action.micro_batch);
     }
     return text;
   };
@@ -67,6 +67,11 @@ TEST(Schedule, AlternatesForwardAndBackward) {
   EXPECT_EQ(timetable(2), "F0 B0 F1 B1 F2 B2 F3 B3 ");
   plan.eager = true;
   EXPECT_EQ(timetable(1), "F0 F1 F2 B0 F3 B1 B2 B3 ");
+  plan.eager = false;
+  plan.defers_weight_gradients = true;
+  EXPECT_EQ(timetable(0), "F0 F1 F2 B0 W0 F3 B1 W1 B2 W2 B3 W3 ");
+  EXPECT_EQ(timetable(1), "F0 F1 B0 F2 B1 W0 F3 B2 W1 B3 W2 W3 ");
+  EXPECT_EQ(timetable(2), "F0 B0 F1 B1 F2 B2 W0 F3 B3 W1 W2 W3 ");
 }
 
 // Plays all the devices' schedules with no buffering at all: a send holds its device up until the
@@ -102,7 +107,7 @@ class StrictPlayer {
   bool advance(int device) {
     if (left_[device].empty()) return false;
     Action& action = left_[device].front();
-    if (action.kind <= Kind::backward) {
+    if (action.kind <= Kind::weight_gradients) {
       const Group replicas = plan_.stages[action.stage].devices();
       if (!std::ranges::all_of(replicas, [&](int other) { return is_at(other, action); }))
         return false;
@@ -132,7 +137,8 @@ class StrictPlayer {
 TEST(Schedule, EverySendHasItsReceiveAndNothingDeadlocks) {
   const auto property = [] {
     const Graph graph = random_graph(pick(1, 10));
-    const Plan plan = random_plan(graph, 5);
+    Plan plan = random_plan(graph, 5);
+    plan.defers_weight_gradients = pick(0, 1) == 0;
     RC_ASSERT(StrictPlayer(graph, plan, 5, pick(1, plan.batch_size), pick(0, 3) > 0).finishes());
   };
   EXPECT_TRUE(always(property, 1000));
@@ -178,15 +184,22 @@ double replayed_peak(const CostModel& model, const Plan& plan, int device) {
     double now = state + (action.kind <= Kind::backward ? cost.scratch_bytes : 0);
     for (const auto& [task, bytes] : held) now += bytes;
     peak = std::max(peak, now);
-    if (action.kind == Kind::backward) held.erase({action.stage, action.micro_batch});
+    if (action.kind == Kind::backward && plan.defers_weight_gradients) {
+      held[{action.stage, action.micro_batch}] =
+          model.deferred_bytes(stage.nodes) * static_cast<double>(action.positions.size());
+    } else if (action.kind == Kind::backward || action.kind == Kind::weight_gradients) {
+      held.erase({action.stage, action.micro_batch});
+    }
   }
   return peak;
 }
 
 TEST(Schedule, OfAnyPlanThatThePlannerOffersStaysWithinItsMemory) {
   int planned = 0;
+  int deferring = 0;
   const auto property = [&] {
-    const Graph graph = random_graph(pick(2, 10));
+    Graph graph = random_graph(pick(2, 10));
+    for (Node& node : graph.nodes) node.can_defer = pick(0, 1) == 0;
     const auto devices = static_cast<int>(pick(1, 7));
     const Profile profile = random_profile(graph, devices);
     const PlanRequest request{.batch_size = pick(1, 48), .optimizer_slots = 2};
@@ -195,6 +208,7 @@ TEST(Schedule, OfAnyPlanThatThePlannerOffersStaysWithinItsMemory) {
       const auto& [plan, prediction] = candidate;
       if (!prediction.fits()) continue;
       ++planned;
+      deferring += plan.defers_weight_gradients ? 1 : 0;
       check_plan(plan, graph, devices);
       RC_ASSERT(StrictPlayer(graph, plan, devices, plan.batch_size, true).finishes());
       for (const int device : plan.devices()) {
@@ -205,6 +219,7 @@ TEST(Schedule, OfAnyPlanThatThePlannerOffersStaysWithinItsMemory) {
   };
   EXPECT_TRUE(always(property));
   EXPECT_GT(planned, 200);
+  EXPECT_GT(deferring, 0);
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ std::vector<ValueId> add_opaque(Graph& graph, ValueId input) {
   return graph.add_node(node, {{5}, {width}});
 }
 
-// Every built-in layer, a shared one, a skip connection and an opaque node, in 20 nodes. With
+// Every built-in layer, a shared one, a skip connection and an opaque node. Two batch
+// normalisations are side by side, and one is fused with its residual. With
 // `extra_ends` it has a second input, read late, and a second output, made early.
 Graph everything(bool extra_ends = true) {
   Graph g;
@@ -47,7 +48,12 @@ Graph everything(bool extra_ends = true) {
   x = layer(g, "flatten", "Flatten", "", {layer(g, "drop", "Dropout", R"("rate": 0.3)", {x})});
   const std::string shared = R"("units": 28, "activation": "tanh")";
   const ValueId twice = layer(g, "tied", "Dense", shared, {layer(g, "tied", "Dense", shared, {x})});
-  x = layer(g, "norm_1", "BatchNormalization", "", {layer(g, "add", "Add", "", {x, twice})});
+  const ValueId sum = layer(g, "add", "Add", "", {x, twice});
+  const ValueId left = layer(g, "norm_1", "BatchNormalization", "", {sum});
+  const ValueId right = layer(g, "beside", "BatchNormalization", R"("center": false)", {x});
+  x = layer(g, "norm_2", "BatchNormalization", "",
+            {layer(g, "product", "Multiply", "", {left, right})});
+  x = layer(g, "relu", "ReLU", "", {layer(g, "residual", "Add", "", {sum, x})});
   std::vector<ValueId> parts = add_opaque(g, x);
   if (extra_ends)
     parts.push_back(
@@ -200,6 +206,24 @@ TEST_P(ExecutorTest, TwoStagesByTwoReplicas) {
   expect_one_devices_weights(plan);
   plan.shard_optimizer = true;
   expect_one_devices_weights(plan);
+}
+
+TEST_P(ExecutorTest, DeferredWeightGradients) {
+  if (!has_room_for(4)) return;
+  Plan plan = plan_of(graph, {{"tied", {1, 3}}, {"tied:3", {-1, -1, 1}}, {"", {-1, 1, -1, 2}}});
+  plan.defers_weight_gradients = true;
+  expect_one_devices_weights(plan);
+
+  // Micro-batches overlap only where they need no statistics of each other.
+  plan = plan_of(graph, {{"tied:3", {1, 3}}, {"", {-1, -1, 2, 1}}}, 5);
+  plan.batch_norm = BatchNorm::local;
+  const std::vector<Tensors> at_once = train_with_own_loop(GetParam(), plan);
+  plan.defers_weight_gradients = true;
+  const std::vector<Tensors> deferred = train_with_own_loop(GetParam(), plan);
+  for (size_t rank = 0; rank < at_once.size(); ++rank) {
+    for (size_t id = 0; id < graph.parameters.size(); ++id)
+      EXPECT_TRUE(!at_once[rank][id].defined() || deferred[rank][id].equal(at_once[rank][id]));
+  }
 }
 
 TEST_P(ExecutorTest, StagesThatReturnToADeviceOrShareSome) {

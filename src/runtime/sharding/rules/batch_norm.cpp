@@ -132,7 +132,7 @@ Normalized normalize_in_passes(const Normalization& layer, const at::Tensor& bia
   const ChannelPasses passes(layer.rows);
   MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
   const Moments batch =
-      merge_moments(group, layer.has_rows() ? passes.moments() : layer.zero_rows(3));
+      merge_moments(gather_rows(&group, layer.has_rows() ? passes.moments() : layer.zero_rows(3)));
   move_average(running.mean, batch.mean, running.momentum);
   move_average(running.variance, batch.variance.mul(layer.count / (layer.count - 1)),
                running.momentum);
@@ -146,7 +146,8 @@ Normalized normalize_in_passes(const Normalization& layer, const at::Tensor& bia
 Normalized normalize_on_gpu(const Normalization& layer, const at::Tensor& bias, double epsilon,
                             const RunningStatistics& running) {
   MeshCommunicator group = layer.mesh.communicator(kBatchNorm);
-  const auto [mean, inverse, counts] = gather_statistics(&group, layer.rows, epsilon, running);
+  const auto [mean, inverse, counts] = merge_statistics(
+      gather_rows(&group, statistics_message(layer.rows, epsilon)), epsilon, running);
   if (!layer.has_rows()) return {layer.rows, mean, inverse};
   return {at::batch_norm_elemt(layer.rows, layer.weight, bias, mean, inverse, epsilon), mean,
           inverse};
