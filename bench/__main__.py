@@ -25,7 +25,9 @@ from bench.runner import ROOT, Bench
 
 SPEED_TABLE = {
     "models": speed.models,
-    "loops": loops.loops,
+    "loop": loops.whole,
+    "sharded-loop": loops.sharded,
+    "operators": loops.operators,
     "pipeline": planning.pipeline,
     "all-reduce": speed.all_reduce,
     "start-up": speed.start_up,

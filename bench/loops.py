@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 
 from bench.runner import BUILD, MALLOC_SETTINGS, Bench, Command, Result, fastest, run_together
+from bench.speed import best_peer
 
 LENGTH = 128
 # The large Llama's weights, gradients and optimizer state take 651 MiB.
@@ -24,35 +25,40 @@ def run_script(bench: Bench, script: str, arguments: Command, *options: str) -> 
 
 
 def llama(
-    bench: Bench, size: str, batch_size: int, steps: int, peers: list[str], *options: str
-) -> dict[str, Result]:
+    bench: Bench, size: str, batch_size: int, steps: int, *options: str
+) -> tuple[Callable[[], Result], Command]:
+    """Abreast's run, and the peer's arguments up to its `--module`."""
     import torch  # which most suites do not need this process to load
 
     file = bench.scratch / "tokens.pt"
     torch.save(torch.randint(4000, (batch_size * 2 * steps, LENGTH)), file)
     common = ["--x", file, "--y", file, "--batch-size", batch_size, "--steps", steps, "--module"]
     ours = [*common, f"{size}:Abreast", "--rank", 0]
-    entrants: dict[str, Callable[[], Result]] = {
-        "Abreast": lambda: Result.parse(run_script(bench, "llama_loop", ours, *options))
-    }
-    for peer, (setting, environment) in product(peers, MALLOC_SETTINGS.items()):
-        theirs = [*common, f"{size}:{peer}"]
-        entrants[f"{peer}, {setting}"] = partial(bench.peer, "llama_loop", 2, theirs, environment)
-    return bench.medians(f"A {size} Llama, batch {batch_size} of {LENGTH} tokens", entrants)
+    return lambda: Result.parse(run_script(bench, "llama_loop", ours, *options)), common
 
 
-def race(bench: Bench, work: str, results: dict[str, Result], peer: str, target: float) -> None:
-    ours, theirs = results["Abreast"], fastest(results, peer)
-    rates = ours.samples_per_second, theirs.samples_per_second
-    bench.race(work, *rates, f"PyTorch {peer}, at its best", target)
+def whole(bench: Bench) -> None:
+    ours, common = llama(bench, "small", 16, 20)
+    name, peer = best_peer(bench, [*common, "small:DDP"], tries_compiling=True, script="llama_loop")
+    results = bench.medians("A small Llama, batch 16", {"Abreast": ours, name: peer})
+    rates = results["Abreast"].samples_per_second, results[name].samples_per_second
+    bench.race("A Llama loop", *rates, name, 1.25)
 
 
-def loops(bench: Bench) -> None:
-    race(bench, "A Llama loop", llama(bench, "small", 16, 20, ["DDP"]), "DDP", 1.25)
-    results = llama(
-        bench, "large", 4, 8, ["FSDP2", "FSDP2 without resharding"], "--memory-limit", LIMIT
-    )
-    race(bench, "A Llama loop whose state does not fit one device", results, "FSDP2", 1.2)
+def sharded(bench: Bench) -> None:
+    ours, common = llama(bench, "large", 4, 8, "--memory-limit", LIMIT)
+    entrants = {"Abreast": ours}
+    ways = ["FSDP2", "FSDP2 without resharding"]
+    for way, (setting, environment) in product(ways, MALLOC_SETTINGS.items()):
+        theirs = [*common, f"large:{way}"]
+        entrants[f"{way}, {setting}"] = partial(bench.peer, "llama_loop", 2, theirs, environment)
+    results = bench.medians("A large Llama, batch 4", entrants)
+    rates = results["Abreast"].samples_per_second, fastest(results, "FSDP2").samples_per_second
+    work = "A Llama loop whose state does not fit one device"
+    bench.race(work, *rates, "PyTorch FSDP2, at its best", 1.2)
+
+
+def operators(bench: Bench) -> None:
     costs: dict[str, float] = json.loads(run_script(bench, "operator_cost", [], "--shares", "even"))
     print("\nMicroseconds added to an operator:", *(f"{x} {cost:.2f}" for x, cost in costs.items()))
     bench.at_most(

@@ -82,4 +82,4 @@ def scaling(bench: Bench) -> None:
             "two independent runs": partial(bench.abreast, *apart),
         }
         ours, theirs = (r.samples_per_second for r in bench.medians(title, entrants).values())
-        bench.at_least(f"{title}: speed over two independent runs", ours / theirs, 0.9)
+        bench.at_least(f"{title}: speed over two independent runs", ours / theirs, 0.92)

@@ -34,14 +34,18 @@ OPERATIONS = 3e11  # in the timed steps of a peer
 
 
 def best_peer(
-    bench: Bench, arguments: Command, tries_threads: bool = True, tries_compiling: bool = False
+    bench: Bench,
+    arguments: Command,
+    tries_threads: bool = True,
+    tries_compiling: bool = False,
+    script: str = "module_torch",
 ) -> tuple[str, Callable[[], Result]]:
     """By a run of each malloc under DDP, and then of the other choices with the best so far."""
     rates: dict[tuple[str, str, bool], float] = {}
 
     def run(way: str, malloc: str, compiles: bool) -> Result:
         words = [*arguments, *(["--compile"] if compiles else [])]
-        return bench.peer("module_torch", 2 if way == "DDP" else 1, words, MALLOC_SETTINGS[malloc])
+        return bench.peer(script, 2 if way == "DDP" else 1, words, MALLOC_SETTINGS[malloc])
 
     def enter(way: str, malloc: str, compiles: bool) -> tuple[str, str, bool]:
         rates[way, malloc, compiles] = run(way, malloc, compiles).samples_per_second

@@ -21,6 +21,7 @@ class Workload:
     batch: int
     multiplications: int  # in one sample's forward pass, done in the plain way
     has_batch_norm: bool = False
+    least_steps: int = 3
 
     @property
     def title(self) -> str:
@@ -32,7 +33,7 @@ class Workload:
         return 6 * self.multiplications
 
     def steps_for(self, operations: float) -> int:
-        return max(3, min(2000, round(operations / self.operations / self.batch)))
+        return max(self.least_steps, min(2000, round(operations / self.operations / self.batch)))
 
 
 RICE_GATE = 14 * (33 * 32 + 96 * 64 + 192 * 128)
@@ -41,7 +42,10 @@ GRU_SMALL = Workload("Rice GRU", "Rice", 256, 3 * RICE_GATE, has_batch_norm=True
 LSTM_LARGE = Workload("Rice LSTM", "RiceLSTM", 10_000, 4 * RICE_GATE, has_batch_norm=True)
 LSTM_SMALL = Workload("Rice LSTM", "RiceLSTM", 256, 4 * RICE_GATE, has_batch_norm=True)
 RESNET = Workload("MLPerf Tiny ResNet", "ResNet", 128, 12_501_632, has_batch_norm=True)
-RESNET_18 = Workload("torchvision's ResNet-18", "ResNet18", 32, 1_814_073_344, has_batch_norm=True)
+# Its first few steps are still touching new memory, on both sides.
+RESNET_18 = Workload(
+    "torchvision's ResNet-18", "ResNet18", 32, 1_814_073_344, has_batch_norm=True, least_steps=6
+)
 TRANSFORMER = Workload("Transformer encoder", "Transformer", 32, 4 * 128 * 256 * (12 * 256 + 256))
 DENSE = Workload("Eight Dense 2048", "Dense", 1024, 8 * 2048**2)
 
