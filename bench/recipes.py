@@ -116,7 +116,7 @@ def scaling(bench: Bench, title: str, program: Path, job: Command, batch: int) -
         "two independent runs": partial(rate, bench, program, *apart),
     }
     ours, theirs = (r.samples_per_second for r in bench.medians(title, entrants).values())
-    bench.race(f"{title}, loading its data", ours, theirs, "two independent runs", 0.85)
+    bench.race(f"{title}, loading its data", ours, theirs, "two independent runs", 0.92)
 
 
 def against_ddp(

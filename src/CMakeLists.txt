@@ -27,7 +27,8 @@ optimize_files(core/data/array.cpp core/data/csv.cpp core/plan/cost_table.cpp)
 
 # The supervisor needs no LibTorch, so it starts at once, and no fault in a GPU's driver can reach it.
 add_library(abreast_agent STATIC)
-add_folders(abreast_agent agent/health agent/cluster agent/network agent/supervisor agent/run)
+add_folders(abreast_agent agent/health agent/cluster agent/network agent/supervisor agent/run
+  agent/ranks)
 target_link_libraries(abreast_agent PUBLIC abreast_core PRIVATE cereal::cereal OpenSSL::SSL)
 target_precompile_headers(abreast_agent REUSE_FROM abreast_core)
 
@@ -70,6 +71,7 @@ optimize_files(apps/doctor/pasted_text.cpp)
 add_library(abreast_cli STATIC)
 add_folders(abreast_cli apps/cli)
 embed_text(abreast_cli apps/cli/completion.sh)
+embed_text(abreast_cli agent/ranks/sitecustomize.py)
 target_link_libraries(abreast_cli PUBLIC abreast_agent PRIVATE CLI11::CLI11)
 target_compile_options(abreast_cli PRIVATE -O0)  # it runs once, and CLI11 is slow to optimise
 

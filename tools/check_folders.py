@@ -42,6 +42,7 @@ FOLDERS = {
     "agent/network": False,
     "agent/supervisor": False,
     "agent/run": False,
+    "agent/ranks": False,
     "apps/doctor": False,
     "apps/cli": False,
     "apps/abreast": False,

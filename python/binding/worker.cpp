@@ -95,8 +95,8 @@ void bind_loops(py::module_& module) {
       .def("shares_of", &ManualStep::shares_of)
       .def(
           "begin",
-          [](ManualStep& step, const std::vector<int64_t>& shares, double fingerprint) {
-            return step.begin(program().partition(shares), fingerprint);
+          [](ManualStep& step, const std::vector<int64_t>& shares, double fingerprint, bool may_save) {
+            return step.begin(program().partition(shares), fingerprint, may_save);
           },
           Released())
       .def(
@@ -105,6 +105,7 @@ void bind_loops(py::module_& module) {
             step.add_loss({value, count});
           },
           Released())
+      .def("set_accumulating", &ManualStep::set_accumulating)
       .def("make_gradient", &ManualStep::make_gradient)
       .def("release", &ManualStep::release)
       .def("pause", &ManualStep::pause)

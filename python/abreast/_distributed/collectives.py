@@ -1,5 +1,6 @@
 """Collectives for the metrics of a custom loop. Every worker must make the same calls."""
 
+import io
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -86,6 +87,18 @@ def broadcast(value: Number, root: int = 0) -> Number:
     if not 0 <= root < size():
         raise InputError(f"root must be from 0 to {size() - 1}, not {root}")
     return all_gather(value)[root]
+
+
+def broadcast_object(value: Any) -> Any:
+    """Returns the first worker's value, which may be anything that can be pickled."""
+    if size() == 1:
+        return value
+    parts = []
+    if rank() == 0:
+        torch.save(value, file := io.BytesIO())
+        parts = [torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)] * size()
+    message = engine.scatter(parts, 0)
+    return torch.load(io.BytesIO(message.numpy().data), weights_only=False) if rank() else value
 
 
 def barrier() -> None:

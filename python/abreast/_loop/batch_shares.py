@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -85,6 +85,19 @@ def slice_batches(batches: Iterable[Any]) -> Iterator[Share]:
             yield number, rows.stop - rows.start, rows_of(batch, rows, size)
 
 
+def has_index_batches(batches: Any) -> TypeGuard[DataLoader[Any]]:
+    return (
+        isinstance(batches, DataLoader)
+        and not isinstance(batches.dataset, IterableDataset)
+        and batches.batch_sampler is not None
+    )
+
+
+def draw_seed(loader: DataLoader[Any]) -> int:
+    """Draws the number that the loader itself would, as a pass begins."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+
+
 def index_batches(sampler: Any, seed: int) -> Iterator[Any]:
     """Reads a batch sampler in chunks, because it may be endless.
 
@@ -128,7 +141,7 @@ def like_loader(loader: DataLoader[Any], dataset: Dataset[Any], **batching: Any)
 
 def load_shares(loader: DataLoader[Any]) -> Iterator[Share]:
     """Loads only this worker's samples, and draws the same random numbers as the loader would."""
-    seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    seed = draw_seed(loader)
     batches = index_batches(loader.batch_sampler, seed)
     waiting: deque[tuple[int, int]] = deque()
 
@@ -153,10 +166,4 @@ def load_shares(loader: DataLoader[Any]) -> Iterator[Share]:
 
 def shares_of(batches: Iterable[Any]) -> Iterator[Share]:
     """Skips the batches in which this worker has no samples."""
-    if (
-        isinstance(batches, DataLoader)
-        and batches.batch_sampler is not None
-        and not isinstance(batches.dataset, IterableDataset)
-    ):
-        return load_shares(batches)
-    return slice_batches(batches)
+    return load_shares(batches) if has_index_batches(batches) else slice_batches(batches)

@@ -16,21 +16,34 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice, tee
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from abreast._loop import sharded_batch
-from abreast._loop.batch_shares import END, index_batches, like_loader, on_device
+from abreast._loop.batch_shares import (
+    END,
+    draw_seed,
+    has_index_batches,
+    index_batches,
+    like_loader,
+    on_device,
+)
 from abreast._loop.sharded_batch import Layout, ShardedBatch, SharesOf
-from abreast._loop.state import LoopState
 from abreast._native import engine
 from abreast._state import plain_values
 from abreast._state.serialization import from_bytes, to_bytes
 from abreast._utils import rng
 
 Key = tuple[int, list[Any]]  # This is a batch's number and its indices.
+
+
+class Generators(Protocol):
+    """Reads and sets the states of all the random generators that loading may draw from."""
+
+    def generators(self) -> list[Any]: ...
+    def set_generators(self, states: list[Any]) -> None: ...
 
 
 def fetch(loader: DataLoader[Any], indices: list[Any]) -> Any:
@@ -55,7 +68,7 @@ class SeededBatches(Dataset[Any]):
 
 @dataclass
 class BatchLoader:
-    state: LoopState
+    state: Generators
     device: torch.device
     shares_of: SharesOf
     # It is True for loop.step(), for which every worker loads the whole of each batch.
@@ -63,13 +76,14 @@ class BatchLoader:
     # It is called just before each batch is asked for.
     before_batch: Callable[[], None] = lambda: None
 
-    def load(self, batches: Iterable[Any], skipped: int) -> Iterator[ShardedBatch]:
+    def load(
+        self, batches: Iterable[Any], skipped: int, seed: int | None = None
+    ) -> Iterator[ShardedBatch]:
         if self.takes_whole() or not isinstance(batches, DataLoader):
             return self.in_every_worker(iter(batches), skipped)
-        if isinstance(batches.dataset, IterableDataset) or batches.batch_sampler is None:
+        if not has_index_batches(batches):
             return self.from_stream(batches, skipped)
-        # These are the numbers that the loader itself would draw.
-        seed = int(torch.empty((), dtype=torch.int64).random_(generator=batches.generator))
+        seed = draw_seed(batches) if seed is None else seed
         keys = islice(enumerate(index_batches(batches.batch_sampler, seed)), skipped, None)
         if batches.num_workers > 0:
             return self.by_processes(batches, keys, seed)

@@ -17,6 +17,7 @@ class StepMarks:
         self.optimizers = state.optimizers
         self.model = model
         self.undo = UndoLog()
+        self.others: list[Any] = []  # These are undone too, though no variable may lead to them.
         self.roots: list[Any] = []
         # It is None unless the source of the loop is at hand.
         self.rebound: frozenset[str] | None = None
@@ -49,7 +50,7 @@ class StepMarks:
         state = self.state
         if not self.roots:
             holders = [*state.stateful_objects().values(), *state.scalers()]
-            self.roots = [self.model, *self.optimizers.optimizers, *holders]
+            self.roots = [self.model, *self.optimizers.optimizers, *holders, *self.others]
         self.has_updated, self.began_without_gradients = False, None
         state.progress.batch_generators, state.has_batch_generators = state.generators(), True
         self.progress = vars(state.progress) | {"is_before_batch": True}

@@ -157,13 +157,15 @@ class Optimizers:
                 group["foreach"] = False
         return stack
 
-    def keeping_to_the_plan(self) -> ExitStack:
+    def keeping_to_the_plan(self, is_within_step: bool) -> ExitStack:
         """Keeps a script's own calls of the optimizers within the plan's memory, until closed."""
         hooks, during_step = ExitStack(), ExitStack()
 
         def before_step(*_: Any) -> None:
             during_step.enter_context(self.sparing_memory())
 
+        if is_within_step:
+            before_step()
         for optimizer in self.optimizers:
             hooks.enter_context(optimizer.register_step_pre_hook(before_step))
             hooks.enter_context(optimizer.register_step_post_hook(lambda *_: during_step.close()))

@@ -33,6 +33,8 @@ class Launcher final : private AttemptDelegate {
 
   // Returns what the leader said of the result. However it ends, no worker is left working.
   Saved run();
+  // That of the last attempt.
+  const Route& route() const { return routing_.route(); }
 
  private:
   // Returns whether the job is done.

@@ -39,6 +39,17 @@ struct UserParts {
   int64_t stream = 0;          // of random numbers, unless the run has one already
 };
 
+// What `abreast run` takes in torchrun's words.
+struct TorchrunOptions {
+  std::string processes = "auto";
+  std::optional<int> hosts;
+  std::optional<int> host_rank;
+  std::optional<std::string> address;
+  std::optional<int> port;
+  std::string run_id = "none";
+  bool is_standalone = false;
+};
+
 // What a user can ask for. All that the workers need is parsed straight into `job`.
 struct Options {
   Job job;
@@ -55,6 +66,7 @@ struct Options {
   std::string classes;
 
   ClusterOptions cluster;
+  TorchrunOptions torchrun;
   std::string root = "/";  // these two are for the doctor
   bool tests_links = true;
 };

@@ -8,6 +8,23 @@
 #include "core/graph/settings.h"
 
 namespace abreast::engine {
+namespace {
+
+// sitecustomize.py does the same for a Python program, as it imports abreast.
+void take_back_rank_variables() {
+  const char* text = std::getenv(kRankVariable);
+  if (text == nullptr) return;
+  const Json settings = parse_json(text, kRankVariable);
+  unsetenv(kRankVariable);
+  for (const auto& [name, values] : settings.at("to_restore").items()) {
+    const char* now = std::getenv(name.c_str());
+    if (now == nullptr || values.at(0) != now) continue;
+    values.at(1).is_null() ? unsetenv(name.c_str())
+                           : setenv(name.c_str(), values.at(1).get<std::string>().c_str(), /*overwrite=*/1);
+  }
+}
+
+}  // namespace
 
 std::string outer_text(const WrittenOptions& options, int receipt) {
   Json listed = Json::array();
@@ -19,6 +36,7 @@ void apply_outer_options(Task task, Options& options) {
   const char* text = std::getenv(kOuterVariable);
   if (text == nullptr) return;
   note_outer_status(0);
+  take_back_rank_variables();
   const Json outer = parse_json(text, kOuterVariable);
   const std::vector<Option> known = options_for(task);
   for (const Field& option : Field(outer, kOuterVariable)["options"].items()) {

@@ -12,6 +12,8 @@ namespace abreast::engine {
 using WrittenOptions = std::vector<std::pair<std::string, std::string>>;
 
 inline constexpr const char* kOuterVariable = "ABREAST_RUN";
+// It also gives the program torchrun's variables, and this one says how to take them back.
+inline constexpr const char* kRankVariable = "ABREAST_RANK";
 
 std::string outer_text(const WrittenOptions& options, int receipt);
 

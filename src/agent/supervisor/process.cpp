@@ -77,6 +77,10 @@ std::string describe_end(int wait_status) {
                                   : fmt::format("exited with status {}", WEXITSTATUS(wait_status));
 }
 
+char state_of(pid_t process) {
+  return stat_fields(fmt::format("/proc/{}", process)).front()[0];
+}
+
 bool Process::is_starved(int thread) const {
   const std::string state = stat_fields(fmt::format("/proc/{}/task/{}", pid_, thread)).front();
   return state == "R" || state == "D";

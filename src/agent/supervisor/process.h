@@ -19,6 +19,9 @@ struct ProcessSpec {
 // "was killed by SIGKILL", "exited with status 1"
 std::string describe_end(int wait_status);
 
+// The kernel's letter for what a process is doing, such as T if a signal has stopped it.
+char state_of(pid_t process);
+
 // A child that cannot outlive this object, nor this process however that ends. It ignores Ctrl-C
 // and SIGTERM, which go to a whole group: what happens then is the supervisor's decision. Nothing
 // here waits, because a child that is stuck in a driver may never go.

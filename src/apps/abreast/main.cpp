@@ -7,12 +7,12 @@ int main(int argc, char** argv) {
   int own_status = 0;
   const int status = exit_status([&](Console& console) {
     const Invocation invocation = parse_arguments(std::vector<std::string>(argv + 1, argv + argc));
-    if (!invocation.program.empty()) {
-      own_status = run_program(invocation);
-      return std::string();
-    }
     const Path worker =
         std::filesystem::read_symlink("/proc/self/exe").replace_filename("abreast-worker");
+    if (!invocation.program.empty()) {
+      own_status = run_program(invocation, {.worker_command = {worker}, .console = console});
+      return std::string();
+    }
     if (!invocation.run_folder.empty()) return show_run(invocation, console);
     if (invocation.task == Task::test_links) {
       Examination examination =

@@ -5,6 +5,7 @@
 #include <array>
 #include <sstream>
 
+#include "agent/ranks/rank_layout.h"
 #include "base/text.h"
 #include "core/data/input_text.h"
 
@@ -25,7 +26,7 @@ constexpr std::array kCommands{
 };
 
 constexpr const char* kRunPurpose =
-    "Run a program of your own on these devices: abreast run [OPTIONS] -- PROGRAM [ARGS]";
+    "Run your program on these devices, or as torchrun would: abreast run [OPTIONS] -- PROGRAM [ARGS]";
 
 constexpr const char* kDoctorPurpose =
     "Examine this host and its links, or manifests and logs: abreast doctor [FILE...]";
@@ -188,6 +189,12 @@ Invocation parse_run(std::span<const std::string> arguments) {
       invocation.written.emplace_back(name, text);
     };
   }
+  std::ranges::move(torchrun_options(), std::back_inserter(known));
+  // torchrun takes --nproc_per_node too.
+  std::vector<std::string> own(arguments.begin(), dashes);
+  for (std::string& word : own) {
+    if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+  }
   const bool has_program = arguments.end() - dashes > 1;
   if (!has_program &&
       std::ranges::count(arguments, "--help") + std::ranges::count(arguments, "-h") == 0) {
@@ -195,7 +202,7 @@ Invocation parse_run(std::span<const std::string> arguments) {
         .with_hint("such as: abreast run --devices gpu:0,gpu:1 -- python train.py");
   }
   CLI::App app(kRunPurpose, "abreast run");
-  if (!parse(app, known, {arguments.begin(), dashes}, invocation.options))
+  if (!parse(app, known, own, invocation.options))
     return {.answer = app.help()};
   invocation.program.assign(dashes + 1, arguments.end());
   return invocation;

@@ -6,6 +6,7 @@
 
 #include "agent/run/commands.h"
 #include "agent/supervisor/signals.h"
+#include "base/temporary_folder.h"
 #include "base/text.h"
 #include "core/report/files.h"
 #include "core/report/table.h"
@@ -15,26 +16,17 @@ namespace {
 
 // For the checkpoints of a program that names no folder, which it still needs to recover. They
 // outlast a job that has been stopped or has failed.
-class TemporaryFolder {
+class TemporaryOut : public TemporaryFolder {
  public:
-  TemporaryFolder() : path_(std::filesystem::temp_directory_path() / "abreast-XXXXXX") {
-    if (mkdtemp(path_.data()) == nullptr)
-      throw bad_input("cannot make {}: {}", path_, errno_text());
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
+  TemporaryOut() = default;
+  TemporaryOut(const TemporaryOut&) = delete;
+  TemporaryOut& operator=(const TemporaryOut&) = delete;
+  ~TemporaryOut() {
     std::error_code ignored;
     const bool is_unfinished =
-        std::uncaught_exceptions() > 0 && !exists(Path(path_) / "model.safetensors", ignored);
-    if (is_unfinished && exists(Path(path_) / "checkpoints", ignored)) return;
-    std::filesystem::remove_all(path_, ignored);
+        std::uncaught_exceptions() > 0 && !exists(path() / "model.safetensors", ignored);
+    if (is_unfinished && exists(path() / "checkpoints", ignored)) keep();
   }
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
 };
 
 int tell(const std::function<std::string(Console&)>& work) {
@@ -69,7 +61,7 @@ std::string perform(Invocation invocation, const std::vector<std::string>& worke
   if (!invocation.answer.empty()) return invocation.answer;
   Options& options = invocation.options;
   apply_outer_options(invocation.task, options);
-  std::optional<TemporaryFolder> folder;
+  std::optional<TemporaryOut> folder;
   options.user.is_out_temporary =
       options.user.is_program && invocation.task == Task::train && options.out.empty();
   if (options.user.is_out_temporary) options.out = folder.emplace().path();

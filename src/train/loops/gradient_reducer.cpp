@@ -89,6 +89,8 @@ void GradientReducer::open_bucket(size_t bucket) {
   stages_[bucket] = Stage::filling;
   for (const ParameterId id : members_[bucket]) {
     Slot& slot = slots_[id];
+    slot.is_full = !slot.diversion || !tensors_[id].requires_grad();
+    if (resume_held(id)) continue;
     const at::Tensor earlier = tensors_[id].grad();
     const bool is_in_place =
         earlier.defined() && earlier.has_storage() && earlier.is_contiguous() &&
@@ -100,8 +102,18 @@ void GradientReducer::open_bucket(size_t bucket) {
     if (term.defined() && !is_in_place) store_.gradient(id).zero_().add_(term.detach());
     slot.has_gradient = earlier.defined();
     slot.has_terms = term.defined();
-    slot.is_full = !slot.diversion || !tensors_[id].requires_grad();
   }
+}
+
+// Returns whether the slot still has this rank's terms from a pass that was held back.
+bool GradientReducer::resume_held(ParameterId id) {
+  at::Tensor& earlier = tensors_[id].mutable_grad();
+  if (!earlier.defined() || !sharding::is_partial(earlier) ||
+      local_term(earlier, *ranks_, "a gradient").const_data_ptr() != store_.gradient(id).const_data_ptr())
+    return false;
+  earlier.reset();
+  take_back(id);
+  return slots_[id].has_gradient = slots_[id].has_terms = true;
 }
 
 at::Tensor GradientReducer::terms(ParameterId id) {
@@ -155,7 +167,7 @@ void GradientReducer::start(size_t bucket) {
     if (!slots_[id].has_terms) store_.gradient(id).zero_();
   }
   stages_[bucket] = Stage::reducing;
-  model_.executor().start_reducing(static_cast<int>(bucket));
+  if (!holds_back_) model_.executor().start_reducing(static_cast<int>(bucket));
 }
 
 void GradientReducer::finish() try {
@@ -167,8 +179,10 @@ void GradientReducer::finish() try {
   for (size_t bucket = 0; bucket < stages_.size(); ++bucket) {
     if (std::exchange(stages_[bucket], Stage::idle) == Stage::idle) continue;
     for (const ParameterId id : members_[bucket]) {
-      if (slots_[id].has_gradient && slots_[id].lent.expired())
-        tensors_[id].mutable_grad() = lend(id);
+      if (!slots_[id].has_gradient) continue;
+      at::Tensor& gradient = tensors_[id].mutable_grad();
+      if (slots_[id].lent.expired()) gradient = lend(id);
+      if (holds_back_) gradient = sharding::make_partial(gradient, ranks_);
     }
   }
 } catch (const Error&) {

@@ -25,6 +25,9 @@ class GradientReducer {
 
   // Takes on any parameter that needs gradients now. It forgets a pass that an exception has ended.
   void prepare();
+  // While it is set, a pass leaves each .grad as the sum of the ranks' terms, which is only reduced
+  // if something reads it. That saves the traffic of all but the last pass of an accumulation.
+  void hold_back(bool holds) { holds_back_ = holds; }
   // Leaves the gradients to autograd from now on.
   void release();
   // A tensor to be a parameter's .grad, in the memory that the plan has set aside for that.
@@ -56,6 +59,7 @@ class GradientReducer {
   void finish();
   at::Tensor lend(ParameterId id);
   void take_back(ParameterId id);
+  bool resume_held(ParameterId id);
 
   ModelPart& model_;
   const ParameterStore& store_;
@@ -66,6 +70,7 @@ class GradientReducer {
   std::vector<std::vector<ParameterId>> members_;  // of each bucket
   std::vector<Stage> stages_;
   size_t next_bucket_ = 0;
+  bool holds_back_ = false;
   std::optional<int> task_;  // autograd's number for the pass whose end it awaits
 };
 

@@ -26,8 +26,8 @@ std::vector<int64_t> ManualStep::shares_of(int64_t size) const {
   return shares;
 }
 
-uint64_t ManualStep::begin(const sharding::PartitionPtr& batch, double fingerprint) {
-  loop_.begin_step(fingerprint, /*may_save=*/true);
+uint64_t ManualStep::begin(const sharding::PartitionPtr& batch, double fingerprint, bool may_save) {
+  loop_.begin_step(fingerprint, may_save);
   reducer_.prepare();
   batch_ = batch;
   scope_.emplace(batch->rows().size() > 1 ? batch : nullptr);

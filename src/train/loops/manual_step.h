@@ -17,7 +17,10 @@ class ManualStep {
   std::vector<int64_t> shares_of(int64_t size) const;
 
   // `fingerprint` is the batch's, and must be the same in every worker. Returns the step's seed.
-  uint64_t begin(const sharding::PartitionPtr& batch, double fingerprint);
+  // Without `may_save`, the program calls UserLoop::save_if_due() where that suits it.
+  uint64_t begin(const sharding::PartitionPtr& batch, double fingerprint, bool may_save);
+  // Says whether another backward pass will come before the gradients are needed.
+  void set_accumulating(bool is_accumulating) { reducer_.hold_back(is_accumulating); }
   // Counts a loss in the history. The program or its scaler may skip the step of one that is not
   // finite, and end() sees whether it has.
   void add_loss(const UserScore& loss);
