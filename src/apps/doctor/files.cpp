@@ -81,7 +81,7 @@ Originals examine_files(const std::vector<std::string>& paths, Findings& finding
   }
   logs.conclude();
   const std::vector<Finding> all = findings.sorted();
-  if (!known_logs.empty() && (all.empty() || all.front().rule->severity == Severity::note))
+  if (!known_logs.empty() && (all.empty() || all.front().severity == Severity::note))
     findings.add("no-known-cause", {known_logs.front()});
   return originals;
 }

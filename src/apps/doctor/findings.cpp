@@ -12,7 +12,11 @@ Finding& Findings::add_formatted(std::string_view code, Evidence evidence,
   const auto rule = std::ranges::find(rules(), code, &Rule::code);
   if (rule == rules().end()) throw internal_error("there is no rule {}", code);
   ++total_;
-  Finding finding{&*rule, std::move(evidence), fmt::vformat(rule->message, arguments),
+  Finding finding{&*rule,
+                  rule->severity,
+                  rule->certainty,
+                  std::move(evidence),
+                  fmt::vformat(rule->message, arguments),
                   fmt::vformat(rule->fix, arguments)};
   int64_t alike = 0;
   for (Finding& earlier : all_) {
@@ -31,15 +35,28 @@ Finding& Findings::add_formatted(std::string_view code, Evidence evidence,
 
 std::vector<Finding> Findings::sorted() const {
   std::vector<Finding> sorted = all_;
+  Depth deepest = Depth::aftermath;
+  for (const Finding& finding : all_) {
+    if (finding.severity == Severity::error) deepest = std::min(deepest, finding.rule->depth);
+  }
+  for (Finding& finding : sorted) {
+    if (finding.rule->depth >= Depth::vague && finding.rule->depth > deepest)
+      finding.severity = Severity::note;
+  }
   std::ranges::stable_sort(sorted, {}, [](const Finding& finding) {
-    return std::pair(finding.rule->severity, finding.rule);
+    const Rule& rule = *finding.rule;
+    // One cause can bring on another, so their order in the logs matters.
+    const bool is_cause = rule.depth == Depth::cause;
+    return std::tuple(finding.severity, rule.depth,
+                      is_cause ? finding.certainty : Certainty::certain,
+                      is_cause ? finding.position : Position(), &rule);
   });
   return sorted;
 }
 
 bool Findings::has_error() const {
   return std::ranges::any_of(
-      all_, [](const Finding& finding) { return finding.rule->severity == Severity::error; });
+      all_, [](const Finding& finding) { return finding.severity == Severity::error; });
 }
 
 }  // namespace abreast::engine::doctor

@@ -3,97 +3,69 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include <re2/re2.h>
+#include "apps/doctor/exceptions.h"
+#include "apps/doctor/hardware_text.h"
 #include "base/text.h"
 
 namespace abreast::engine::doctor {
 namespace {
+
+constexpr int64_t kSoon = 4000;  // squeezed characters
 
 size_t number_in(std::string text) {
   std::erase(text, ' ');
   return parse_number<size_t>(text).value_or(0);
 }
 
-const std::vector<const Rule*>& signed_rules() {
-  static const std::vector<const Rule*> all = [] {
-    std::vector<const Rule*> found;
-    for (const Rule& rule : rules()) {
-      if (!rule.signature.empty()) found.push_back(&rule);
-    }
-    return found;
-  }();
-  return all;
+// Ranks rightly differ in these, and also when they wait in different groups or at different steps.
+bool must_agree(const std::string& call) {
+  static const RE2 uneven("SEND|RECV|COALESCED|ALLTOALL|=GATHER|=SCATTER");
+  return call.starts_with("SeqNum") && !RE2::PartialMatch(call, uneven);
 }
 
 }  // namespace
 
-const std::vector<std::pair<Logs::Sign, std::string_view>>& Logs::signs() {
-  static const std::vector<std::pair<Sign, std::string_view>> all{
-      {Sign::card,
-       R"(Found device (\d+) with properties:.{0,200}?name: (.{1,60}?) (?:major|computeCapability):)"},
-      {Sign::card, R"(device:GPU:(\d+) with \d+ MB memory.{0,60}?name: (.{1,60}?), pci bus id)"},
-      {Sign::visible, R"(Adding visible gpu devices: (\d(?:,\d{1,2})*))"},
-      {Sign::peers, R"(\] (\d{1,2}): ([NY]{2,}))"},
-      {Sign::job, R"(Initialize GrpcChannelCache for job (\w+) -> \{.{0,0}([^}]{1,1000})\})"},
-      {Sign::ranks, R"(n[rR]anks (\d+) (?:cudaDev|nNodes))"},
-      {Sign::strategy,
-       R"(Strategy(?:V\d)?(?:\(| with | eagerly)|Distribute Coordinator|CollectiveReduce|Reduce to /|multi_gpu_model\(|_all_reduce|NCCL (?:INFO|WARN|version)|horovodrun -|/horovod/|hvd\.|\]<std(?:out|err)>|GrpcChannelCache)"},
-      {Sign::bus, R"((?:pciBusID|pci bus id): ([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}))"},
-      {Sign::rank, R"(\[\d+,(\d+)\]<std(?:out|err)>)"},
-      {Sign::rank, R"(# Rank (\d+) (?:Group|Pid|on))"},
-      {Sign::interrupt, "KeyboardInterrupt"},
-      {Sign::collective_strategy,
-       "MultiWorkerMirroredStrategy|CollectiveAllReduce|CollectiveReduce"},
-      {Sign::interface, R"((?:Using interface|: Using) (?:\[0\])?(lo|docker0):)"},
-      {Sign::no_connection,
-       "Connection (?:timed out|refused)|No route to host|unhandled system error"},
-      {Sign::watchdog,
-       R"(Rank (\d+)\] Watchdog caught collective operation timeout: WorkNCCL\(((?:SeqNum=\d+, )?OpType=\w+(?:, NumelIn=\d+)?))"},
-      {Sign::start,
-       R"(Created (?:TensorFlow )?device|Successfully opened dynamic library|Started server with target|Init COMPLETE|NCCL version|NCCL INFO|Epoch 1/|Graph was finalized|# Using devices)"},
-      {Sign::progress,
-       R"([Ll]oss['"]?[:=] ?-?\d|loss \d+\.\d|s/step|\dit/s|\ds/it|\d float (?:sum|none)|samples/s|(?:img|images|examples)/sec|global_step/sec|ETA: \d|Epoch (?:[2-9]|\d\d+)/|samples a second|Avg bus bandwidth)"},
-      {Sign::failure,
-       R"(Traceback \(most recent call last\)|Segmentation fault|core dumped|NCCL WARN|terminate called|Check failed)"},
-      {Sign::framework,
-       R"(tensorflow/\w+/|(?:INFO|WARNING):tensorflow|\[c10d\]|torch[./]distributed|ProcessGroup(?:NCCL|Gloo)|NCCL INFO|horovodrun|NAME READY STATUS|samples a second|batch [\d,]+ (?:= [\d,]+ on|through))"},
-  };
-  return all;
-}
-
-std::vector<std::string_view> Logs::expressions() {
+std::vector<std::string_view> Logs::expressions() const {
   std::vector<std::string_view> all;
   for (const auto& [sign, expression] : signs()) all.push_back(expression);
-  for (const Rule* rule : signed_rules()) all.push_back(rule->signature);
+  all.insert(all.end(), signatures_.expressions().begin(), signatures_.expressions().end());
   return all;
 }
 
-Logs::Logs(Findings& findings) : findings_(findings), scanner_(expressions()) {}
+Logs::Logs(Findings& findings)
+    : findings_(findings), scanner_(expressions(), [this](size_t expression, Hit hit) {
+        take(expression, std::move(hit));
+      }) {}
 
 void Logs::begin(const std::string& file) {
   has_recognised_ = false;
-  scanner_.begin(file, [this](size_t expression, Hit hit) { take(expression, std::move(hit)); });
+  scanner_.begin(file);
+}
+
+void Logs::scan(std::string_view piece) {
+  scanner_.scan(piece);
+  sizes_[scanner_.position().file] = scanner_.position().offset;
 }
 
 void Logs::take(size_t expression, Hit hit) {
+  // Prose and any other program's output may have these.
+  static const std::set common{
+      Sign::strategy, Sign::collective_strategy, Sign::no_connection, Sign::failure,
+      Sign::peers,    Sign::interrupt,           Sign::exception,     Sign::ignored_exception};
+  static const std::set each_wanted{Sign::empty_bar,        Sign::rendezvous, Sign::start,
+                                    Sign::progress,         Sign::frame,      Sign::exception,
+                                    Sign::ignored_exception};
   if (expression >= signs().size()) {
-    const Rule& rule = *signed_rules()[expression - signs().size()];
-    findings_.add(rule.code, std::move(hit.evidence));
-    has_cause_ |= rule.severity == Severity::error;
-    has_recognised_ = true;
+    has_recognised_ |= signatures_.take(expression - signs().size(), std::move(hit));
     return;
   }
   const Sign sign = signs()[expression].first;
-  // Prose and any other program's output may have these.
-  has_recognised_ |= sign != Sign::strategy && sign != Sign::collective_strategy &&
-                     sign != Sign::no_connection && sign != Sign::failure && sign != Sign::peers &&
-                     sign != Sign::interrupt;
-  const bool is_each_wanted =
-      !hit.captures.empty() || sign == Sign::start || sign == Sign::progress;
-  if (Hits& hits = hits_[sign]; hits.empty() || is_each_wanted) hits.push_back(std::move(hit));
+  has_recognised_ |= !common.contains(sign);
+  if (Hits& hits = hits_[sign]; hits.empty() || !hit.captures.empty() || each_wanted.contains(sign))
+    hits.push_back(std::move(hit));
 }
 
 // What comes before a log's start-up is a model being loaded, or prose; as is what is in backticks.
@@ -109,6 +81,24 @@ bool Logs::has_stepped() {
          std::ranges::any_of(hits_[Sign::progress], is_step);
 }
 
+// Only a file's first steps are known, so one that has more, and goes on for long, counts as all.
+int64_t Logs::count_steps_after(Position position) {
+  constexpr int64_t kLong = 200'000;
+  const auto steps = std::ranges::equal_range(hits_[Sign::progress], position.file, {},
+                                              [](const Hit& hit) { return hit.position.file; });
+  if (std::ssize(steps) >= Scanner::kMostHits && sizes_[position.file] - position.offset > kLong)
+    return std::ssize(steps);
+  return steps.end() - std::ranges::upper_bound(steps, position, {}, &Hit::position);
+}
+
+bool Logs::has_passed(Position position) {
+  const Hits& exceptions = hits_[Sign::exception];
+  const auto next = std::ranges::lower_bound(exceptions, position, {}, &Hit::position);
+  const bool fails_soon =
+      next != exceptions.end() && next->position < Position{position.file, position.offset + kSoon};
+  return !fails_soon && count_steps_after(position) > 0;
+}
+
 // Where each process has one card, each calls its own GPU 0.
 size_t Logs::count_gpus_of_processes() {
   std::set<std::string> buses;
@@ -116,6 +106,8 @@ size_t Logs::count_gpus_of_processes() {
   size_t count = buses.size();
   for (const Hit& hit : hits_[Sign::rank]) count = std::max(count, 1 + number_in(hit.captures[0]));
   for (const Hit& hit : hits_[Sign::ranks]) count = std::max(count, number_in(hit.captures[0]));
+  if (has(Sign::processes))
+    count = std::max(count, number_in(hits_[Sign::processes].back().captures[0]));
   return count;
 }
 
@@ -186,29 +178,72 @@ void Logs::conclude_watchdogs() {
   for (const Hit& hit : hits_[Sign::watchdog])
     firsts.emplace(number_in(hit.captures[0]), hit.captures[1]);
   std::set<std::string> calls;
+  std::set<std::string> numbers;  // in the sequence of collectives
   std::vector<std::string> parts;
   for (const auto& [rank, call] : firsts) {
-    std::string plain = call;
-    std::erase(plain, ' ');
+    const std::string plain = squeeze_expression(call);
     if (calls.insert(plain).second) parts.push_back(fmt::format("rank {} in ({})", rank, call));
+    numbers.insert(plain.substr(0, plain.find(',')));
   }
-  if (calls.empty()) return;
-  const Evidence& evidence = hits_[Sign::watchdog].front().evidence;
-  calls.size() > 1 ? findings_.add("ranks-differ", evidence, list_some(parts, 4))
-                   : findings_.add("collective-timeout", evidence);
+  if (calls.size() < 2) return;
+  Finding& finding =
+      findings_.add("ranks-differ", hits_[Sign::watchdog].front().evidence, list_some(parts, 4));
+  if (numbers.size() > 1 || !std::ranges::all_of(calls, must_agree))
+    finding.certainty = Certainty::guess;
+}
+
+void Logs::conclude_exception(const std::map<Position, Depth>& errors) {
+  const Hit* hit = first_unknown_exception(
+      {hits_[Sign::frame], hits_[Sign::exception], hits_[Sign::ignored_exception]}, errors);
+  if (hit == nullptr) return;
+  // A progress bar is drawn once more when an exception ends its loop.
+  if (errors.empty() && count_steps_after(hit->position) > 4) return;
+  findings_.add("exception-raised", hit->evidence, exception_text(*hit)).position = hit->position;
   has_cause_ = true;
 }
 
+bool Logs::spans_hosts() {
+  std::set<std::string> hosts;
+  for (const Hit& hit : hits_[Sign::host]) hosts.insert(hit.captures[0]);
+  return hosts.size() > 1 || has(Sign::network_route);
+}
+
+bool Logs::ends_soon_after(const Hit& hit) {
+  return sizes_[hit.position.file] - hit.position.offset < kSoon;
+}
+
+// Returns whether the logs stop while the ranks are still meeting.
+bool Logs::conclude_rendezvous() {
+  if (!has(Sign::rendezvous)) return false;
+  const Hit& last = hits_[Sign::rendezvous].back();
+  const auto comes_later = [&](Sign sign) {
+    return has(sign) && hits_[sign].back().position > last.position;
+  };
+  if (comes_later(Sign::start) || comes_later(Sign::empty_bar) || !ends_soon_after(last))
+    return false;
+  findings_.add("stops-in-cluster", last.evidence);
+  return true;
+}
+
 void Logs::conclude_silence(size_t gpus, size_t tasks) {
-  if (!has(Sign::start) || has_stepped() || has_cause_) return;
-  if (has(Sign::failure) && !has(Sign::interrupt)) return;
+  if (has_stepped() || has_cause_ || (has(Sign::failure) && !has(Sign::interrupt))) return;
+  if (conclude_rendezvous()) return;
+  if (!has(Sign::start) || gpus + tasks == 0) {
+    if (has(Sign::empty_bar) && ends_soon_after(hits_[Sign::empty_bar].back()))
+      findings_.add("stops-at-first-step", hits_[Sign::empty_bar].back().evidence);
+    return;
+  }
   const Evidence& last = hits_[Sign::start].back().evidence;
-  if (gpus > 1) findings_.add("stops-on-several-gpus", last, gpus);
-  if (tasks > 1) findings_.add("stops-in-cluster", last);
-  if (gpus == 1 && tasks < 2) findings_.add("stops-on-one-gpu", last);
+  if (gpus > 1 && !spans_hosts()) findings_.add("stops-on-several-gpus", last, gpus);
+  if (tasks > 1 || spans_hosts()) findings_.add("stops-in-cluster", last);
+  if (gpus == 1 && tasks < 2 && !spans_hosts()) findings_.add("stops-on-one-gpu", last);
 }
 
 void Logs::conclude() {
+  const std::map<Position, Depth> errors =
+      signatures_.conclude([this](Position position) { return has_passed(position); }, findings_);
+  has_cause_ = !errors.empty();
+  conclude_exception(errors);
   const size_t gpus = std::max(conclude_hardware(), count_gpus_of_processes());
   if (has(Sign::ranks))
     findings_.add(
@@ -219,37 +254,10 @@ void Logs::conclude() {
   conclude_watchdogs();
   if (has(Sign::interface) && has(Sign::no_connection) && !has_stepped()) {
     const Hit& hit = hits_[Sign::interface].front();
-    findings_.add("wrong-interface", hit.evidence, hit.captures[0]);
+    findings_.add("wrong-interface", hit.evidence, hit.captures[0]).position = hit.position;
     has_cause_ = true;
   }
   conclude_silence(gpus, tasks);
-}
-
-std::string islands(const std::vector<std::vector<bool>>& linked) {
-  std::vector<size_t> island(linked.size());
-  std::iota(island.begin(), island.end(), 0);
-  for (size_t a = 0; a < linked.size(); ++a) {
-    for (size_t b = 0; b < std::min(linked.size(), linked[a].size()); ++b) {
-      const auto [kept, merged] = std::minmax({island[a], island[b]});
-      if (linked[a][b]) std::ranges::replace(island, merged, kept);
-    }
-  }
-  std::map<size_t, std::vector<size_t>> members;
-  for (size_t gpu = 0; gpu < island.size(); ++gpu) members[island[gpu]].push_back(gpu);
-  std::vector<std::string> parts;
-  parts.reserve(members.size());
-  for (const auto& [first, own] : members)
-    parts.push_back(fmt::format("{{{}}}", fmt::join(own, ",")));
-  return parts.size() < 2 ? "" : fmt::format("the GPUs within each of {}", fmt::join(parts, " "));
-}
-
-std::string count_alike(const std::vector<std::string>& names) {
-  std::map<std::string, int> counts;
-  for (const std::string& name : names) ++counts[name];
-  std::vector<std::string> parts;
-  parts.reserve(counts.size());
-  for (const auto& [name, count] : counts) parts.push_back(fmt::format("{} x {}", count, name));
-  return list_some(parts);
 }
 
 }  // namespace abreast::engine::doctor

@@ -12,7 +12,7 @@ namespace abreast::engine::doctor {
 namespace {
 
 const char* severity_of(const Finding& finding) {
-  return std::array{"error", "warning", "note"}.at(static_cast<size_t>(finding.rule->severity));
+  return std::array{"error", "warning", "note"}.at(static_cast<size_t>(finding.severity));
 }
 
 std::string finding_text(const Finding& finding) {
@@ -22,7 +22,7 @@ std::string finding_text(const Finding& finding) {
   if (rule.code == "shows") return fmt::format("{}note: {}\n", place, finding.message);
   std::string text =
       fmt::format("{}{}: {} [{}, {}{}]\n", place, severity_of(finding), finding.message, rule.code,
-                  rule.certainty == Certainty::certain ? "certain" : "a guess",
+                  finding.certainty == Certainty::certain ? "certain" : "a guess",
                   finding.count > 1 ? fmt::format(", {} times", format_count(finding.count)) : "");
   if (!evidence.empty()) text += fmt::format("  evidence: {}\n", evidence);
   return text + fmt::format("  fix: {}\n", finding.fix);
@@ -105,7 +105,7 @@ std::string diagnosis_json(const Diagnosis& diagnosis) {
                                 {"message", finding.message},
                                 {"fix", finding.fix},
                                 {"evidence", finding.evidence.text},
-                                {"certain", finding.rule->certainty == Certainty::certain},
+                                {"certain", finding.certainty == Certainty::certain},
                                 {"count", finding.count}});
   }
   for (const LinkTime& link : diagnosis.links) {

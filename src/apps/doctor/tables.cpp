@@ -8,7 +8,7 @@
 #include <set>
 
 #include "agent/cluster/tf_config.h"
-#include "apps/doctor/logs.h"
+#include "apps/doctor/hardware_text.h"
 #include "apps/doctor/scanner.h"
 #include "base/error.h"
 #include "base/json.h"
@@ -16,6 +16,11 @@
 
 namespace abreast::engine::doctor {
 namespace {
+
+struct Match {
+  Evidence evidence;
+  std::vector<std::string> captures;
+};
 
 // All the lines as one, with single spaces, since that is how some arrive.
 class Joined {
@@ -46,10 +51,10 @@ class Joined {
             std::string(trim(text_.substr(begin, std::min<size_t>(size, 200))))};
   }
 
-  std::vector<Hit> find(const char* expression) const {
+  std::vector<Match> find(const char* expression) const {
     const RE2 pattern(expression, RE2::Latin1);
     std::vector<re2::StringPiece> parts(1 + pattern.NumberOfCapturingGroups());
-    std::vector<Hit> hits;
+    std::vector<Match> hits;
     for (size_t from = 0; hits.size() < Scanner::kMostHits &&
                           pattern.Match(text_, from, text_.size(), RE2::UNANCHORED, parts.data(),
                                         std::ssize(parts));) {
@@ -106,7 +111,7 @@ void judge_loads(const std::map<int64_t, SmiRow>& cards, const Evidence& evidenc
 }
 
 void read_cards(const Joined& text, Findings& findings) {
-  const std::vector<Hit> hits = text.find(
+  const std::vector<Match> hits = text.find(
       R"(\| (\d+) ([^|]{3,40}?) (?:On|Off) ?\|[^|]*\|[^|]*\| ?\|[^|]*?(?:(\d+)W / (\d+)W ?)?\| ?(\d+)MiB / (\d+)MiB ?\| ?(\d+|N/A)%?)");
   std::map<int64_t, SmiRow> cards;
   for (const auto& [evidence, cells] : hits) {
@@ -124,7 +129,7 @@ void read_cards(const Joined& text, Findings& findings) {
   names.reserve(cards.size());
   for (const auto& [index, card] : cards)
     names.push_back(fmt::format("{} of {} MiB", card.name, format_count(card.total)));
-  const std::vector<Hit> driver = text.find(R"(Driver Version: ([\d.]+))");
+  const std::vector<Match> driver = text.find(R"(Driver Version: ([\d.]+))");
   findings.add("shows", hits.front().evidence,
                "nvidia-smi lists " + count_alike(names) +
                    (driver.empty() ? "" : ", with driver " + driver[0].captures[0]));
@@ -132,10 +137,10 @@ void read_cards(const Joined& text, Findings& findings) {
 }
 
 void read_processes(const Joined& text, Findings& findings) {
-  const std::vector<Hit> hits =
+  const std::vector<Match> hits =
       text.find(R"(\| (\d+) (?:(?:N/A|\d+) (?:N/A|\d+) )?(\d+) C [^|]{1,80}?MiB)");
   std::map<std::string, std::set<int64_t>> gpus;  // by process
-  for (const Hit& hit : hits) gpus[hit.captures[1]].insert(whole(hit.captures[0]));
+  for (const Match& hit : hits) gpus[hit.captures[1]].insert(whole(hit.captures[0]));
   const auto strays = std::ranges::count_if(
       gpus, [](const auto& entry) { return entry.second.size() == 2 && entry.second.contains(0); });
   if (strays > 0 && gpus.size() > 1) findings.add("all-on-gpu-0", hits.front().evidence, strays);
@@ -143,10 +148,10 @@ void read_processes(const Joined& text, Findings& findings) {
 
 // NVLink, and PCIe below one host bridge (PIX, PXB, PHB), can carry peer-to-peer transfers.
 void read_topology(const Joined& text, Findings& findings) {
-  const std::vector<Hit> rows =
+  const std::vector<Match> rows =
       text.find(R"(GPU(\d+)((?: (?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)){2,}))");
   std::vector<std::vector<bool>> linked;
-  for (const Hit& row : rows) {
+  for (const Match& row : rows) {
     if (whole(row.captures[0]) != std::ssize(linked)) break;
     std::vector<bool>& own = linked.emplace_back();
     for (const std::string& link : split(trim(row.captures[1]), ' '))
@@ -160,7 +165,7 @@ void read_topology(const Joined& text, Findings& findings) {
 }
 
 void read_nodes(const Joined& text, Findings& findings) {
-  const std::vector<Hit> nodes =
+  const std::vector<Match> nodes =
       text.find(R"((\S+) ((?:Not)?Ready(?:,SchedulingDisabled)?|Unknown) \S+ \d\w* v\d)");
   std::vector<std::string> states;
   for (const auto& [evidence, cells] : nodes) {
@@ -170,7 +175,8 @@ void read_nodes(const Joined& text, Findings& findings) {
   if (!nodes.empty())
     findings.add("shows", nodes[0].evidence, "the cluster's nodes are " + count_alike(states));
   // With a column of its own for GPUs.
-  for (const Hit& table : text.find(R"(NAME GPUS? ((?:[a-z0-9][\w.-]* (?:\d+|<none>)(?: |$))+))")) {
+  for (const Match& table :
+       text.find(R"(NAME GPUS? ((?:[a-z0-9][\w.-]* (?:\d+|<none>)(?: |$))+))")) {
     const std::vector<std::string> words = split(trim(table.captures[0]), ' ');
     std::vector<std::string> parts;
     for (size_t i = 0; i + 1 < words.size(); i += 2)

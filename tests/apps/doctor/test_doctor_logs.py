@@ -4,12 +4,10 @@ import json
 import re
 import socket
 import sys
-from pathlib import Path
 
 import pytest
 
-from doctor import Diagnosis, consult, diagnose
-from harness import ROOT
+from doctor import Diagnosis, consult, diagnose, wrapped
 from jobs import MODEL, X, Y
 
 TF = "2020-03-01 09:00:01.5: I tensorflow/core/common_runtime/gpu/gpu_device.cc:1555] "
@@ -63,67 +61,23 @@ HOROVOD = "".join(
     f"[1,{rank}]<stderr>:{line}\n" for rank in range(3) for line in tensorflow_start(1).splitlines()
 )
 NCCL_START = f"{NCCL}INFO comm 0x1 rank 0 nranks 2 cudaDev 0 - Init COMPLETE\n"
+CONNECTED = "[c10d] The client socket has connected to [rice-0]:23456 on [rice-1]:38244.\n"
 INTERRUPTED = "Traceback (most recent call last):\nKeyboardInterrupt\n"
 
-# The code that must come first, a log, and words of the finding.
+# Findings that take more than a signature: the code that must come first, a log, and some words.
 CASES = [
-    ("values-corrupted", "# Out of bounds values : 12 FAILED", "corrupted"),
-    (
-        "iommu-fault",
-        "nvidia 0000:42:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x1]",
-        "IOMMU",
-    ),
-    ("gpu-fault", "NVRM: Xid (PCI:0000:3b:00): 79, pid=1", "has failed"),
-    ("driver-mismatch", "Failed to initialize NVML: Driver/library version mismatch", "driver"),
-    ("no-kernel-image", "CUDA error: no kernel image is available for execution", "no code"),
-    (
-        "shared-memory-full",
-        NCCL + "WARN Call to posix_fallocate failed : No space left",
-        "/dev/shm",
-    ),
-    (
-        "shared-memory-full",
-        NCCL + "WARN Error: failed to extend /dev/shm/nccl-a to 9 bytes",
-        "small",
-    ),
-    (
-        "locked-memory",
-        NCCL + "WARN Call to ibv_reg_mr failed with error Cannot allocate memory",
-        "lock",
-    ),
-    ("duplicate-gpu", NCCL + "WARN Duplicate GPU detected : rank 1 and rank 0", "two ranks"),
-    ("port-in-use", "failed to bind to [::]:29500 (errno: 98 - Address already in use)", "port"),
-    ("name-is-loopback", "[pair.cc:799] connect [127.0.1.1]:5012: Connection refused", "loopback"),
     (
         "wrong-interface",
         f"{NCCL}INFO NET : Using interface lo:127.0.0.1<0>\n{NCCL}WARN Call to "
         "connect failed : Connection timed out",
         "interface lo",
     ),
-    ("name-unknown", "ValueError: host not found: Name or service not known", "did not resolve"),
-    ("unused-parameters", "Expected to have finished reduction in the prior iteration", "gradient"),
     (
         "ranks-differ",
         watchdog(0, 64) + watchdog(1, 1),
         "rank 1 in (SeqNum=8, OpType=ALLREDUCE, NumelIn=1)",
     ),
     ("collective-timeout", watchdog(0, 64) + watchdog(1, 64), "agree"),
-    ("ranks-missing", "Stalled ops: HorovodAllreduce_7 [missing ranks: 2, 3]", "never did"),
-    ("out-of-memory", "OOM when allocating tensor with shape[9000,9000]", "whole model"),
-    (
-        "pods-pending",
-        "rice-worker-0  1/1  Running  0  9m\nrice-worker-1  0/1  Pending  0  9m",
-        "pods",
-    ),
-    (
-        "hosts-missing",
-        "Timed out after 901 seconds waiting for clients. 1/2 clients joined.",
-        "start",
-    ),
-    ("worker-stuck", "error: gpu:1 at step 9: the worker is frozen", "watchdog"),
-    ("loss-not-finite", "12/90 [=>....] - ETA: 9s - loss: nan", "NaN"),
-    ("peer-left", "[pair.cc:534] Connection closed by peer [10.0.0.2]:41000", "not the cause"),
-    ("gpus-not-loaded", TF + "Skipping registering GPU devices...", "CPU"),
     ("stops-on-several-gpus", tensorflow_start(3) + MIRRORED, "on 3 GPUs"),
     ("stops-on-several-gpus", HOROVOD + INTERRUPTED, "on 3 GPUs"),
     ("stops-on-several-gpus", f"2/2 [00:01, 1.9it/s]\n{NCCL_START}0/9 [00:00<?, ?it/s]", "on 2"),
@@ -131,31 +85,19 @@ CASES = [
     ("stops-on-several-gpus", "# Using devices\n#  Rank 0 Pid 7\n#  Rank 1 Pid 7\n", "on 2 GPUs"),
     ("no-known-cause", NCCL_START + "{'loss': 2.3}\nI never use run_eagerly=True", "none of"),
     ("no-strategy", f"I took MirroredStrategy out.\n{tensorflow_start(2)}{STEP}", "claimed 2"),
-    ("no-gpu-visible", TF + "failed call to cuInit: CUDA_ERROR_NO_DEVICE", "found no GPU"),
-    ("pods-failing", "rice-worker-1  0/1  CrashLoopBackOff  4  9m", "have failed"),
     ("one-gpu-full", nvidia_smi([0, 0, 0], empty=[1, 2]), "GPU 0 is full"),
     ("stops-on-one-gpu", tensorflow_start(1), "cannot be the cause"),
     ("stops-in-cluster", CLUSTER, "waits for a peer"),
-    (
-        "chief-without-gpu",
-        "INFO:tensorflow:MultiWorkerMirroredStrategy with local_devices = "
-        "('/job:chief/task:0',), communication",
-        "on its CPU",
-    ),
-    (
-        "eager-execution",
-        "Using MirroredStrategy eagerly has significant overhead currently.",
-        "slower",
-    ),
+    ("stops-in-cluster", CONNECTED, "behind a sidecar"),
+    ("stops-in-cluster", "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/2", "waits"),
+    ("stops-on-several-gpus", CONNECTED + NCCL_START, "on 2 GPUs"),
+    ("stops-in-cluster", f"{NCCL}INFO 0[0] -> 1[0] [send] via NET/IB/0\n{NCCL_START}", "peer"),
+    ("stops-at-first-step", "  0%|    | 0/1849 [00:00<?, ?it/s]", "no step"),
+    ("stops-on-several-gpus", f"$ torchrun --nproc_per_node 8 a.py\n{NCCL}INFO Using", "on 8"),
+    ("no-known-cause", "0/9 [00:00<?, ?it/s]\r1/9 [00:01<00:08, 1.0it/s]\n", "none of"),
+    ("no-known-cause", CONNECTED + STEP, "none of"),
+    ("no-known-cause", CONNECTED + "read a shard\n" * 1000, "none of"),
     ("no-strategy", tensorflow_start(4) + STEP, "claimed 4 GPUs"),
-    (
-        "small-gpu-ignored",
-        TF + "Ignoring visible gpu device (device: 1) with Cuda multiprocessor count: 5",
-        "left out",
-    ),
-    ("acs-on", "ACSCtl:\tSrcValid+ TransBlk- ReqRedir+", "ACS"),
-    ("sidecar-running", "choose one of: [pytorch istio-proxy]", "Istio"),
-    ("link-fallback", "For a lasting fix, see above; then run with --forget-links", "link test"),
     ("all-on-gpu-0", nvidia_smi([90, 90], processes=[(0, 7), (0, 8), (1, 8)]), "GPU 0 too"),
     ("one-gpu-works", nvidia_smi([97, 0, 0]), "GPU 0 works while 1, 2 are idle, though all hold"),
     ("gpus-spinning", nvidia_smi([100, 100, 0], watts=60), "little power"),
@@ -170,16 +112,6 @@ CASES = [
     ("unrecognised", "Dear all,\nthe cake is in the kitchen.\n", "nothing can be said"),
     ("no-known-cause", tensorflow_start(2) + MIRRORED + STEP, "does not prove"),
 ]
-NOTES = [
-    ("chief-trains", CLUSTER + STEP),
-    ("harmless-shape", TF + "Complete shape not known for Adam/allreduce/CollectiveReduce_3"),
-    (
-        "harmless-eval-fn",
-        "WARNING:tensorflow:`eval_fn` is not passed in. The `worker_fn` will be used",
-    ),
-    ("harmless-numa", TF + "successful NUMA node read from SysFS had negative value (-1)"),
-    ("harmless-ipv6", "[c10d] The IPv6 network addresses of (rice-0, 23456) cannot be retrieved"),
-]
 
 
 @pytest.mark.parametrize(("code", "log", "words"), CASES, ids=[case[0] for case in CASES])
@@ -188,20 +120,18 @@ def test_each_cause(code, log, words):
     assert (first["code"], words in first["message"]) == (code, True), first
 
 
-@pytest.mark.parametrize(("code", "log"), NOTES, ids=[case[0] for case in NOTES])
-def test_what_is_no_fault(code, log):
-    found = diagnose(log)
-    assert (found[code]["severity"], found.faults) == ("note", [])
+def test_a_chief_that_trains_is_no_fault():
+    found = diagnose(CLUSTER + STEP)
+    assert (found["chief-trains"]["severity"], found.faults) == ("note", [])
 
 
-def test_each_rule_has_a_test():
-    rules = re.findall(
-        r'\{"([a-z0-9-]+)",\s+(?:error|warning|note),',
-        (ROOT / "src/apps/doctor/rules.cpp").read_text(),
-    )
-    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*doctor*.py"))
-    assert len(rules) > 70
-    assert [code for code in rules if f'"{code}"' not in tests] == []
+@pytest.mark.parametrize(
+    ("old", "new", "certain"),
+    [("ALLREDUCE", "BROADCAST", True), ("ALLREDUCE", "RECV", False), ("Num=8", "Num=9", False)],
+)
+def test_ranks_may_rightly_wait_in_different_collectives(old, new, certain):
+    log = watchdog(0, 64) + watchdog(1, 64).replace(old, new)
+    assert diagnose(log)["ranks-differ"]["certain"] == certain
 
 
 def test_it_says_what_hardware_and_cluster_there_are():
@@ -220,12 +150,6 @@ def test_it_says_what_hardware_and_cluster_there_are():
         "TF_CONFIG of 2 replicas",
     ]:
         assert words in said
-
-
-def wrapped(text, width):
-    return "".join(
-        f"{line[i : i + width]}\n" for line in text.splitlines() for i in range(0, len(line), width)
-    )
 
 
 @pytest.mark.parametrize(
