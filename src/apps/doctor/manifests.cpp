@@ -4,6 +4,7 @@
 #include <re2/re2.h>
 
 #include "apps/doctor/fields.h"
+#include "apps/doctor/launch_counts.h"
 #include "base/text.h"
 
 namespace abreast::engine::doctor {
@@ -86,6 +87,7 @@ class Judge {
       check_sidecars(replicas);
       check_restarts(replicas);
       if (replicas.trains) check_peers(replicas);
+      if (replicas.trains) check_launcher(replicas, gpus);
       if (replicas.trains && gpus > 1) check_several_gpus(replicas, gpus);
     }
     findings_.add(
@@ -150,6 +152,23 @@ class Judge {
     const double cpus = cpus_of(replicas);
     if (cpus > 0 && cpus <= 1 && (cpus_of(*peer) == 0 || cpus_of(*peer) > 1))
       findings_.add("one-cpu", at(replicas.resources()), replicas.role, peer->role);
+  }
+
+  void check_launcher(const Replicas& replicas, int64_t gpus) const {
+    const LaunchCounts counts =
+        read_launch_counts(manifest_["spec"], replicas.trainer, command_of(replicas));
+    if (gpus > 0 && counts.processes > gpus)
+      findings_.add("more-processes-than-gpus", at(*counts.source), replicas.role, counts.processes,
+                    format_count(gpus, "GPU"));
+    if (counts.processes > 1 && counts.processes < gpus)
+      findings_.add("fewer-processes-than-gpus", at(*counts.source), replicas.role,
+                    counts.processes, gpus);
+    int64_t pods = 0;
+    for (const Replicas& other : all_)
+      pods += other.trains ? std::clamp<int64_t>(other.count, 0, 1 << 30) : 0;
+    if (kind_ == "PyTorchJob" && counts.hosts > 0 && counts.hosts != pods)
+      findings_.add("host-count-differs", at(replicas.spec), replicas.role,
+                    format_count(counts.hosts, "host"), format_count(pods, "pod"));
   }
 
   void check_several_gpus(const Replicas& replicas, int64_t gpus) const {

@@ -78,6 +78,35 @@ def test_each_rule(code, text, line, words):
     assert finding["line"] == line
 
 
+def pytorch_job(command, spec=""):
+    job = JOB.replace("TFJob", "PyTorchJob").replace("  tfReplica", spec + "  pytorchReplica")
+    job = job.replace("tensorflow", "pytorch").replace("Chief", "Master")
+    return job.replace("gpu: 1", "gpu: 4").replace("python, train.py", command)
+
+
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        ("more-processes-than-gpus", pytorch_job("torchrun, --nproc_per_node=8, a.py")),
+        ("more-processes-than-gpus", pytorch_job("sh, -c, torchrun --nproc-per-node 8 a.py")),
+        ("more-processes-than-gpus", pytorch_job("deepspeed, --num_gpus, 8, a.py")),
+        ("more-processes-than-gpus", pytorch_job("torchrun, a.py", '  nprocPerNode: "8"\n')),
+        (
+            "more-processes-than-gpus",
+            pytorch_job("accelerate launch --num_machines 3 --num_processes 24"),
+        ),
+        (None, pytorch_job("accelerate launch --num_machines 3 --num_processes 12")),
+        (None, pytorch_job("torchrun, --nproc_per_node=gpu, a.py", '  nprocPerNode: "8"\n')),
+        (None, pytorch_job("torchrun, --nnodes=3, --nproc_per_node=4, a.py")),
+        (None, pytorch_job("torchrun, '--nnodes=1:4', a.py")),
+        ("fewer-processes-than-gpus", pytorch_job("torchrun, --nproc_per_node=2, a.py")),
+        ("host-count-differs", pytorch_job("torchrun, --nnodes=2, a.py")),
+    ],
+)
+def test_what_the_launcher_is_told(code, text):
+    assert set(diagnose(text).faults) - {"no-shared-memory"} == {code} - {None}
+
+
 def test_what_its_author_would_call_wrong_is_not_said():
     assert (
         diagnose(changed(GPU, "") + ROLE.format(role="PS", count=1).replace(GPU, "")).faults == []
