@@ -30,8 +30,11 @@ build:
 	cmake --build build --parallel $(JOBS)
 
 wheel: build
-	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel \
+	$(call set_up,wheel)
+	rm -rf build/wheel
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel/linked \
 	  --config-settings=cmake.define.ABREAST_PREBUILT=$(CURDIR)/build .
+	$(PYTHON) tools/wheel_bundle.py build/wheel/linked/*.whl build/wheel
 
 demo:
 	$(call set_up,programs)

@@ -13,14 +13,14 @@ if grep -qs '^ID=debian' /etc/os-release; then test+=(chromium-headless-shell); 
 
 case "${1:-}" in
   programs) wanted=("${build[@]}") ;;
-  build) wanted=("${build[@]}" "${recipes[@]}") ;;
+  build | wheel) wanted=("${build[@]}" "${recipes[@]}") ;;
   demo) wanted=(dataset-fashion-mnist) ;;
   test | bench) wanted=("${test[@]}") ;;
   fuzz) wanted=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;
   slurm) wanted=(slurm-client slurmctld slurmd) ;;
   lint) wanted=("${test[@]}" "${CLANG_FORMAT:-clang-format-22}" "${CLANG_TIDY:-clang-tidy-22}") ;;
   *)
-    echo "usage: $0 programs|build|demo|test|slurm|fuzz|lint|bench [--list]" >&2
+    echo "usage: $0 programs|build|wheel|demo|test|slurm|fuzz|lint|bench [--list]" >&2
     exit 2
     ;;
 esac

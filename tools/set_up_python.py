@@ -18,8 +18,9 @@ TENSORFLOW_VENV = ROOT / "build" / "tensorflow"
 REQUIREMENTS = {
     "programs": [],
     "build": ["package"],
-    "test": ["package", "test", "models"],
-    "lint": ["package", "test", "models", "lint"],
+    "wheel": ["package", "wheel"],
+    "test": ["package", "test", "models", "wheel"],
+    "lint": ["package", "test", "models", "wheel", "lint"],
     "bench": ["package", "test"],
 }
 

@@ -49,7 +49,7 @@ class AbreastStrategy(SingleDeviceStrategy):
         self._recovered: dict[str, Any] | None = None
 
     @property
-    def trainer(self) -> Trainer:
+    def trainer(self) -> Any:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
@@ -81,7 +81,7 @@ class AbreastStrategy(SingleDeviceStrategy):
         if len(self.parallel_devices) > 1:
             raise InputError(
                 f"the trainer asks for {len(self.parallel_devices)} CPU devices",
-                'leave that out to use every core, or name some: AbreastStrategy(devices="cpu:0,cpu:1")',
+                "leave that out to use every core, or name some in AbreastStrategy(devices=...)",
             )
         return {}
 
@@ -101,17 +101,16 @@ class AbreastStrategy(SingleDeviceStrategy):
         super().setup(trainer)
         if trainer.state.fn != TrainerFn.FITTING:
             return
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        others = {"datamodule": trainer.datamodule} | {
-            f"callback {i}": x for i, x in enumerate(callbacks)
-        }  # type: ignore[attr-defined]
+        others = {f"callback {i}": x for i, x in enumerate(self.trainer.callbacks)}
+        others["datamodule"] = self.trainer.datamodule
         schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         self._loop = HostedLoop(
             self.lightning_module, self.optimizers, schedulers, others, self._snapshot
         )
         if self._recovered is not None:
             self._recover(self._recovered)
-        callbacks.append(StepEnd(self._loop))
+        sums = dict(self._recovered["sums"]) if self._recovered else {}
+        self.trainer.callbacks.append(StepEnd(self._loop, sums))
 
     def process_dataloader(self, dataloader: Any) -> Any:
         if not self.trainer.training:
@@ -132,6 +131,9 @@ class AbreastStrategy(SingleDeviceStrategy):
         if not self._loaders[0].ahead:
             raise InputError("training_step() takes dataloader_iter", "let it take a batch")
         if self._recovered is not None:  # From here on, nothing differs from an undisturbed run.
+            # Lightning counts a step for the validation that it skips when it goes on.
+            counts = self._recovered["trainer"]["epoch_loop.state_dict"]
+            trainer.fit_loop.epoch_loop.on_load_checkpoint(counts)
             trainer.fit_loop.restarting, self._recovered = False, None
         taken = [loader.take_step() for loader in self._loaders if loader.ahead]
         is_update = trainer.is_last_batch or (batch_idx + 1) % trainer.accumulate_grad_batches == 0
@@ -176,10 +178,16 @@ class AbreastStrategy(SingleDeviceStrategy):
 
     def _snapshot(self) -> dict[str, Any]:
         trainer = self.trainer
+        trainer.lightning_module._metric_attributes = None  # This cache is keyed by addresses.
         return {
+            "sums": {
+                key: dict(logged.metric_state)
+                for key, logged in logged_values(trainer).items()
+                if logged.is_tensor and logged.meta.on_epoch and not logged.has_reset
+            },
             "trainer": trainer.fit_loop.state_dict(),
             "metrics": dict(trainer.callback_metrics),
-            "callbacks": {x.state_key: x.state_dict() for x in trainer.callbacks},  # type: ignore[attr-defined]
+            "callbacks": {x.state_key: x.state_dict() for x in trainer.callbacks},
             "positions": [loader.position for loader in self._loaders],
         }
 
@@ -187,19 +195,33 @@ class AbreastStrategy(SingleDeviceStrategy):
         trainer = self.trainer
         trainer.fit_loop.load_state_dict(snapshot["trainer"])
         trainer.callback_metrics.update(snapshot["metrics"])
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in trainer.callbacks:
             if state := snapshot["callbacks"].get(callback.state_key):
-                if isinstance(
-                    callback, ModelCheckpoint
-                ):  # Its folder follows the logger's version.
+                if isinstance(callback, ModelCheckpoint):  # Its folder follows the logger's.
                     callback.dirpath = state["dirpath"]
                 callback.load_state_dict(state)
         self._positions = list(snapshot["positions"])
 
 
-class StepEnd(Callback):
-    def __init__(self, loop: HostedLoop) -> None:
-        self.loop = loop
+def logged_values(trainer: Any) -> Any:
+    """What self.log() has gathered in this epoch. Lightning's own checkpoints leave it out."""
+    return trainer.fit_loop.epoch_loop._results
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+
+class StepEnd(Callback):
+    def __init__(self, loop: HostedLoop, earlier_sums: dict[str, dict[str, torch.Tensor]]) -> None:
+        """The sums are those of the part of the epoch that came before a fault."""
+        self.loop = loop
+        self.earlier_sums = earlier_sums
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.loop.end_step()
+        for key in self.earlier_sums.keys() & logged_values(trainer).keys():
+            logged = logged_values(trainer)[key]
+            is_extreme = logged.meta.is_max_reduction or logged.meta.is_min_reduction
+            merge = logged.meta.reduce_fx if is_extreme else torch.add
+            for name, earlier in self.earlier_sums.pop(key).items():
+                setattr(logged, name, merge(getattr(logged, name), earlier))
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.earlier_sums.clear()

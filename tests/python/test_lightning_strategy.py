@@ -134,15 +134,17 @@ def test_manual_optimization_and_early_stopping(scripts):
 def test_a_worker_that_dies_costs_nothing(scripts, step):
     actual = run(scripts, "struck", uneven(scripts), dies=step)
     assert "restarted" in [event["kind"] for event in report(scripts, "struck")["events"]]
-    assert_same(actual, run(scripts, "plain"))
+    expected = run(scripts, "plain")
+    assert set(actual["files"]) >= set(expected["files"])  # The logger begins a second version.
+    assert_same(actual | {"files": expected["files"]}, expected)
 
 
 def test_a_model_that_fits_no_one_device(anywhere):
     """Its weights, their gradients and Adam's moments take 80 MiB."""
     scripts, setting = Scripts(anywhere), {"size": (512, 20), "rate": 1e-5}
-    options, arguments = scripts.runner.devices(2) | {"memory": "64MiB"}, {"max_epochs": 2}
+    options, arguments = scripts.runner.devices(2) | {"memory_limit": "64MiB"}, {"max_epochs": 2}
     expected = run(scripts, "plain", {}, arguments, **setting)
     assert_same(run(scripts, "ours", options, arguments, **setting), expected)
-    assert all(x["peak_memory"] < 64 << 20 for x in report(scripts, "ours")["devices"])
+    assert all(x["peak_memory_bytes"] < 64 << 20 for x in report(scripts, "ours")["devices"])
     resumed = run(scripts, "resumed", options, arguments, resume="ours/epoch=0.ckpt", **setting)
     assert resumed["steps"] == expected["steps"][6:]

@@ -16,6 +16,7 @@ SCRIPT = """
         from abreast.transformers import Trainer
         abreast.start(out=out + ".job", **options)
     else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         from transformers import Trainer
 
     transformers.set_seed(0)
@@ -131,10 +132,10 @@ def test_a_model_that_fits_no_one_device(anywhere):
     """Its weights, their gradients and Adam's moments take 80 MiB."""
     scripts, size = Scripts(anywhere), (256, 8)
     arguments = {"num_train_epochs": 1, "save_steps": 2, "learning_rate": 1e-4}
-    options = scripts.runner.devices(2) | {"memory": "72MiB"}
+    options = scripts.runner.devices(2) | {"memory_limit": "72MiB"}
     expected = run(scripts, "plain", None, arguments, size=size)
     assert_same(run(scripts, "ours", options, arguments, size=size), expected)
-    assert all(x["peak_memory"] < 72 << 20 for x in report(scripts, "ours")["devices"])
+    assert all(x["peak_memory_bytes"] < 72 << 20 for x in report(scripts, "ours")["devices"])
     resumed = run(scripts, "resumed", options, arguments, size=size, resume="ours/checkpoint-2")
     torch.testing.assert_close(resumed["weights"], expected["weights"], atol=1e-4, rtol=0)
 
@@ -142,4 +143,5 @@ def test_a_model_that_fits_no_one_device(anywhere):
 def test_another_way_to_save_memory_is_refused(scripts):
     words = map(json.dumps, [uneven(scripts), {"auto_find_batch_size": True}, {}])
     job = scripts.start(SCRIPT, "ours", *words)
-    assert "leave auto_find_batch_size out" in job.finish(status=2)
+    job.finish(status=2)
+    assert "leave auto_find_batch_size out" in job.stderr

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import sys
 import sysconfig
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from harness import BUILD, CORES, ROOT, architecture, random
 from modules import on
 
 TWO_CORES = pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+# PyTorch's libraries, and those of the system that PyTorch itself needs.
+EVERYWHERE = r"lib(torch|c10|gomp)|lib(c|m|z|dl|resolv|pthread|gcc_s|stdc\+\+)\.so|ld-linux"
 DEVICES = ",".join(on(2)["devices"])
 
 
@@ -76,6 +80,21 @@ def test_a_cpp_program_matches_plain_libtorch():
     assert "--epochs has no effect" in own_program("loop", "any", "--epochs", 2, status=2)
 
 
+def assert_needs_only_torch(site):
+    (info,) = site.glob("abreast-*+torch*.dist-info")
+    assert f"Requires-Dist: torch=={version('torch').partition('+')[0]}\n" in (
+        (info / "METADATA").read_text()
+    )
+    assert re.search(r"Tag: cp3\d+-cp3\d+-manylinux_2_\d+", (info / "WHEEL").read_text())
+    assert "HDF" in "".join(x.read_text() for x in info.glob("licenses/bundled/libhdf5*"))
+    files = [*site.glob("abreast/*.so"), *site.glob("abreast/bin/*"), *site.glob("abreast.libs/*")]
+    dynamic = run("readelf", "--dynamic", *files)
+    needed = set(re.findall(r"Shared library: \[(.*)\]", dynamic)) - {file.name for file in files}
+    assert [name for name in needed if not re.match(EVERYWHERE, name)] == []
+    paths = ":".join(re.findall(r"Library r(?:un)?path: \[(.*)\]", dynamic))
+    assert [path for path in paths.split(":") if not path.startswith("$ORIGIN")] == []
+
+
 def test_the_wheel(tmp_path):
     """With ABREAST_SLOW it is compiled afresh, as `pip install` would."""
     prebuilt = (
@@ -84,6 +103,9 @@ def test_the_wheel(tmp_path):
         else ["--no-build-isolation", f"--config-settings=cmake.define.ABREAST_PREBUILT={BUILD}"]
     )
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, *prebuilt, ROOT)
+    (linked,) = tmp_path.glob("*.whl")
+    run(sys.executable, ROOT / "tools" / "wheel_bundle.py", linked, tmp_path)
+    linked.unlink()
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     python = venv / "bin" / "python"
@@ -104,6 +126,7 @@ def test_the_wheel(tmp_path):
         sysconfig.get_path("purelib")
     ]
     (site / "others.pth").write_text("\n".join(others))
+    assert_needs_only_torch(site)
     assert {"py.typed", "_engine.pyi"} <= {file.name for file in (site / "abreast").iterdir()}
 
     np.save(tmp_path / "x.npy", random(64, 3))

@@ -207,6 +207,24 @@ class Weights:
         return found
 
     def prepare_for_binding(self) -> None:
+        self.keep_recurrent_weights()
+        self.save_counts_as_integers()
+
+    def save_counts_as_integers(self) -> None:
+        """Gives the entries of state_dict() their own dtypes, where the engine's differ."""
+        counts = [weight for weight in self.stored if weight.dtype != weight.stored_dtype]
+        save = nn.modules.batchnorm._NormBase._save_to_state_dict
+
+        def save_counts(module: Any, state: dict[str, Any], prefix: str, *more: Any) -> None:
+            save(module, state, prefix, *more)
+            for weight in counts:
+                for key in (key for holder, key in weight.slots if holder is module._buffers):
+                    if (count := state[prefix + key]).is_floating_point():
+                        state[prefix + key] = count.round().to(weight.dtype)
+
+        nn.modules.batchnorm._NormBase._save_to_state_dict = save_counts  # type: ignore[assignment,method-assign]
+
+    def keep_recurrent_weights(self) -> None:
         """Stops cuDNN from moving recurrent weights out of the engine's memory into its own."""
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
         flatten, ours = nn.RNNBase.flatten_parameters, self.bound_recurrent

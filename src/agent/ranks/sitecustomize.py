@@ -6,6 +6,7 @@ job's own Python and PyTorch, whatever their versions, and it changes no call's 
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import faulthandler
 import functools
@@ -47,6 +48,7 @@ class Rank:
         self.process = 0
         self.is_in_call = False
         self.arrival = 0.0
+        self.is_ending = threading.Event()
 
     def tell(self, *message: Any) -> None:
         if self.descriptor is not None and os.getpid() == self.process:
@@ -63,9 +65,7 @@ class Rank:
             import multiprocessing
 
             call = inspect.signature(plain).bind(*arguments, **keywords)
-            if (
-                multiprocessing.parent_process() is None
-            ):  # Otherwise the script starts its own ranks.
+            if multiprocessing.parent_process() is None:  # Otherwise it starts its own ranks.
                 backend = str(call.arguments.get("backend") or "")
                 if self.meet_launcher(backend) == "gloo" and (not backend or "nccl" in backend):
                     call.arguments["backend"] = "gloo"
@@ -99,7 +99,11 @@ class Rank:
             hook(*error)
 
         sys.excepthook = raised
-        threading.Thread(target=self.report_movement, daemon=True).start()
+        thread = threading.Thread(target=self.report_movement, daemon=True)
+        thread.start()
+        # A thread that is inside PyTorch when Python ends would abort the process.
+        atexit.register(thread.join)
+        atexit.register(self.is_ending.set)
 
     def sequence_number(self, group: Any) -> int | None:
         """Returns how many collectives the group has begun, if its back end counts them."""
@@ -110,7 +114,7 @@ class Rank:
 
     def report_movement(self) -> None:
         known = None
-        while True:
+        while not self.is_ending.is_set():
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             world = self.c10d.GroupMember.WORLD
             now = frame and (
@@ -123,7 +127,7 @@ class Rank:
             if now and now != known:
                 self.tell("moves", now[2], now[3] or 0)
             known = now
-            time.sleep(0.5)
+            self.is_ending.wait(0.5)
 
     def logging(self, name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
         names = list(inspect.signature(plain).parameters)

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from bench.runner import free_port
+from emulator import LinkFault
 from harness import BUILD
 
 SCRIPT = textwrap.dedent("""
@@ -63,6 +64,12 @@ def start(runner, fault, *flags, script=SCRIPT):
     return runner.spawn([BUILD / "bin/abreast", "run", *flags, "--", sys.executable, path, fault])
 
 
+def failure(runner, fault):
+    job = start(runner, fault)
+    job.finish(status=6)
+    return job.stderr
+
+
 def results(printed):
     return [json.loads(text) for text in sorted(re.findall(r"^result (.*)", printed, re.MULTILINE))]
 
@@ -75,6 +82,13 @@ def test_the_variables_and_the_result_are_those_of_torchrun(anywhere):
     assert len(theirs) == 2
     assert ours == theirs
     assert results(start(anywhere, "none", *flags).finish()) == theirs
+
+
+def test_the_job_gets_a_route_that_passes_the_link_test(emulated):
+    machine = emulated.emulate(2, link_faults=[LinkFault("pcie", "corrupt")])
+    first, second = results(start(emulated, "none").finish())
+    assert first[1] == second[1]
+    assert machine.connections()[-1].route == "shm"
 
 
 def test_two_launchers_make_one_job(abreast):
@@ -93,22 +107,25 @@ def test_a_script_that_uses_accelerate(abreast):
 
 
 def test_a_rank_that_skips_a_collective_is_named_with_the_line(anywhere):
-    errors = start(anywhere, "skips").finish(status=1, seconds=60)
-    assert f"rank 1 skipped all_reduce of 1 float32 at {line('logs')}" in errors
+    errors = failure(anywhere, "skips")
+    assert f"rank 1 skipped the all_reduce of 1 float32 at {line('logs')}" in errors
     assert re.search(r"\n  rank 0 .*\n  rank 1 ", errors, re.DOTALL)
+    for machine in anywhere.emulators[:]:  # It has seen the script's mistake too.
+        assert "different orders" in machine.violations()[0]
+        anywhere.emulators.remove(machine)
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("leaves", f"rank 1 ended without barrier at {line('ends')}"),
+        ("leaves", f"rank 1 ended without the barrier at {line('ends')}"),
         ("raises", rf"rank 1 \(process \d+\) raised an exception at {line('raises')}"),
         ("SIGKILL", r"rank 1 \(process \d+\) was killed"),
         ("SIGSTOP", r"rank 1 \(process \d+\) is frozen"),
     ],
 )
 def test_the_rank_that_failed_first_is_named(abreast, fault, message):
-    assert re.search(message, start(abreast, fault).finish(status=1, seconds=60))
+    assert re.search(message, failure(abreast, fault))
 
 
 def test_a_job_is_restarted_if_it_asks_for_that(abreast):
@@ -119,4 +136,6 @@ def test_a_job_is_restarted_if_it_asks_for_that(abreast):
 def test_the_report_names_the_rank_that_the_others_wait_for(abreast):
     job = start(abreast, "slow")
     job.finish()
-    assert re.search(rf"waited for rank 1 for \d+% .* backward at {line('backward')}", job.errors)
+    assert re.search(
+        rf"waited for rank 1 for \d+% .* the backward pass at {line('backward')}", job.stderr
+    )
