@@ -20,6 +20,7 @@ from bench import (
     replicas,
     soak,
     speed,
+    trainers,
 )
 from bench.runner import ROOT, Bench
 
@@ -39,6 +40,7 @@ ON_CPUS = SPEED_TABLE | {
     "accuracy": replicas.accuracy,
     "rice": replicas.rice,
     "scaling": replicas.scaling,
+    "fine-tuning": trainers.fine_tuning,
     "modules": modules.modules,
     "mixed-speeds": planning.mixed_speeds,
     "pooled-memory": planning.pooled_memory,

@@ -21,7 +21,7 @@ REQUIREMENTS = {
     "wheel": ["package", "wheel"],
     "test": ["package", "test", "models", "wheel"],
     "lint": ["package", "test", "models", "wheel", "lint"],
-    "bench": ["package", "test"],
+    "bench": ["package", "test", "models"],
 }
 
 

@@ -27,7 +27,7 @@ from abreast.errors import InputError
 __all__ = ["AbreastStrategy"]
 
 start.hide_launcher()
-rank_zero_only.rank = collectives.rank() if launch.is_worker else 0
+rank_zero_only.rank = collectives.rank() if launch.is_worker else 0  # type: ignore[attr-defined]
 
 
 class AbreastStrategy(SingleDeviceStrategy):
@@ -105,7 +105,7 @@ class AbreastStrategy(SingleDeviceStrategy):
         others["datamodule"] = self.trainer.datamodule
         schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         self._loop = HostedLoop(
-            self.lightning_module, self.optimizers, schedulers, others, self._snapshot
+            self.trainer.lightning_module, self.optimizers, schedulers, others, self._snapshot
         )
         if self._recovered is not None:
             self._recover(self._recovered)

@@ -39,6 +39,9 @@ class Trainer(transformers.Trainer):
     batch. To choose devices or other options, call abreast.start() first, or use `abreast run`.
     """
 
+    model: Any
+    optimizer: Any
+
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **named: Any) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
         for name in filter(functools.partial(getattr, args), OWN_PARALLELISM):
@@ -88,9 +91,8 @@ class Trainer(transformers.Trainer):
     def evaluation_loop(self, dataloader: Any, *more: Any, **named: Any) -> Any:
         if self._loop is None:
             self.model.to(self.args.device)
-        return super().evaluation_loop(
-            AcceleratedLoader(dataloader, lambda: self._loop), *more, **named
-        )
+        dataloader = AcceleratedLoader(dataloader, lambda: self._loop)
+        return super().evaluation_loop(dataloader, *more, **named)
 
     def _move_model_to_device(self, *_: Any) -> None:
         """The plan places the weights, which may be too large for the device."""

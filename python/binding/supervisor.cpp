@@ -63,6 +63,7 @@ std::optional<std::string> run(
     int callback_file) {
   SignalWatch::spare_process();
   Console console(stderr);
+  console.set_verbosity(request.options.verbosity);
   try {
     return perform(request, {.worker_command = worker_command,
                              .console = console,

@@ -95,7 +95,8 @@ void bind_loops(py::module_& module) {
       .def("shares_of", &ManualStep::shares_of)
       .def(
           "begin",
-          [](ManualStep& step, const std::vector<int64_t>& shares, double fingerprint, bool may_save) {
+          [](ManualStep& step, const std::vector<int64_t>& shares, double fingerprint,
+             bool may_save) {
             return step.begin(program().partition(shares), fingerprint, may_save);
           },
           Released())

@@ -1,11 +1,13 @@
 """abreast.fit() and its kin on Keras models, against Keras' own."""
 
+import csv
 import sys
 import types
 
 import keras
 import numpy as np
 import pytest
+import torch
 from keras import layers, ops
 
 import abreast
@@ -211,3 +213,60 @@ def test_code_that_calls_tensorflow_is_refused_by_name(monkeypatch):
         abreast.fit(Taped([keras.Input((3,)), layers.Dense(3)]), x, x, loss="mse")
     with pytest.raises(abreast.InputError, match="GradientTape"):
         abreast.Loop(small(), keras.optimizers.SGD())
+
+
+def test_the_arguments_and_the_history_of_keras_own_fit(tmp_path, capfd):
+    ours, theirs = twins(small)
+    x, y = random(50, 3), random(50, 2, seed=1)
+    seen = []
+    log = keras.callbacks.LambdaCallback(seen_epoch := lambda n, _: seen.append(n), seen_epoch)
+    options = {"batch_size": 16, "shuffle": False, "validation_data": (x[:9], y[:9]), "verbose": 0}
+    options |= {"epochs": 7, "initial_epoch": 2, "validation_freq": 2, "callbacks": [log]}
+    result = abreast.fit(ours, x, y, out=tmp_path, **options, **on(2))
+    assert capfd.readouterr() == ("", "")
+    expected = theirs.fit(x, y, **options)
+    assert result.history == {x: pytest.approx(y, 1e-4) for x, y in expected.history.items()}
+    assert result.epoch == expected.epoch
+    assert seen[:10] == seen[10:]
+    rows = list(csv.DictReader((tmp_path / "history.csv").read_text().splitlines()))
+    assert [(x["epoch"], bool(x["val_mae"])) for x in rows[:2]] == [("3", False), ("4", True)]
+
+
+class Samples(torch.utils.data.IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "datasets", "stream", "iterable"])
+def test_other_forms_of_data_train_as_arrays_do(tmp_path, form):
+    datasets, pandas = pytest.importorskip("datasets"), pytest.importorskip("pandas")
+
+    def classifier():
+        model = sequential((3,), layers.Dense(4, "softmax"))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    ours, theirs = twins(classifier)
+    x, y = random(50, 3), classes(4, 50).astype("int64")
+    x[:, 2] = x[:, 2] > 0
+    frame = pandas.DataFrame({"a": x[:, 0], "kind": y, "b, c": x[:, 1], "d": x[:, 2] > 0})
+    frame.to_parquet(tmp_path / "rows.parquet")
+    table = datasets.Dataset.from_dict({"x": x, "kind": y})
+    data = {
+        "frame": {"data": frame, "label": "kind"},
+        "parquet": {"data": tmp_path / "rows.parquet", "label": "kind"},
+        "datasets": {"x": table, "label": "kind"},
+        "stream": {"x": table.to_iterable_dataset(), "label": "kind"},
+        "iterable": {"x": Samples(x, y)},
+    }[form]
+    abreast.fit(ours, **data, batch_size=16, epochs=2, shuffle=False, **on(2))
+    theirs.fit(x, y, batch_size=16, epochs=2, shuffle=False, verbose=0)
+    assert_same(ours, theirs)
+
+
+def test_an_iterable_dataset_must_say_whether_it_yields_batches():
+    with pytest.raises(abreast.InputError, match="samples or batches"):
+        abreast.fit(small(), Samples(random(4, 3), random(4, 2)))

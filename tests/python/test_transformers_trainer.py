@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from scripts import Scripts
 
@@ -66,15 +67,13 @@ SCRIPT = """
     predicted = trainer.predict(rows[45:]).metrics["test_score"]
     trainer.save_model()
     if trainer.is_world_process_zero():
-        logs = [{name: value for name, value in entry.items()
-                 if not name.endswith(("runtime", "second"))} for entry in trainer.state.log_history]
+        logs = [{name: entry[name] for name in entry if not name.endswith(("runtime", "second"))}
+                for entry in trainer.state.log_history]
         print("result", json.dumps({"logs": logs, "steps": counter.steps, "predicted": predicted}))
 """
 
 
 def run(scripts, out, options=None, arguments=None, **setting):
-    from safetensors.torch import load_file  # noqa: PLC0415
-
     words = map(json.dumps, [options, arguments or {}, setting])
     lines = scripts.start(SCRIPT, out, *words).finish(seconds=300).splitlines()
     (result,) = (json.loads(line.removeprefix("result")) for line in lines if "result" in line)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import shutil
 import sys
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 from abreast import _installation
-from abreast._data import formats, sampling
+from abreast._data import formats, sampling, tables
 from abreast._data.datasets import EpochLength
 from abreast._distributed import launch
 from abreast._fit import fit_history
@@ -33,7 +34,6 @@ from abreast._utils import amp, nested
 from abreast._utils.options import to_cli_options
 from abreast.errors import InputError, NotFiniteError
 
-Report = dict[str, Any]
 # Garbage collection would take a quarter of the time of importing PyTorch, and would free nothing.
 RUN_WORKER = """import gc
 gc.disable()
@@ -42,6 +42,22 @@ gc.freeze()
 gc.enable()
 main()"""
 IS_STALE = "_abreast_is_stale"
+
+
+class Report(dict[str, Any]):
+    """The contents of report.json, with the attributes of Keras' History."""
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        scores: dict[str, list[float]] = {}
+        for row in self["history"]:
+            for name in (name for name in row if name != "epoch"):
+                scores.setdefault(name, []).append(math.nan if row[name] is None else row[name])
+        return scores
+
+    @property
+    def epoch(self) -> list[int]:
+        return [row["epoch"] - 1 for row in self["history"]]
 
 
 def adapter_for(model: Any) -> ModelAdapter:
@@ -97,6 +113,7 @@ class Job:
         if options.get("precision") is None and isinstance(model, torch.nn.Module):
             options["precision"] = amp.precision_around(model)
         self.request = engine.Request(task, to_cli_options(options))
+        self.initial_epoch = int(options.get("initial_epoch") or 0)
         self.request.user.facts, self.request.user.forces_resume = facts, forces_resume
         self.request.user.has_data = self.payload.data is not None
         batch = sampling.first_batch(payload.data, self.arrays) if self.adapter.layers else None
@@ -122,8 +139,10 @@ class Job:
                 else (held_out, None, None)
             )
             arrays |= dict(zip(("val_x", "val_y", "val_sample_weight"), parts, strict=True))
+        tables.save_tables(options, self.folder)
+        label = options.pop("label", None) if tables.is_from(x, "datasets") else None
         for prefix, field in (("", "data"), ("val_", "validation")):
-            source = arrays[f"{prefix}x"]
+            source = tables.as_source(arrays[f"{prefix}x"], label, options.get("batch_size"))
             if source is None or formats.is_in_arrays(source):
                 continue
             formats.check_source(source)
@@ -257,13 +276,13 @@ def temporary_out() -> Iterator[str]:
 def train(job: Job) -> Report | None:
     request, adapter = job.request, job.adapter
     staging, out = job.folder / "staging", Path(request.out)
-    runner = CallbackRunner(job.callbacks, adapter, staging)
+    runner = CallbackRunner(job.callbacks, adapter, staging, job.initial_epoch)
     request.callback_level = runner.level()
     tasks = request.task_count()
     began = {file: file.stat().st_mtime_ns for file in out.glob("model.*")}
     try:
         with staging.open("w+b") as file:
-            report: Report | None = job.run(runner, file.fileno())
+            report = job.run(runner, file.fileno())
     except NotFiniteError:
         if any(began.get(file) != file.stat().st_mtime_ns for file in out.glob("model.*")):
             adapter.load_result(out, None)  # The job saved its best weights before it failed.
@@ -280,7 +299,7 @@ def train(job: Job) -> Report | None:
     # overwrite.
     adapter.load_result(out, report["steps"] if tasks == 1 and not runner.has_ended else None)
     placement.record_devices(adapter.layers, report)
-    return report
+    return Report(report)
 
 
 def evaluate(model: Any, x: Any = None, y: Any = None, **options: Any) -> dict[str, float] | None:

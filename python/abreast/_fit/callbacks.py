@@ -52,8 +52,11 @@ def steps_without_weights(callback: Any) -> int:
 
 
 class CallbackRunner:
-    def __init__(self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path) -> None:
+    def __init__(
+        self, callbacks: Sequence[Any], adapter: ModelAdapter, staging: Path, initial_epoch: int
+    ) -> None:
         self.callbacks = callbacks
+        self.initial_epoch = initial_epoch
         self.adapter = adapter
         self.staging = staging
         self.model: Any = adapter.for_callbacks() if callbacks else None
@@ -100,6 +103,10 @@ class CallbackRunner:
             if method:
                 method(*arguments)
 
+    def epoch_of(self, step: int, request: engine.CallbackRequest) -> int:
+        """Steps count from 1, and Keras' epochs from 0."""
+        return self.initial_epoch + (step - 1) // request.steps_per_epoch
+
     def begin_training(self, request: engine.CallbackRequest) -> None:
         """Calls on_train_begin, or after a restart rolls the callbacks back as the workers were."""
         self.model.stop_training, self.last_hooked_step = False, 0
@@ -112,7 +119,7 @@ class CallbackRunner:
                 callback.set_model(self.model)
             else:
                 callback.model = self.model
-        epochs = -(-request.last_step // request.steps_per_epoch)
+        epochs = self.epoch_of(request.last_step, request) + 1
         self.call("set_params", {"epochs": epochs, "steps": request.steps_per_epoch, "verbose": 0})
         self.call("on_train_begin", {})
         self.rewind = self.state.begin().snapshot()
@@ -120,7 +127,7 @@ class CallbackRunner:
     def resume(self, request: engine.CallbackRequest) -> None:
         """Restores the callbacks from a checkpoint, which has all that earlier hooks changed."""
         self.begin_training(request)
-        self.call("on_epoch_begin", (request.step - 1) // request.steps_per_epoch, {})
+        self.call("on_epoch_begin", self.epoch_of(request.step, request), {})
         self.adapter.load_staged(self.staging, request.objects)
         if not request.callbacks:
             return
@@ -145,7 +152,7 @@ class CallbackRunner:
 
     def run_hooks(self, request: engine.CallbackRequest) -> None:
         length = request.steps_per_epoch
-        epoch, done = divmod(request.step, length)
+        done = request.step % length
         if request.kind == "end":
             self.call("on_train_end", self.logs)
             self.has_ended = True
@@ -154,7 +161,7 @@ class CallbackRunner:
         if request.kind == "begin":
             self.begin_training(request)
         elif request.kind == "epoch":
-            self.call("on_epoch_end", (request.step - 1) // length, self.logs)
+            self.call("on_epoch_end", self.epoch_of(request.step, request), self.logs)
         elif request.step > self.last_hooked_step:
             self.call("on_train_batch_end", (request.step - 1) % length, self.logs)
             # A step that stopped training is shown to the hooks again in a rerun, since the user
@@ -166,7 +173,7 @@ class CallbackRunner:
         if self.model.stop_training or is_at_end:
             return
         if request.kind != "step":
-            self.call("on_epoch_begin", epoch, {})
+            self.call("on_epoch_begin", self.epoch_of(request.step + 1, request), {})
         if self.level() == engine.CallbackLevel.each_step:
             self.call("on_train_batch_begin", done, {})
 

@@ -45,9 +45,9 @@ class EachEpoch:
     monitor: str | None
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, float]) -> None:
-        score = logs[self.monitor or ("val_loss" if "val_loss" in logs else "loss")]
+        name = self.monitor or ("val_loss" if "val_loss" in logs else "loss")
         for scheduler in self.schedulers:
-            scheduler.step(*[score] * isinstance(scheduler, ReduceLROnPlateau))
+            scheduler.step(*[logs[name]] if isinstance(scheduler, ReduceLROnPlateau) else [])
 
 
 def assign_schedulers(
@@ -75,7 +75,10 @@ def assign_schedulers(
             f"the optimizer has a {type(idle[0]).__name__}, and fit() cannot know when to step it",
             "give scheduler_interval='step' or 'epoch', or 'manual' if you step it yourself",
         )
-    if interval == "step" and any(isinstance(x, ReduceLROnPlateau) for x in found):
+    has_plateau = any(isinstance(x, ReduceLROnPlateau) for x in found)
+    if interval == "epoch" and has_plateau and options.get("validation_freq") not in (None, 1):
+        raise InputError("ReduceLROnPlateau needs every epoch's score", "leave validation_freq out")
+    if interval == "step" and has_plateau:
         raise InputError(
             "ReduceLROnPlateau needs an epoch's score", "give scheduler_interval='epoch'"
         )

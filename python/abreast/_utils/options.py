@@ -16,8 +16,10 @@ def as_text(value: Any) -> str:
 def to_cli_options(options: Mapping[str, Any]) -> CliOptions:
     given = []
     for name, value in options.items():
-        if value is None:
+        if value is None or (name == "verbose" and value == "auto"):
             continue
+        if name == "verbose" and isinstance(value, bool):
+            value = int(value)
         if name == "shuffle":
             name, value = "no_shuffle", not value
         if name == "header" and isinstance(value, bool):

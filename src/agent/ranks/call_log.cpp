@@ -15,7 +15,8 @@ constexpr size_t kMostKept = 512;
 
 std::string describe(const Call& call) {
   if (call.operation == "backward") return "the backward pass at " + call.line;
-  return fmt::format("the {} at {}", call.operation.empty() ? "collective" : call.operation, call.line);
+  return fmt::format("the {} at {}", call.operation.empty() ? "collective" : call.operation,
+                     call.line);
 }
 
 // Whether, on earlier rounds, this rank called `missing` between the two calls that it has now
@@ -24,7 +25,9 @@ bool used_to_call(const std::deque<Call>& calls, const Call& instead, const Call
   const auto now = std::ranges::find(calls, instead.first, &Call::first);
   if (now == calls.begin()) return false;
   const std::array round{std::prev(now)->line, missing.line, instead.line};
-  return missing.line != instead.line && !std::ranges::search(std::ranges::subrange(calls.begin(), now), round, {}, &Call::line).empty();
+  return missing.line != instead.line &&
+         !std::ranges::search(std::ranges::subrange(calls.begin(), now), round, {}, &Call::line)
+              .empty();
 }
 
 bool has_called(const std::deque<Call>& calls, const Call& call) {
@@ -44,21 +47,24 @@ struct Side {
 // breaks the rank's own habit.
 std::optional<std::string> compare(const std::vector<Side>& sides) {
   const auto votes = [&](const Side& side) {
-    return std::ranges::count_if(sides, [&](const Side& other) { return other.call->operation == side.call->operation; });
+    return std::ranges::count_if(
+        sides, [&](const Side& other) { return other.call->operation == side.call->operation; });
   };
   std::optional<std::string> undecided;
   for (const Side& one : sides) {
     for (const Side& other : sides) {
       const bool differ = one.call->operation != other.call->operation;
-      const bool is_new_to_all = has_called(*one.history, *one.call) && !has_called(*other.history, *other.call);
+      const bool is_new_to_all =
+          has_called(*one.history, *one.call) && !has_called(*other.history, *other.call);
       if (used_to_call(*one.history, *one.call, *other.call) ||
-          (differ && (votes(one) < votes(other) || (votes(one) == votes(other) && is_new_to_all)))) {
+          (differ &&
+           (votes(one) < votes(other) || (votes(one) == votes(other) && is_new_to_all)))) {
         return fmt::format("rank {} skipped {}, which rank {} called, and went on to {}", one.rank,
                            describe(*other.call), other.rank, describe(*one.call));
       }
       if (differ && !undecided) {
-        undecided = fmt::format("rank {} called {}, where rank {} called {}", one.rank, describe(*one.call),
-                                other.rank, describe(*other.call));
+        undecided = fmt::format("rank {} called {}, where rank {} called {}", one.rank,
+                                describe(*one.call), other.rank, describe(*other.call));
       }
     }
   }
@@ -86,7 +92,7 @@ void CallLog::end(int rank, const std::string& group, int64_t number, double arr
   if (calls.empty()) return;
   calls.back().end = number;
   if (number <= calls.back().first) {
-    calls.pop_back();  // as a backward pass under no_sync()
+    calls.pop_back();                              // as a backward pass under no_sync()
   } else if (group.empty() && calls.size() > 1) {  // the first shows only who started last
     add_arrival(rank, calls.back(), arrival);
   }
@@ -100,7 +106,8 @@ void CallLog::add_arrival(int rank, const Call& call, double time) {
   std::map<int, double>& times = arrivals_[call.first];
   times[rank] = time;
   if (times.size() == ranks_.size() && times.size() > 1) {
-    const auto [last, latest] = *std::ranges::max_element(times, {}, &std::pair<const int, double>::second);
+    const auto [last, latest] =
+        *std::ranges::max_element(times, {}, &std::pair<const int, double>::second);
     double waited = 0;
     for (const auto& [other, arrival] : times) waited += latest - arrival;
     waited /= static_cast<double>(times.size() - 1);
@@ -127,12 +134,14 @@ int64_t CallLog::count_of(int rank, const std::string& group) const {
   return std::max(told, last.end.value_or(last.first + (last.operation == "backward" ? 0 : 1)));
 }
 
-const Call* CallLog::call_at(int rank, const std::string& group, int64_t number, bool has_failed) const {
+const Call* CallLog::call_at(int rank, const std::string& group, int64_t number,
+                             bool has_failed) const {
   const Calls& calls = groups_.at(group).at(rank);
   const auto after = std::ranges::upper_bound(calls, number, {}, &Call::first);
   if (after == calls.begin()) return nullptr;
   const Call& call = *std::prev(after);
-  const int64_t end = call.end.value_or(std::max(count_of(rank, group), call.first + (has_failed ? 1 : 0)));
+  const int64_t end =
+      call.end.value_or(std::max(count_of(rank, group), call.first + (has_failed ? 1 : 0)));
   return number < end ? &call : nullptr;
 }
 
@@ -144,7 +153,8 @@ std::optional<std::string> CallLog::mismatch_in(const std::string& name, bool ha
   for (const int64_t number : numbers) {
     std::vector<Side> sides;
     for (const auto& [rank, calls] : group) {
-      if (const Call* call = call_at(rank, name, number, has_failed); call != nullptr && !call->operation.empty())
+      if (const Call* call = call_at(rank, name, number, has_failed);
+          call != nullptr && !call->operation.empty())
         sides.push_back({rank, call, &calls});
     }
     if (std::optional<std::string> found = compare(sides)) return found;
@@ -163,7 +173,8 @@ std::optional<std::pair<int, Call>> CallLog::awaited_by(int rank, bool has_faile
   for (const auto& [name, group] : groups_) {
     if (!group.contains(rank)) continue;
     for (const auto& [other, calls] : group) {
-      if (const Call* call = call_at(other, name, count_of(rank, name), has_failed); call != nullptr && other != rank)
+      if (const Call* call = call_at(other, name, count_of(rank, name), has_failed);
+          call != nullptr && other != rank)
         return std::pair(other, *call);
     }
   }
@@ -174,15 +185,16 @@ std::optional<std::string> CallLog::left_early(int rank) const {
   const auto awaited = awaited_by(rank, /*has_failed=*/true);
   if (!awaited) return std::nullopt;
   const Calls& own = groups_.at("").at(rank);
-  return fmt::format("rank {} ended without {}, in which rank {} waited for it{}", rank, describe(awaited->second),
-                     awaited->first, own.empty() ? "" : "; its last collective was " + describe(own.back()));
+  return fmt::format("rank {} ended without {}, in which rank {} waited for it{}", rank,
+                     describe(awaited->second), awaited->first,
+                     own.empty() ? "" : "; its last collective was " + describe(own.back()));
 }
 
 std::optional<std::string> CallLog::holdup(const std::map<int, std::string>& lines) const {
   for (const auto& [rank, line] : lines) {
     if (const auto awaited = awaited_by(rank, /*has_failed=*/false))
-      return fmt::format("rank {} is at {}, and has not reached {}, in which rank {} waits for it", rank, line,
-                         describe(awaited->second), awaited->first);
+      return fmt::format("rank {} is at {}, and has not reached {}, in which rank {} waits for it",
+                         rank, line, describe(awaited->second), awaited->first);
   }
   return std::nullopt;
 }

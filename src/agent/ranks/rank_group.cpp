@@ -42,7 +42,8 @@ bool RankGroup::read() {
 }
 
 std::optional<RankGroup::Fault> RankGroup::check() {
-  const bool has_failed = std::ranges::any_of(ranks_, [](RankProcess& rank) { return rank.status().value_or(0) != 0; });
+  const bool has_failed =
+      std::ranges::any_of(ranks_, [](RankProcess& rank) { return rank.status().value_or(0) != 0; });
   const Seconds now = clock_.now();
   if (read()) last_movement_ = now;
   if (has_failed) return find_failure();
@@ -53,7 +54,8 @@ std::optional<RankGroup::Fault> RankGroup::check() {
   }
   for (RankProcess& rank : ranks_) {
     if (now - last_progress_ > kPatience && rank.is_running() && rank.is_frozen())
-      return Fault{fmt::format("rank {} (process {}) is frozen at {}{}", rank.rank(), rank.pid(), rank.line(), stacks())};
+      return Fault{fmt::format("rank {} (process {}) is frozen at {}{}", rank.rank(), rank.pid(),
+                               rank.line(), stacks())};
   }
   return explain_stall(now - last_progress_);
 }
@@ -67,14 +69,16 @@ std::optional<RankGroup::Fault> RankGroup::find_failure() {
   for (RankProcess& rank : ranks_) {
     if (rank.status().value_or(0) != 0 || rank.raised_at()) failed.push_back(&rank);
   }
-  RankProcess& first = **std::ranges::min_element(failed, {}, [](RankProcess* rank) { return order_of_failure(*rank); });
+  RankProcess& first = **std::ranges::min_element(
+      failed, {}, [](RankProcess* rank) { return order_of_failure(*rank); });
   const int status = first.status().value_or(0);
   // One that fails within a collective may have been let down by another.
   if (log_.is_in_call(first.rank()) && !(WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT)) {
     if (const std::optional<std::string> cause = log_.mismatch(/*has_failed=*/true))
       return Fault{*cause + stacks(), /*would_repeat=*/true};
     for (RankProcess& rank : ranks_) {
-      const bool has_left = rank.status() == 0 || (rank.is_running() && !log_.is_in_call(rank.rank()));
+      const bool has_left =
+          rank.status() == 0 || (rank.is_running() && !log_.is_in_call(rank.rank()));
       if (const auto cause = has_left ? log_.left_early(rank.rank()) : std::nullopt)
         return Fault{*cause + stacks(), /*would_repeat=*/rank.status() == 0};
     }
@@ -97,9 +101,11 @@ std::optional<RankGroup::Fault> RankGroup::explain_stall(Seconds length) {
   const bool is_over = timeout_ && length >= *timeout_;
   if (length < next_warning_ && !is_over) return std::nullopt;
   if (!cause) cause = log_.holdup(lines);
-  const bool any_waits = std::ranges::any_of(lines, [&](const auto& entry) { return log_.is_in_call(entry.first); });
+  const bool any_waits =
+      std::ranges::any_of(lines, [&](const auto& entry) { return log_.is_in_call(entry.first); });
   if (!cause && !any_waits) return std::nullopt;
-  const std::string message = fmt::format("no collective has ended for {}: {}{}", format_seconds(length.count()),
+  const std::string message =
+      fmt::format("no collective has ended for {}: {}{}", format_seconds(length.count()),
                   cause.value_or("all ranks on this host have made the same calls"), stacks());
   if (is_over) return Fault{message};
   next_warning_ *= 2;
@@ -112,7 +118,8 @@ std::string RankGroup::stacks() {
   std::this_thread::sleep_for(300ms);
   std::string text;
   for (RankProcess& rank : ranks_) {
-    const std::string state = rank.is_running() ? "is at " + rank.line() : describe_end(*rank.status());
+    const std::string state =
+        rank.is_running() ? "is at " + rank.line() : describe_end(*rank.status());
     text += fmt::format("\n  rank {} {}{}", rank.rank(), state, rank.stack());
   }
   return text;
@@ -123,7 +130,8 @@ bool RankGroup::has_ended() {
 }
 
 std::optional<std::string> RankGroup::backend() const {
-  const auto joined = std::ranges::find_if(ranks_, [](const RankProcess& rank) { return rank.backend().has_value(); });
+  const auto joined = std::ranges::find_if(
+      ranks_, [](const RankProcess& rank) { return rank.backend().has_value(); });
   return joined == ranks_.end() ? std::nullopt : joined->backend();
 }
 
@@ -145,12 +153,18 @@ std::string RankGroup::summary() const {
   if (delays.empty() || !first_call_) return "";
   std::string text = "rank   the others waited for it\n";
   for (const int rank : local_ranks(layout_))
-    text += fmt::format("{:<6} {}\n", rank, format_seconds(delays.contains(rank) ? delays.at(rank).seconds : 0));
-  const auto& [slowest, delay] = *std::ranges::max_element(delays, {}, [](const auto& entry) { return entry.second.seconds; });
-  const double share = std::min(1.0, delay.seconds / std::max((last_progress_ - *first_call_).count(), 1e-3));
+    text += fmt::format("{:<6} {}\n", rank,
+                        format_seconds(delays.contains(rank) ? delays.at(rank).seconds : 0));
+  const auto& [slowest, delay] =
+      *std::ranges::max_element(delays, {}, [](const auto& entry) { return entry.second.seconds; });
+  const double share =
+      std::min(1.0, delay.seconds / std::max((last_progress_ - *first_call_).count(), 1e-3));
   if (share < 0.1) return text + "verdict: no rank held the others up for a tenth of the time";
-  const auto& where = *std::ranges::max_element(delay.by_line, {}, [](const auto& entry) { return entry.second; });
-  return text + fmt::format("verdict: the others waited for rank {} for {:.0f}% of the time, mostly in {}", slowest, 100 * share, where.first);
+  const auto& where =
+      *std::ranges::max_element(delay.by_line, {}, [](const auto& entry) { return entry.second; });
+  return text +
+         fmt::format("verdict: the others waited for rank {} for {:.0f}% of the time, mostly in {}",
+                     slowest, 100 * share, where.first);
 }
 
 }  // namespace abreast::engine

@@ -29,14 +29,17 @@ void find_hosts(const Options& options, const Variables& variables, RankLayout& 
   layout.hosts = flags.hosts.value_or(cluster.size);
   layout.host_rank = flags.host_rank.value_or(cluster.rank);
   if (!is_told && layout.hosts != cluster.size)
-    throw bad_input("--nnodes {} needs --node-rank, or a launcher with as many tasks", layout.hosts);
+    throw bad_input("--nnodes {} needs --node-rank, or a launcher with as many tasks",
+                    layout.hosts);
   if (layout.host_rank >= layout.hosts)
     throw bad_input("--node-rank must be from 0 to {}", layout.hosts - 1);
   if (layout.hosts > 1 && !flags.address && cluster.coordinator.empty())
     throw bad_input("--nnodes {} needs --master-addr or --rdzv-endpoint", layout.hosts);
-  layout.master = cluster.coordinator.empty() ? Endpoint{"127.0.0.1", layout.hosts > 1 ? kTorchrunsPort : 0}
-                                              : cluster.coordinator.front();
-  layout.master = {flags.address.value_or(layout.master.host), flags.port.value_or(layout.master.port)};
+  layout.master = cluster.coordinator.empty()
+                      ? Endpoint{"127.0.0.1", layout.hosts > 1 ? kTorchrunsPort : 0}
+                      : cluster.coordinator.front();
+  layout.master = {flags.address.value_or(layout.master.host),
+                   flags.port.value_or(layout.master.port)};
   if (layout.master.port == 0) layout.master.port = own_end(listen_at({"127.0.0.1", 0}).get()).port;
 }
 
@@ -59,12 +62,17 @@ Variables RankLayout::variables(int local_rank, int restarts, int max_restarts) 
                       {"ROLE_NAME", "default"},
                       {"TORCHELASTIC_RUN_ID", run_id},
                       {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
-  for (const auto& [name, number] :
-       {std::pair("RANK", rank(local_rank)), {"LOCAL_RANK", local_rank}, {"GROUP_RANK", host_rank},
-        {"ROLE_RANK", rank(local_rank)}, {"WORLD_SIZE", hosts * local_size},
-        {"LOCAL_WORLD_SIZE", local_size}, {"GROUP_WORLD_SIZE", hosts},
-        {"ROLE_WORLD_SIZE", hosts * local_size}, {"MASTER_PORT", master.port},
-        {"TORCHELASTIC_RESTART_COUNT", restarts}, {"TORCHELASTIC_MAX_RESTARTS", max_restarts}}) {
+  for (const auto& [name, number] : {std::pair("RANK", rank(local_rank)),
+                                     {"LOCAL_RANK", local_rank},
+                                     {"GROUP_RANK", host_rank},
+                                     {"ROLE_RANK", rank(local_rank)},
+                                     {"WORLD_SIZE", hosts * local_size},
+                                     {"LOCAL_WORLD_SIZE", local_size},
+                                     {"GROUP_WORLD_SIZE", hosts},
+                                     {"ROLE_WORLD_SIZE", hosts * local_size},
+                                     {"MASTER_PORT", master.port},
+                                     {"TORCHELASTIC_RESTART_COUNT", restarts},
+                                     {"TORCHELASTIC_MAX_RESTARTS", max_restarts}}) {
     variables[name] = std::to_string(number);
   }
   if (visible_gpus) variables["CUDA_VISIBLE_DEVICES"] = *visible_gpus;
@@ -75,11 +83,13 @@ std::vector<Option> torchrun_options() {
   using namespace values;
   using O = Options&;
   const auto set_processes = [](O o, Text t) {
-    o.torchrun.processes = t == "auto" || t == "gpu" || t == "cpu" ? std::string(t) : std::to_string(count(t));
+    o.torchrun.processes =
+        t == "auto" || t == "gpu" || t == "cpu" ? std::string(t) : std::to_string(count(t));
   };
   const auto set_hosts = [](O o, Text t) {
     const std::vector<std::string> range = split(t, ':');
-    if (range.front() != range.back()) throw bad_input("the number of hosts cannot vary, as in '{}'", t);
+    if (range.front() != range.back())
+      throw bad_input("the number of hosts cannot vary, as in '{}'", t);
     o.torchrun.hosts = count(range.front());
   };
   const auto set_port = [](O o, Text t) {
@@ -93,28 +103,46 @@ std::vector<Option> torchrun_options() {
     if (colon != Text::npos) set_port(o, t.substr(colon + 1));
   };
   return {
-      {"nproc-per-node", "N|auto|gpu|cpu", {}, "As in torchrun (default: one for each device)", set_processes},
+      {"nproc-per-node",
+       "N|auto|gpu|cpu",
+       {},
+       "As in torchrun (default: one for each device)",
+       set_processes},
       {"nnodes", "N", {}, "As in torchrun (default: as the launcher says)", set_hosts},
-      {"node-rank", "I", {}, "As in torchrun", [](O o, Text t) { o.torchrun.host_rank = small_number(t); }},
-      {"master-addr", "HOST", {}, "As in torchrun", [](O o, Text t) { o.torchrun.address = name(t); }},
+      {"node-rank",
+       "I",
+       {},
+       "As in torchrun",
+       [](O o, Text t) { o.torchrun.host_rank = small_number(t); }},
+      {"master-addr",
+       "HOST",
+       {},
+       "As in torchrun",
+       [](O o, Text t) { o.torchrun.address = name(t); }},
       {"master-port", "PORT", {}, "As in torchrun", set_port},
-      {"standalone", "", {}, "As in torchrun", [](O o, Text t) { o.torchrun.is_standalone = truth(t); }},
+      {"standalone",
+       "",
+       {},
+       "As in torchrun",
+       [](O o, Text t) { o.torchrun.is_standalone = truth(t); }},
       {"rdzv-endpoint", "HOST[:PORT]", {}, "As in torchrun; it must be host 0", set_endpoint},
       {"rdzv-id", "ID", {}, "As in torchrun", [](O o, Text t) { o.torchrun.run_id = name(t); }},
-      {"rdzv-backend", "c10d|static", {}, "Either way, the ranks meet at rank 0",
+      {"rdzv-backend",
+       "c10d|static",
+       {},
+       "Either way, the ranks meet at rank 0",
        [](O, Text t) { choice<bool>(t, {{"c10d", true}, {"static", true}}); }},
   };
 }
 
 bool has_torchrun_options(const Options& options) {
-  return std::ranges::any_of(torchrun_options(), [&](const Option& option) {
-    return options.job.was_given(option.name);
-  });
+  return std::ranges::any_of(
+      torchrun_options(), [&](const Option& option) { return options.job.was_given(option.name); });
 }
 
 void refuse_other_options(const Options& options) {
-  constexpr std::array kFollowed{"devices", "transport", "timeout", "max-restarts", "forget-links",
-                                 "coordinator", "hosts", "host-rank"};
+  constexpr std::array kFollowed{"devices",      "transport",   "timeout", "max-restarts",
+                                 "forget-links", "coordinator", "hosts",   "host-rank"};
   const std::vector<Option> flags = torchrun_options();
   for (const std::string& name : options.job.given) {
     if (std::ranges::count(kFollowed, name) + std::ranges::count(flags, name, &Option::name) == 0)
@@ -141,16 +169,19 @@ Route find_route(const RankLayout& layout, const std::string& backend, const Opt
                  const Environment& environment) {
   constexpr int kMostCores = 4;  // one core's links are like another's
   const bool has_gpus = layout.devices.front().is_gpu();
-  const bool wants_nccl = has_gpus && (backend.empty() || backend.find("nccl") != std::string::npos);
+  const bool wants_nccl =
+      has_gpus && (backend.empty() || backend.find("nccl") != std::string::npos);
   Options test = for_this_host(options);
   DeviceConfig& devices = test.job.devices;
   devices.named = layout.devices;
-  devices.named.resize(std::min<size_t>(layout.devices.size(), std::min(layout.local_size, has_gpus ? INT32_MAX : kMostCores)));
+  devices.named.resize(std::min<size_t>(
+      layout.devices.size(), std::min(layout.local_size, has_gpus ? INT32_MAX : kMostCores)));
   if (devices.transport == Transport::shared_memory)
     throw bad_input("PyTorch has no --transport shm");
   if (!wants_nccl) devices.transport = devices.transport.value_or(Transport::gloo);
   // Hosts test their links apart, and could not agree to leave NCCL.
-  if (wants_nccl && layout.hosts > 1) devices.transport = devices.transport.value_or(Transport::nccl);
+  if (wants_nccl && layout.hosts > 1)
+    devices.transport = devices.transport.value_or(Transport::nccl);
   Route route{.transport = devices.transport.value_or(Transport::nccl)};
   if (devices.named.size() < 2) return route;
   run_task(Task::test_links, test, environment, [&](Chief& chief) {

@@ -19,7 +19,8 @@ namespace {
 Variables with_watch(const RankProcess::Spec& spec, int pipe) {
   Variables variables = spec.variables;
   const char* path = std::getenv("PYTHONPATH");
-  variables["PYTHONPATH"] = spec.folder.string() + (path != nullptr && *path != 0 ? fmt::format(":{}", path) : "");
+  variables["PYTHONPATH"] =
+      spec.folder.string() + (path != nullptr && *path != 0 ? fmt::format(":{}", path) : "");
   Json to_restore = Json::object();
   for (const auto& [name, value] : variables) {
     const char* original = std::getenv(name.c_str());
@@ -99,7 +100,8 @@ void RankProcess::pin(const std::vector<int>& cores) const {
   CPU_ZERO(&set);
   for (const int core : cores) CPU_SET(core, &set);
   std::error_code gone;
-  for (const auto& thread : std::filesystem::directory_iterator(fmt::format("/proc/{}/task", pid()), gone))
+  for (const auto& thread :
+       std::filesystem::directory_iterator(fmt::format("/proc/{}/task", pid()), gone))
     sched_setaffinity(std::stoi(thread.path().filename()), sizeof set, &set);
 }
 
@@ -113,7 +115,8 @@ void RankProcess::ask_for_stack() {
 std::string RankProcess::stack() const {
   std::string text;
   for (const std::string& frame : split(read_text(stack_file_).value_or(""), '\n')) {
-    if (frame.starts_with("File ") && frame.find(stack_file_.parent_path().string()) == std::string::npos)
+    if (frame.starts_with("File ") &&
+        frame.find(stack_file_.parent_path().string()) == std::string::npos)
       text += "\n    " + printable(frame);
   }
   return text;

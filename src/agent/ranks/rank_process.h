@@ -9,8 +9,8 @@
 
 namespace abreast::engine {
 
-// One process of a user's program, and what its sitecustomize.py has said. Unlike a worker, it keeps
-// its own ways with signals.
+// One process of a user's program, and what its sitecustomize.py has said. Unlike a worker, it
+// keeps its own ways with signals.
 class RankProcess {
  public:
   struct Spec {

@@ -74,7 +74,7 @@ class Rank:
         return init_process_group
 
     def meet_launcher(self, backend: str) -> str:
-        """Waits for the link test, takes on the settings of its route, and returns its transport."""
+        """Waits for the link test, takes on its route's settings, and returns the transport."""
         if self.descriptor is None:
             self.descriptor, self.process = os.open(self.pipe, os.O_WRONLY), os.getpid()
             self.start_watching()

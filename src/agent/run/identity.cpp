@@ -82,6 +82,10 @@ Facts run_facts(const Options& options, const Files& files) {
     facts["the class list"] = digest(fmt::format("{}", files.classes)).substr(0, kShownDigits);
   if (job.training.validation_steps > 0)
     facts["--validate-every"] = std::to_string(job.training.validation_steps);
+  if (job.training.validation_epochs > 1)
+    facts["--validation-freq"] = std::to_string(job.training.validation_epochs);
+  if (job.training.initial_epoch > 0)
+    facts["--initial-epoch"] = std::to_string(job.training.initial_epoch);
   if (!job.training.monitoring.score.empty()) facts["--monitor"] = job.training.monitoring.score;
   if (job.training.monitoring.keeps_best) facts["--keep-best"] = "given";
   if (job.training.monitoring.plateau_patience)

@@ -199,8 +199,7 @@ void Launcher::take(int worker, WorkerMessage message) {
                    replanning_.observe(progress_update);
                    recorder_.take(progress_update);
                  },
-                 [](LinkTimed&) {},
-                 [&](EpochEnded& ended) { recorder_.take(ended); },
+                 [](LinkTimed&) {}, [&](EpochEnded& ended) { recorder_.take(ended); },
                  [&](DeviceUsage& usage) {
                    if (!std::exchange(state_.is_running, true) && outputs_.checkpoints != nullptr)
                      outputs_.checkpoints->schedule().begin(group_.event_loop().now());

@@ -81,6 +81,8 @@ std::vector<Option> monitoring_options() {
   return {
       {"validate-every", "N", train, "Also validate every N steps",
        [](O o, Text t) { o.job.training.validation_steps = count(t); }},
+      {"validation-freq", "N", train, "Validate only after every Nth epoch",
+       [](O o, Text t) { o.job.training.validation_epochs = count(t); }},
       {"early-stopping", "N", train, "Stop after N validations with no gain",
        [](O o, Text t) { o.job.training.monitoring.stop_patience = count(t); }},
       {"reduce-on-plateau", "N", train, "Lower the rate after N validations with no gain",
@@ -128,6 +130,8 @@ std::vector<Option> training_options() {
        [](O o, Text t) { o.job.model.frozen.push_back(name(t)); }, Repeats::yes},
       {"epochs", "N", train, "Passes over the data (default: 1, or as many as --steps takes)",
        [](O o, Text t) { o.job.training.epochs = count(t); }},
+      {"initial-epoch", "N", train, "Count this many of those as done already",
+       [](O o, Text t) { o.job.training.initial_epoch = small_number(t); }},
       {"steps", "N", train, "Stop after this many steps in all",
        [](O o, Text t) { o.job.training.steps = count(t); }},
       {"batch-size", "N", train, batch_help(DataConfig::kTrainingBatch), set_batch_size},
@@ -141,7 +145,7 @@ std::vector<Option> training_options() {
        }},
       {"no-shuffle", "", train, "Keep the samples in their order",
        [](O o, Text t) { o.job.data.shuffle = !truth(t); }},
-      {"optimizer", "NAME", train, "A fresh sgd, adam, adamw or rmsprop (default: as compiled)",
+      {"optimizer", "NAME", train, "A fresh one, such as sgd, adam or lion (default: as compiled)",
        [](O o, Text t) { o.job.model.optimizer = name(t); }},
       {"learning-rate", "F", train, "The optimizer's rate (default: as compiled)",
        [](O o, Text t) { o.job.model.learning_rate = amount(t); }},
@@ -215,6 +219,11 @@ std::vector<Option> running_options() {
        }},
       {"overwrite", "", train, "Start afresh, in place of whatever run is in --out",
        [](O o, Text t) { o.job.recovery.overwrite = truth(t); }},
+      {"verbose", "0|1|2", all, "Only warnings, a progress bar (the default), or lines without it",
+       [](O o, Text t) {
+         o.verbosity = choice<Verbosity>(
+             t, {{"0", Verbosity::warnings}, {"1", Verbosity::progress}, {"2", Verbosity::lines}});
+       }},
       {"trace", "", train,
        fmt::format("Write up to {} steps to trace.json, for Perfetto", kTracedSteps),
        [](O o, Text t) { o.job.training.traces = truth(t); }},
@@ -300,9 +309,15 @@ void check_needs(const Options& options) {
   check(options.labels_by_file || !options.classes.empty(),
         options.labels_by_file ? "--label-by-file" : "--classes", !options.user.has_data,
         "data in files or arrays");
-  check(options.job.training.validation_steps > 0, "--validate-every",
+  const TrainingConfig& training = options.job.training;
+  check(training.validation_steps > 0 || training.validation_epochs > 1,
+        training.validation_steps > 0 ? "--validate-every" : "--validation-freq",
         options.job.data.validation_split || options.validation.is_given() || options.user.has_data,
         "data to validate on");
+  if (training.validation_steps > 0 && training.validation_epochs > 1)
+    throw bad_input("give --validate-every or --validation-freq, but not both");
+  check(training.initial_epoch > 0, "--initial-epoch",
+        training.epochs.value_or(0) > training.initial_epoch, "a greater --epochs");
   check(!monitoring.score.empty() || monitoring.min_delta,
         monitoring.min_delta ? "--min-delta" : "--monitor", monitoring.is_on(),
         "--early-stopping, --reduce-on-plateau or --keep-best");

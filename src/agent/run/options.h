@@ -12,6 +12,7 @@
 #include "base/facts.h"
 #include "core/data/csv_layout.h"
 #include "core/job/job.h"
+#include "core/report/console.h"
 
 namespace abreast::engine {
 
@@ -57,6 +58,7 @@ struct Options {
   std::string model;
   std::string weights;
   std::string out;
+  Verbosity verbosity = Verbosity::progress;
 
   DataOptions data;
   DataOptions validation;

@@ -19,8 +19,9 @@ void take_back_rank_variables() {
   for (const auto& [name, values] : settings.at("to_restore").items()) {
     const char* now = std::getenv(name.c_str());
     if (now == nullptr || values.at(0) != now) continue;
-    values.at(1).is_null() ? unsetenv(name.c_str())
-                           : setenv(name.c_str(), values.at(1).get<std::string>().c_str(), /*overwrite=*/1);
+    values.at(1).is_null()
+        ? unsetenv(name.c_str())
+        : setenv(name.c_str(), values.at(1).get<std::string>().c_str(), /*overwrite=*/1);
   }
 }
 

@@ -26,7 +26,8 @@ constexpr std::array kCommands{
 };
 
 constexpr const char* kRunPurpose =
-    "Run your program on these devices, or as torchrun would: abreast run [OPTIONS] -- PROGRAM [ARGS]";
+    "Run your program on these devices, or as torchrun would: abreast run [OPTIONS] -- PROGRAM "
+    "[ARGS]";
 
 constexpr const char* kDoctorPurpose =
     "Examine this host and its links, or manifests and logs: abreast doctor [FILE...]";
@@ -202,8 +203,7 @@ Invocation parse_run(std::span<const std::string> arguments) {
         .with_hint("such as: abreast run --devices gpu:0,gpu:1 -- python train.py");
   }
   CLI::App app(kRunPurpose, "abreast run");
-  if (!parse(app, known, own, invocation.options))
-    return {.answer = app.help()};
+  if (!parse(app, known, own, invocation.options)) return {.answer = app.help()};
   invocation.program.assign(dashes + 1, arguments.end());
   return invocation;
 }

@@ -39,6 +39,7 @@ int tell(const std::function<std::string(Console&)>& work) {
     }
     return 0;
   } catch (const Interrupted& interrupted) {
+    console.set_verbosity(Verbosity::lines);
     console.say(interrupted.what());
     return 128 + interrupted.signal();
   } catch (const Error& error) {
@@ -58,6 +59,7 @@ int tell(const std::function<std::string(Console&)>& work) {
 
 std::string perform(Invocation invocation, const std::vector<std::string>& worker_command,
                     Console& console) {
+  console.set_verbosity(invocation.options.verbosity);
   if (!invocation.answer.empty()) return invocation.answer;
   Options& options = invocation.options;
   apply_outer_options(invocation.task, options);

@@ -35,7 +35,8 @@ class ProgramRun {
         options_(invocation.options),
         environment_(environment),
         is_torchrun_(has_torchrun_options(options_)),
-        max_restarts_(options_.job.was_given("max-restarts") ? options_.job.recovery.max_restarts : 0) {
+        max_restarts_(options_.job.was_given("max-restarts") ? options_.job.recovery.max_restarts
+                                                             : 0) {
     write_file(folder_.path() / "sitecustomize.py", kSiteCustomize);
     try {
       layout_ = lay_out_ranks(options_, environment);
@@ -58,7 +59,9 @@ class ProgramRun {
       if (noted_status().value_or(0) != 0) return *noted_status();
       if (fault->would_repeat || restarts == max_restarts_)
         throw Error(Failure::user, "{}", fault->message);
-      environment_.console.say(fmt::format("warning: {}\nnote: all ranks start again, restart {} of {}", fault->message, restarts + 1, max_restarts_));
+      environment_.console.say(
+          fmt::format("warning: {}\nnote: all ranks start again, restart {} of {}", fault->message,
+                      restarts + 1, max_restarts_));
     }
   }
 
@@ -89,7 +92,8 @@ class ProgramRun {
       variables[kOuterVariable] = outer_text(invocation_.written, receipt_.get());
       const bool is_tentative = !is_torchrun_ && !route_ && index == 0;
       if (threads() > 0 && !is_tentative) variables["OMP_NUM_THREADS"] = std::to_string(threads());
-      group.start({layout_.rank(index), invocation_.program, variables, is_tentative, folder_.path()});
+      group.start(
+          {layout_.rank(index), invocation_.program, variables, is_tentative, folder_.path()});
     }
   }
 
@@ -116,7 +120,9 @@ class ProgramRun {
     for (const std::string& setting : route_->environment)
       variables[split(setting, '=').front()] = split(setting, '=').back();
     write_file(folder_.path() / "route.json",
-               to_line({{"transport", transport_name(route_->transport)}, {"variables", variables}, {"threads", threads()}}));
+               to_line({{"transport", transport_name(route_->transport)},
+                        {"variables", variables},
+                        {"threads", threads()}}));
   }
 
   std::optional<int> noted_status() const {
@@ -128,7 +134,9 @@ class ProgramRun {
     if (wait_status == 0 && !noted) {
       throw bad_input("{} ended without starting a job, so the options had no effect",
                       invocation_.program.front())
-          .with_hint("it must call abreast.fit, abreast.start, abreast.Loop or init_process_group, or make an abreast::Trainer");
+          .with_hint(
+              "it must call abreast.fit, abreast.start, abreast.Loop or init_process_group, or "
+              "make an abreast::Trainer");
     }
     if (wait_status == 0) return 0;
     if (caught != 0) return 128 + caught;

@@ -57,7 +57,9 @@ enum class CallbackLevel { none, when_stopped, each_epoch, each_step };
 struct TrainingConfig {
   std::optional<int64_t> epochs;
   std::optional<int64_t> steps;
+  int64_t initial_epoch = 0;  // how many of the epochs lie before this job
   uint64_t seed = 0;
+  int64_t validation_epochs = 1;
   int64_t validation_steps = 0;  // between validations; 0 for only at the end of each epoch
   Monitoring monitoring;
   CallbackLevel callback_level = CallbackLevel::none;

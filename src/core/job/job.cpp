@@ -7,7 +7,7 @@
 namespace abreast::engine {
 
 int64_t TrainingConfig::last_step(int64_t steps_per_epoch) const {
-  const int64_t whole = epochs.value_or(1) * steps_per_epoch;
+  const int64_t whole = (epochs ? *epochs - initial_epoch : 1) * steps_per_epoch;
   return epochs ? std::min(whole, steps.value_or(whole)) : steps.value_or(whole);
 }
 

@@ -94,8 +94,8 @@ ABREAST_SERIALIZE(StoreRequest, store, key, value)
 ABREAST_SERIALIZE(TextFile, name, text)
 ABREAST_SERIALIZE(Topology, hosts, ranks, events)
 ABREAST_SERIALIZE(Traced, spans)
-ABREAST_SERIALIZE(TrainingConfig, epochs, steps, seed, validation_steps, monitoring, callback_level,
-                  traces)
+ABREAST_SERIALIZE(TrainingConfig, epochs, steps, initial_epoch, seed, validation_epochs,
+                  validation_steps, monitoring, callback_level, traces)
 ABREAST_SERIALIZE(WholeOperator, name, source, flops, gathered_bytes)
 
 std::string encode(const Job& job) {

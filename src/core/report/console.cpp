@@ -40,10 +40,13 @@ void Console::write(std::string_view text) {
 }
 
 void Console::say(std::string_view text) {
-  write(printable(text) + '\n');
+  const bool is_urgent =
+      text.starts_with("warning") || text.starts_with("error") || text.starts_with("hint");
+  if (is_urgent || verbosity_ != Verbosity::warnings) write(printable(text) + '\n');
 }
 
 void Console::show(const Progress& progress) {
+  if (verbosity_ != Verbosity::progress) return;
   const bool has_end = progress.steps >= progress.step;  // a program's own loop may not say
   const double left = progress.seconds * static_cast<double>(progress.steps - progress.step) /
                       static_cast<double>(progress.step);

@@ -7,6 +7,8 @@
 
 namespace abreast::engine {
 
+enum class Verbosity { warnings, lines, progress };
+
 // Messages and progress for a person: a bar that redraws itself on a terminal, and plain lines
 // anywhere else.
 class Console {
@@ -15,6 +17,8 @@ class Console {
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
 
+  void set_verbosity(Verbosity verbosity) { verbosity_ = verbosity; }
+  // A warning, an error or a hint begins with that word, and is said at any verbosity.
   void say(std::string_view text);
   void show(const Progress& progress);
   // Takes the bar away, before something else writes to the terminal.
@@ -25,6 +29,7 @@ class Console {
 
   std::FILE* stream_;
   bool is_terminal_;
+  Verbosity verbosity_ = Verbosity::progress;
   bool bar_showing_ = false;
   double last_line_seconds_ = 0;
 };

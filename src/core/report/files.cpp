@@ -129,12 +129,18 @@ std::string csv_text(std::string text) {
 
 std::string history_csv(const RunReport& report) {
   std::string csv = "epoch";
-  if (!report.history.empty()) {
-    for (const auto& [name, value] : report.history.front().scores) csv += ',' + csv_text(name);
-  }
+  // Only some epochs may have been validated.
+  const auto fullest = std::ranges::max_element(
+      report.history, {}, [](const EpochRecord& row) { return row.scores.size(); });
+  if (fullest == report.history.end()) return csv + '\n';
+  for (const auto& [name, value] : fullest->scores) csv += ',' + csv_text(name);
   for (const auto& [epoch, scores] : report.history) {
     csv += fmt::format("\n{}", epoch);
-    for (const auto& [name, value] : scores) csv += fmt::format(",{}", value);
+    auto next = scores.begin();
+    for (const auto& [name, unused] : fullest->scores) {
+      csv += ',';
+      if (next != scores.end() && next->first == name) csv += fmt::format("{}", next++->second);
+    }
   }
   return csv + '\n';
 }

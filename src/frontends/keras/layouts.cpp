@@ -137,11 +137,13 @@ WeightSources find_weights(const Archive& archive, const StoredArchitecture& arc
   return sources;
 }
 
-// One kind of slot comes after another, but since Keras 2.11 Adam's first two are side by side.
+// One kind of slot comes after another, but since Keras 2.11 the first two are side by side,
+// except in RMSprop.
 std::vector<Slot> slots_in_order(const StoredArchitecture& architecture,
                                  const OptimizerSpec& optimizer, bool is_old_optimizer) {
   std::vector<Slot> slots;
-  const int side_by_side = optimizer.class_name.starts_with("Adam") && !is_old_optimizer ? 2 : 1;
+  const bool has_pairs = optimizer.slot_count() > 1 && optimizer.class_name != "RMSprop";
+  const int side_by_side = has_pairs && !is_old_optimizer ? 2 : 1;
   for (int first = 0, end = side_by_side; end <= optimizer.slot_count(); first = end++) {
     for (const DeclaredWeight& weight : architecture.weights) {
       if (architecture.graph.parameters[weight.parameter].role != Parameter::Role::trainable)
@@ -174,7 +176,8 @@ StoredState find_optimizer_state(const Archive& archive, const StoredArchitectur
       slots_in_order(architecture, optimizer, archive.has_old_optimizer);
   // Keras 2 also stores slots that are switched off. Keras 2.0 sorted them by name.
   const auto spare = paths.end() - first - std::ssize(slots);
-  const bool may_have_spare = archive.is_from_keras_2() || optimizer.slot_count() == 0;
+  const bool may_have_spare =
+      archive.is_from_keras_2() || optimizer.slot_count() == 0 || optimizer.rule->stored_number(0);
   bool is_sound =
       (spare == 0 || (spare > 0 && may_have_spare)) && !archive.version.starts_with("2.0.");
   for (size_t i = 0; is_sound && i < slots.size(); ++i) {

@@ -85,6 +85,9 @@ class Saver {
     if (file_ && !spec.schedule)
       file_->add_number(variable(), static_cast<float>(spec.learning_rate));
     for (const Slot& slot : slots()) save_slot(variable(), slot);
+    if (!file_ || !spec.rule) return;
+    if (const std::optional<float> number = spec.rule->stored_number(optimizer_.iterations()))
+      file_->add_number(variable(), *number);
   }
 
   void save_legacy_optimizer() {

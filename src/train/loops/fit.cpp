@@ -73,8 +73,9 @@ class FitLoop {
         run_callbacks(CallbackRequest::Kind::begin) ? Outcome::stopped_early : Outcome::goes_on;
     for (int64_t epoch = std::max<int64_t>(1, divide_up(worker_.step, length));
          epoch <= epochs && outcome == Outcome::goes_on; ++epoch) {
-      trainer_.begin_epoch(fmt::format("epoch {}/{}", epoch, epochs),
-                           {(epoch - 1) * length, std::min(epoch * length, last_step_)});
+      trainer_.begin_epoch(
+          fmt::format("epoch {}/{}", config_.initial_epoch + epoch, config_.initial_epoch + epochs),
+          {(epoch - 1) * length, std::min(epoch * length, last_step_)});
       outcome = run_epoch(epoch);
       trainer_.reset_metrics();
     }
@@ -94,7 +95,8 @@ class FitLoop {
           !run_steps(trainer_, batches_, end, take_step, [&] { return after_step(); }) &&
           !is_told_to_stop_)
         return Outcome::interrupted;
-      if (const Outcome outcome = validate_and_record(epoch); outcome != Outcome::goes_on)
+      if (const Outcome outcome = validate_and_record(config_.initial_epoch + epoch);
+          outcome != Outcome::goes_on)
         return outcome;
     }
     return Outcome::goes_on;
@@ -117,7 +119,7 @@ class FitLoop {
 
   Outcome validate_and_record(int64_t epoch) {
     Scores scores = trainer_.metrics().scores();
-    if (validation_) {
+    if (validation_ && epoch % config_.validation_epochs == 0) {
       const std::optional<Scores> held_out = validate(trainer_, *validation_);
       if (!held_out) return Outcome::interrupted;
       for (const auto& [name, value] : *held_out) {
@@ -129,11 +131,10 @@ class FitLoop {
     if (config_.validation_steps > 0) scores.emplace(scores.begin(), "step", worker_.step);
 
     MonitorDecision decision{trainer_.monitor()};
-    if (config_.monitoring.is_on()) {
-      const double score =
-          std::ranges::find(scores, monitored_.name, &Scores::value_type::first)->second;
-      decision = judge(config_.monitoring, trainer_.monitor(), score, monitored_.is_better_higher,
-                       worker_.step);
+    const auto score = std::ranges::find(scores, monitored_.name, &Scores::value_type::first);
+    if (config_.monitoring.is_on() && score != scores.end()) {
+      decision = judge(config_.monitoring, trainer_.monitor(), score->second,
+                       monitored_.is_better_higher, worker_.step);
     }
     if (decision.stops) trainer_.save_checkpoint();
     trainer_.record_epoch(epoch, scores);
@@ -214,6 +215,8 @@ void check_fit(Trainer& trainer, const JobData& data) {
     throw bad_input("{} has no trainable weights", spec.name);
   if (config.validation_steps > 0 && data.training() && !data.validation())
     throw bad_input("--validate-every needs data to validate on");
+  if (config.validation_epochs > 1 && data.training() && !data.validation())
+    throw bad_input("--validation-freq needs data to validate on");
   if (config.monitoring.is_on() && data.training())
     monitored_metric(config.monitoring, *trainer.objective(), data.validation().has_value());
   if (config.monitoring.plateau_patience && spec.optimizer->schedule) {

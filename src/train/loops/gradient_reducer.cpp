@@ -109,7 +109,8 @@ void GradientReducer::open_bucket(size_t bucket) {
 bool GradientReducer::resume_held(ParameterId id) {
   at::Tensor& earlier = tensors_[id].mutable_grad();
   if (!earlier.defined() || !sharding::is_partial(earlier) ||
-      local_term(earlier, *ranks_, "a gradient").const_data_ptr() != store_.gradient(id).const_data_ptr())
+      local_term(earlier, *ranks_, "a gradient").const_data_ptr() !=
+          store_.gradient(id).const_data_ptr())
     return false;
   earlier.reset();
   take_back(id);

@@ -205,9 +205,69 @@ MetricRule r2_score(Settings& settings, int64_t columns) {
   return metric;
 }
 
+// The sums are each class's hits, guesses and labels.
+MetricRule intersection_over_union(Settings& settings) {
+  const std::string kind = settings.kind();
+  const bool is_binary = kind == "binaryiou";
+  const bool is_one_hot = kind.starts_with("onehot");
+  const int64_t count = is_binary ? 2 : settings.positive("num_classes");
+  if (count > 1'000'000) throw settings.unsupported("num_classes");
+  const double threshold = is_binary ? settings.number("threshold", 0.5) : 0;
+  const bool has_scores = !settings.flag("sparse_y_pred", !is_one_hot);
+  const bool has_rows = !settings.flag("sparse_y_true", !is_one_hot);
+  const int64_t ignored = settings.integer("ignore_class", -1);
+  const bool has_whole_weights = settings.text("dtype", "int").starts_with("int");
+  settings.allow_only("axis", {"-1"});
+  Shape targets = settings.sizes("target_class_ids");
+  if (targets.empty()) {
+    targets.resize(count);
+    std::iota(targets.begin(), targets.end(), 0);
+  }
+  if (std::ranges::min(targets) < 0 || std::ranges::max(targets) >= count)
+    throw settings.unsupported("target_class_ids");
+  if (has_rows && !has_scores) throw settings.unsupported("sparse_y_pred");
+
+  MetricRule metric{.labels = has_scores && !has_rows ? Labels::any_classes : Labels::any,
+                    .size = 3 * count};
+  metric.sums = [=](P p, X y, X weights) {
+    const at::Tensor x = is_binary ? p.output().ge(threshold) : p.output();
+    const at::Tensor guess = has_scores ? x.argmax(-1) : x.to(at::kLong);
+    const at::Tensor truth = has_rows ? y.argmax(-1) : y.to(at::kLong);
+    const auto is_class = [&](X numbers) { return numbers.ge(0).logical_and(numbers.lt(count)); };
+    at::Tensor each = is_class(guess).mul(is_class(truth)).mul(truth.ne(ignored)).to(at::kDouble);
+    if (weights.defined()) {
+      const at::Tensor given = has_whole_weights ? weights.to(at::kLong) : weights;
+      each = each.mul(has_scores ? given : given.unsqueeze(-1));
+    }
+    const auto by_class = [&](X numbers, X terms) {
+      return terms.new_zeros({count}).index_add_(0, numbers.clamp(0, count - 1).flatten(),
+                                                 terms.flatten());
+    };
+    return at::cat(
+        {by_class(truth, each.mul(guess.eq(truth))), by_class(guess, each), by_class(truth, each)});
+  };
+  metric.result = [=](Sums sums) {
+    double total = 0;
+    double present = 0;
+    for (const int64_t target : targets) {
+      const double either = sums[count + target] + sums[2 * count + target] - sums[target];
+      total += ratio(sums[target], either);
+      present += either > 0 ? 1 : 0;
+    }
+    return ratio(total, present);
+  };
+  return metric;
+}
+
+bool is_iou(const std::string& kind) {
+  return std::ranges::count(std::array{"iou", "meaniou", "binaryiou", "onehotiou", "onehotmeaniou"},
+                            kind) > 0;
+}
+
 std::optional<MetricRule> find_metric(Settings& settings, const Shape& output,
                                       const Shape& labels) {
   const std::string kind = settings.kind();
+  if (is_iou(kind)) return intersection_over_union(settings);
   if (const auto accuracy = find_accuracy(settings, output, labels))
     return mean_of(*accuracy, true);
   if (auto count = find_count(settings, output.back())) return count;
@@ -244,7 +304,7 @@ MetricRule read_metric(Settings settings, const Shape& output, const Shape& labe
         .with_hint("name others with --metrics, or give --metrics none; docs/keras.md lists them");
   }
   metric->name = settings.text("name", settings.class_name());
-  settings.allow_only("dtype", {R"("float32")"});
+  if (!is_iou(settings.kind())) settings.allow_only("dtype", {R"("float32")"});
   settings.finish();
   return *metric;
 }

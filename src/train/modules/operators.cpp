@@ -33,7 +33,8 @@ at::Tensor batch_norm(const at::Tensor& x, Optional weight, Optional bias, Optio
     const at::Tensor y =
         library::batch_norm(is_single ? at::cat({own[0], own[0]}) : own[0], own[1], own[2], mean,
                             variance, true, momentum, epsilon, uses_cudnn);
-    return Tensors{y.narrow(0, 0, own[0].size(0))};
+    // The gradient of a narrowed tensor is a copy, which loses the channels-last layout.
+    return Tensors{is_single ? y.narrow(0, 0, 1) : y};
   };
   const at::Tensor none;
   return sharding::by_rows(*rows, {x, weight.value_or(none), bias.value_or(none)},

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "kernels/matrix.h"
 #include "runtime/device/threads.h"
+#include "train/optim/composed_rules.h"
 
 namespace abreast::engine {
 namespace {
@@ -24,19 +25,18 @@ constexpr std::array kOptimizers{
     Entry{"Adam", 0.001, 0, make_adam},
     Entry{"AdamW", 0.001, 0.004, make_adam},
     Entry{"RMSprop", 0.001, 0, make_rmsprop},
+    Entry{"Adadelta", 0.001, 0, make_adadelta},
+    Entry{"Adagrad", 0.001, 0, make_adagrad},
+    Entry{"Adamax", 0.001, 0, make_adamax},
+    Entry{"Ftrl", 0.001, 0, make_ftrl},
+    Entry{"Lion", 0.001, 0, make_lion},
+    Entry{"Nadam", 0.001, 0, make_nadam},
 };
 
 void apply_in_parts(const UpdateRule& rule, const Update& update) {
   constexpr int64_t kUnit = kernels::kColumnMultiple;
   Parts(update.weights.numel() / kUnit, /*least_size=*/1024).run([&](int64_t, Range units) {
-    Update part = update;
-    const auto narrow = [&](at::Tensor& flat) {
-      flat = flat.narrow(0, units.begin * kUnit, units.size() * kUnit);
-    };
-    narrow(part.weights);
-    narrow(part.gradients);
-    std::ranges::for_each(part.slots, narrow);
-    rule.apply_on_cpu(part);
+    rule.apply_on_cpu(update.part({units.begin * kUnit, units.end * kUnit}));
   });
 }
 
@@ -72,7 +72,7 @@ OptimizerSpec read_optimizer(Settings settings) {
                                         [](const Entry& e) { return lowercase(e.class_name); });
   if (entry == kOptimizers.end()) {
     throw bad_input("{} is not supported", settings.owner())
-        .with_hint("use --optimizer sgd, adam, adamw or rmsprop");
+        .with_hint("name another with --optimizer, such as adam; docs/keras.md lists them");
   }
   settings.allow_only("use_ema", {"false"});
   settings.skip({"name", "ema_momentum", "ema_overwrite_frequency"});
@@ -99,10 +99,11 @@ Optimizer::Optimizer(OptimizerSpec spec, const ParameterStore& store)
     for (const ParameterStore::Flat& bucket : store.buckets()) {
       const bool is_held = bucket.values.defined();
       slot.push_back(is_held
-                         ? bucket.values.new_zeros({store.updated_by(bucket, store.id()).size()})
+                         ? bucket.values.new_empty({store.updated_by(bucket, store.id()).size()})
                          : at::Tensor());
     }
   }
+  clear_state();
 }
 
 void Optimizer::step() {
@@ -147,9 +148,9 @@ void Optimizer::amend(const OptimizerSpec& spec) {
 }
 
 void Optimizer::clear_state() {
-  for (const std::vector<at::Tensor>& slot : slots_) {
-    for (const at::Tensor& state : slot) {
-      if (state.defined()) state.zero_();
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    for (const at::Tensor& state : slots_[slot]) {
+      if (state.defined()) state.fill_(spec_.rule->first_value(slot));
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/optimizers.h"
@@ -91,10 +92,8 @@ class Adam final : public UpdateRule {
 
  private:
   double corrected_rate(const Update& update) const {
-    const auto unbiased = [&](double beta) {  // Keras rounds beta to float32 first
-      return 1 - std::pow(static_cast<float>(beta), static_cast<double>(update.iteration));
-    };
-    return update.rate * std::sqrt(unbiased(beta_2_)) / unbiased(beta_1_);
+    return update.rate * std::sqrt(unbiased(beta_2_, update.iteration)) /
+           unbiased(beta_1_, update.iteration);
   }
 
   double beta_1_;
@@ -149,6 +148,19 @@ class Rmsprop final : public UpdateRule {
 };
 
 }  // namespace
+
+Update Update::part(Range elements) const {
+  Update part = *this;
+  const auto narrow = [&](at::Tensor& flat) { flat = flat.slice(0, elements.begin, elements.end); };
+  narrow(part.weights);
+  narrow(part.gradients);
+  std::ranges::for_each(part.slots, narrow);
+  return part;
+}
+
+double unbiased(double beta, int64_t iteration) {
+  return 1 - std::pow(static_cast<float>(beta), static_cast<double>(iteration));
+}
 
 std::shared_ptr<const UpdateRule> make_sgd(Settings& settings) {
   return std::make_shared<Sgd>(settings);

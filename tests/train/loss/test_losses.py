@@ -120,6 +120,25 @@ def test_metrics_from_counts_are_exact_over_devices(anywhere):
     assert_all_close(ours, expected)
 
 
+@pytest.mark.parametrize(
+    ("y", "wanted"),
+    [
+        (LABELS, [metrics.MeanIoU(13, ignore_class=2, sparse_y_pred=False)]),
+        (ONE_HOT, [metrics.OneHotIoU(13, [1, 5]), metrics.OneHotMeanIoU(13)]),
+        (BITS, [metrics.BinaryIoU([1], 0.07), metrics.IoU(2, [0], name="truncated")]),
+    ],
+    ids=["sparse", "one-hot", "binary"],
+)
+def test_intersection_over_union(anywhere, y, wanted):
+    model = sequential((4, 3), layers.Dense(13, "softmax"))
+    model.compile(
+        "sgd", "sparse_categorical_crossentropy" if y is LABELS else "mse", metrics=wanted
+    )
+    x = random(BATCH, 4, 3)
+    expected = model.evaluate(x, y, batch_size=16, verbose=0, return_dict=True)
+    assert_all_close(anywhere.evaluate(model, x, y, batch_size=16, workers=2), expected)
+
+
 def test_a_saturated_sigmoid_keeps_its_loss_and_gradient(abreast):
     start = {"class_name": "Constant", "config": {"value": 50}}
     dense = ("Dense", {"units": 1, "activation": "sigmoid", "kernel_initializer": start})

@@ -20,7 +20,14 @@ CASES = {
     "rmsprop": lambda: optimizers.RMSprop(),
     "rmsprop-centered": lambda: optimizers.RMSprop(0.01, 0.8, centered=True, weight_decay=0.1),
     "rmsprop-momentum": lambda: optimizers.RMSprop(momentum=0.5, centered=True),
+    "adadelta": lambda: optimizers.Adadelta(1.0, 0.9, weight_decay=0.1),
+    "adagrad": lambda: optimizers.Adagrad(0.1, 0.2),
+    "adamax": lambda: optimizers.Adamax(0.01, 0.8, 0.9),
+    "ftrl": lambda: optimizers.Ftrl(0.1, -0.4, 0.2, 1e-12, 0.1, 0.05, beta=0.3),
+    "lion": lambda: optimizers.Lion(0.01, 0.8),
+    "nadam": lambda: optimizers.Nadam(0.01),
 }
+WITH_STATE = ["momentum", "amsgrad", "adamw", "rmsprop-momentum", *list(CASES)[-6:]]
 
 
 def in_keras_own_arithmetic(optimizer):
@@ -54,7 +61,7 @@ def test_on_supplied_gradients(anywhere, case):
         assert_close(ours, theirs, f"gradients of {size}")
 
 
-@pytest.mark.parametrize("case", ["momentum", "amsgrad", "adamw", "rmsprop-momentum"])
+@pytest.mark.parametrize("case", WITH_STATE)
 def test_training_moves_from_keras_and_back(abreast, case):
     model = sequential((3,), layers.Dense(13, "tanh"), layers.Dense(13), layers.Dense(2))
     model.compile(in_keras_own_arithmetic(CASES[case]()), "mse")
