@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 
 from bench import processes, workloads
 from bench.runner import Bench, Command, Result, free_port, run_together
@@ -56,6 +57,9 @@ def gpu(bench: Bench, title: str | None, shrink: int) -> None:
     for work in [work for work in TARGETS if title in (None, work.title)]:
         if work is workloads.RESNET and not workloads.resnet_file(bench).exists():
             bench.skip(work.title, f"{workloads.resnet_file(bench)} is absent")
+            continue
+        if work is workloads.RESNET_18 and find_spec("torchvision") is None:
+            bench.skip(work.title, "this PyTorch has no torchvision")
             continue
         steps = max(3, min(MOST_STEPS, work.steps_for(OPERATIONS)) // shrink)
         work = replace(work, batch=max(2 * len(names), work.batch // shrink))

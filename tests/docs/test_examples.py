@@ -141,6 +141,15 @@ def test_loops(shell):
     assert 0.8 < number_after("accuracy", printed) <= 1
 
 
+def test_trainers(shell):
+    assert number_after("final loss", shell.python(opening("trainers", "python"))) < 2
+
+
+def test_torchrun(shell):
+    (shell.folder / "train.py").write_text(opening("torchrun", "python"))
+    assert shell.run(opening("torchrun", "sh")) == "2 ranks, total 3\n"
+
+
 def test_whole_batch(shell):
     printed = shell.python(opening("whole-batch", "python"))
     assert "64 samples, each with 63 negatives" in printed
