@@ -52,7 +52,7 @@ class CallLog {
 
   int64_t count_of(int rank, const std::string& group) const;
   const Call* call_at(int rank, const std::string& group, int64_t number, bool has_failed) const;
-  std::optional<std::string> mismatch_in(const std::string& group, bool has_failed) const;
+  std::optional<std::string> mismatch_in(const std::string& name, bool has_failed) const;
   // Another rank's call that this one has yet to reach.
   std::optional<std::pair<int, Call>> awaited_by(int rank, bool has_failed) const;
   void add_arrival(int rank, const Call& call, double time);

@@ -23,10 +23,15 @@ std::vector<int> local_ranks(const RankLayout& layout) {
   return ranks;
 }
 
+// 0 if it was none.
+int fatal_signal(int status) {
+  return WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+}
+
 // The others fail too, when they lose the first. Gloo aborts on a message that it did not expect.
 std::pair<bool, double> order_of_failure(RankProcess& rank) {
   const int status = rank.status().value_or(0);
-  const bool is_own = status != 0 && !(WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
+  const bool is_own = status != 0 && fatal_signal(status) != SIGABRT;
   return {!is_own && !rank.raised_at(), rank.raised_at().value_or(0)};
 }
 
@@ -73,7 +78,8 @@ std::optional<RankGroup::Fault> RankGroup::find_failure() {
       failed, {}, [](RankProcess* rank) { return order_of_failure(*rank); });
   const int status = first.status().value_or(0);
   // One that fails within a collective may have been let down by another.
-  if (log_.is_in_call(first.rank()) && !(WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT)) {
+  if (log_.is_in_call(first.rank()) &&
+      (fatal_signal(status) == 0 || fatal_signal(status) == SIGABRT)) {
     if (const std::optional<std::string> cause = log_.mismatch(/*has_failed=*/true))
       return Fault{*cause + stacks(), /*would_repeat=*/true};
     for (RankProcess& rank : ranks_) {

@@ -174,8 +174,8 @@ Route find_route(const RankLayout& layout, const std::string& backend, const Opt
   Options test = for_this_host(options);
   DeviceConfig& devices = test.job.devices;
   devices.named = layout.devices;
-  devices.named.resize(std::min<size_t>(
-      layout.devices.size(), std::min(layout.local_size, has_gpus ? INT32_MAX : kMostCores)));
+  devices.named.resize(std::min({static_cast<int>(layout.devices.size()), layout.local_size,
+                                 has_gpus ? INT32_MAX : kMostCores}));
   if (devices.transport == Transport::shared_memory)
     throw bad_input("PyTorch has no --transport shm");
   if (!wants_nccl) devices.transport = devices.transport.value_or(Transport::gloo);

@@ -44,6 +44,13 @@ void CostModel::sum_parameters() {
   }
 }
 
+// Each reader of a value sends a gradient of its own back to the value's maker.
+void CostModel::add_returning(ValueId value, int64_t maker, int64_t reader) {
+  if (maker < 0) return;
+  for (int64_t place = maker + 1; place <= std::min(reader, node_count() - 1); ++place)
+    returning_[place] += static_cast<double>(graph_.sample_bytes(value));
+}
+
 // Returns, for each node and then the loss, the bytes of the values that pass it by.
 std::vector<double> CostModel::trace_values() {
   std::vector<int64_t> maker(graph_.values.size(), -1);
@@ -55,9 +62,7 @@ std::vector<double> CostModel::trace_values() {
     bool reads_input = false;
     for (const ValueId value : is_loss ? graph_.outputs : graph_.nodes[node].inputs) {
       last_reader[value] = node;
-      for (int64_t place = maker[value] + 1;
-           maker[value] >= 0 && place <= std::min(node, node_count() - 1); ++place)
-        returning_[place] += static_cast<double>(graph_.sample_bytes(value));
+      add_returning(value, maker[value], node);
       reads_input |= maker[value] < 0;
     }
     input_readers_.push_back(input_readers_.back() + (reads_input ? 1 : 0));

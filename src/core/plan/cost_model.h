@@ -84,6 +84,7 @@ class CostModel {
 
   void sum_parameters();
   std::vector<double> trace_values();
+  void add_returning(ValueId value, int64_t maker, int64_t reader);
 
   const Graph& graph_;
   const Profile& profile_;

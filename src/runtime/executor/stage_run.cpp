@@ -70,7 +70,8 @@ StageRun::StageRun(const StageContext& context, const Step& step) : context_(con
       call.wants_gradient.push_back(context.needs_gradient[input]);
     }
   }
-  for (Range run{0, context.nodes.begin}; context.batch_group && run.end < context.nodes.end;) {
+  for (Range run{0, context.nodes.begin};
+       context.batch_group != nullptr && run.end < context.nodes.end;) {
     run = {run.end, context.graph.side_by_side(run.end, context.nodes.end)};
     if (run.size() > 1) side_by_side_.push_back(run);
   }

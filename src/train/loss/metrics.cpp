@@ -206,6 +206,26 @@ MetricRule r2_score(Settings& settings, int64_t columns) {
 }
 
 // The sums are each class's hits, guesses and labels.
+std::function<double(Sums)> mean_iou(Settings& settings, int64_t count) {
+  Shape targets = settings.sizes("target_class_ids");
+  if (targets.empty()) {
+    targets.resize(count);
+    std::iota(targets.begin(), targets.end(), 0);
+  }
+  if (std::ranges::min(targets) < 0 || std::ranges::max(targets) >= count)
+    throw settings.unsupported("target_class_ids");
+  return [=](Sums sums) {
+    double total = 0;
+    double present = 0;
+    for (const int64_t target : targets) {
+      const double either = sums[count + target] + sums[2 * count + target] - sums[target];
+      total += ratio(sums[target], either);
+      present += either > 0 ? 1 : 0;
+    }
+    return ratio(total, present);
+  };
+}
+
 MetricRule intersection_over_union(Settings& settings) {
   const std::string kind = settings.kind();
   const bool is_binary = kind == "binaryiou";
@@ -218,13 +238,6 @@ MetricRule intersection_over_union(Settings& settings) {
   const int64_t ignored = settings.integer("ignore_class", -1);
   const bool has_whole_weights = settings.text("dtype", "int").starts_with("int");
   settings.allow_only("axis", {"-1"});
-  Shape targets = settings.sizes("target_class_ids");
-  if (targets.empty()) {
-    targets.resize(count);
-    std::iota(targets.begin(), targets.end(), 0);
-  }
-  if (std::ranges::min(targets) < 0 || std::ranges::max(targets) >= count)
-    throw settings.unsupported("target_class_ids");
   if (has_rows && !has_scores) throw settings.unsupported("sparse_y_pred");
 
   MetricRule metric{.labels = has_scores && !has_rows ? Labels::any_classes : Labels::any,
@@ -246,16 +259,7 @@ MetricRule intersection_over_union(Settings& settings) {
     return at::cat(
         {by_class(truth, each.mul(guess.eq(truth))), by_class(guess, each), by_class(truth, each)});
   };
-  metric.result = [=](Sums sums) {
-    double total = 0;
-    double present = 0;
-    for (const int64_t target : targets) {
-      const double either = sums[count + target] + sums[2 * count + target] - sums[target];
-      total += ratio(sums[target], either);
-      present += either > 0 ? 1 : 0;
-    }
-    return ratio(total, present);
-  };
+  metric.result = mean_iou(settings, count);
   return metric;
 }
 
