@@ -101,7 +101,9 @@ class Rank:
         sys.excepthook = raised
         thread = threading.Thread(target=self.report_movement, daemon=True)
         thread.start()
-        # A thread that is inside PyTorch when Python ends would abort the process.
+        # A thread that wants the GIL after Python has ended aborts the process. So at exit ours is
+        # stopped, and then Gloo's get time to release the tensors of their last collectives.
+        atexit.register(time.sleep, 0.1)
         atexit.register(thread.join)
         atexit.register(self.is_ending.set)
 
