@@ -43,6 +43,7 @@ FOLDERS = {
     "agent/supervisor": False,
     "agent/run": False,
     "agent/ranks": False,
+    "apps/doctor/rules": False,
     "apps/doctor": False,
     "apps/cli": False,
     "apps/abreast": False,
