@@ -270,3 +270,12 @@ def test_other_forms_of_data_train_as_arrays_do(tmp_path, form):
 def test_an_iterable_dataset_must_say_whether_it_yields_batches():
     with pytest.raises(abreast.InputError, match="samples or batches"):
         abreast.fit(small(), Samples(random(4, 3), random(4, 2)))
+
+
+def test_a_data_set_from_the_users_own_package_called_datasets():
+    kind = type("Own", (torch.utils.data.TensorDataset,), {"__module__": "datasets.own"})
+    ours, theirs = twins(small)
+    x, y = random(20, 3), random(20, 2, seed=1)
+    abreast.fit(ours, kind(torch.tensor(x), torch.tensor(y)), shuffle=False, **on(2))
+    theirs.fit(x, y, shuffle=False, verbose=0)
+    assert_same(ours, theirs)

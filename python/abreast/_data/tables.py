@@ -15,6 +15,11 @@ def is_from(value: Any, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
+def is_hugging_face(value: Any) -> bool:
+    """Many projects have a package of their own that is called `datasets`."""
+    return is_from(value, "datasets") and hasattr(value, "with_format")
+
+
 def is_parquet(value: Any) -> bool:
     return formats.is_path(value) and Path(value).suffix in (".parquet", ".pq")
 
@@ -27,7 +32,7 @@ def save_tables(options: dict[str, Any], folder: Path) -> None:
             import pandas
 
             table = pandas.read_parquet(table)
-        if table is None or not is_from(table, "pandas"):
+        if not is_from(table, "pandas"):
             continue
         if not options.setdefault("header", True):
             raise InputError("a frame or a Parquet file has names for its columns")
@@ -38,7 +43,7 @@ def save_tables(options: dict[str, Any], folder: Path) -> None:
 
 @dataclass
 class Columns:
-    """Takes the label from a row, or from a batch. A single column that remains is the input."""
+    """Takes the label from a row. A single column that remains is the input."""
 
     label: str | None
 
@@ -69,7 +74,7 @@ class Rows(torch.utils.data.Dataset[Any]):
 def as_source(source: Any, label: str | None, batch_size: int | None) -> Any:
     """Returns a map-style data set of tensors, or an iterable of batches."""
     collate = default_collate
-    if is_from(source, "datasets"):
+    if is_hugging_face(source):
         if isinstance(source, dict):
             raise InputError(f"the data has the splits {list(source)}", "give one of them")
         if not getattr(source, "format", {}).get("type"):  # Otherwise its rows hold lists.

@@ -140,7 +140,7 @@ class Job:
             )
             arrays |= dict(zip(("val_x", "val_y", "val_sample_weight"), parts, strict=True))
         tables.save_tables(options, self.folder)
-        label = options.pop("label", None) if tables.is_from(x, "datasets") else None
+        label = options.pop("label", None) if tables.is_hugging_face(x) else None
         for prefix, field in (("", "data"), ("val_", "validation")):
             source = tables.as_source(arrays[f"{prefix}x"], label, options.get("batch_size"))
             if source is None or formats.is_in_arrays(source):
