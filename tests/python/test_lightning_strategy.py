@@ -103,22 +103,14 @@ def assert_same(actual, expected):
     assert (actual["steps"], actual["files"]) == (expected["steps"], expected["files"])
 
 
-def uneven(scripts):
-    return scripts.runner.devices(2) | {"shares": "1,3"}
-
-
-def report(scripts, out):
-    return json.loads((scripts.folder / f"{out}.job" / "report.json").read_text())
-
-
 def test_training_validation_checkpoints_and_resuming(anywhere):
     scripts, arguments = Scripts(anywhere), {"accumulate_grad_batches": 4, "gradient_clip_val": 0.1}
     assert_same(
-        run(scripts, "ours", uneven(scripts), arguments), run(scripts, "plain", {}, arguments)
+        run(scripts, "ours", scripts.uneven(), arguments), run(scripts, "plain", {}, arguments)
     )
-    assert [device["samples"] for device in report(scripts, "ours")["devices"]] == [33, 102]
+    assert [device["samples"] for device in scripts.report("ours.job")["devices"]] == [33, 102]
     assert_same(
-        run(scripts, "resumed", uneven(scripts), arguments, resume="ours/epoch=0.ckpt"),
+        run(scripts, "resumed", scripts.uneven(), arguments, resume="ours/epoch=0.ckpt"),
         run(scripts, "plain-resumed", {}, arguments, resume="plain/epoch=0.ckpt"),
     )
 
@@ -127,13 +119,13 @@ def test_manual_optimization_and_early_stopping(scripts):
     arguments, setting = {"max_epochs": 20}, {"manual": True, "patience": 1}
     expected = run(scripts, "plain", {}, arguments, **setting)
     assert len(expected["steps"]) < 240
-    assert_same(run(scripts, "ours", uneven(scripts), arguments, **setting), expected)
+    assert_same(run(scripts, "ours", scripts.uneven(), arguments, **setting), expected)
 
 
 @pytest.mark.parametrize("step", [7, 9])
 def test_a_worker_that_dies_costs_nothing(scripts, step):
-    actual = run(scripts, "struck", uneven(scripts), dies=step)
-    assert "restarted" in [event["kind"] for event in report(scripts, "struck")["events"]]
+    actual = run(scripts, "struck", scripts.uneven(), dies=step)
+    assert "restarted" in [event["kind"] for event in scripts.report("struck.job")["events"]]
     expected = run(scripts, "plain")
     assert set(actual["files"]) >= set(expected["files"])  # The logger begins a second version.
     assert_same(actual | {"files": expected["files"]}, expected)
@@ -145,6 +137,6 @@ def test_a_model_that_fits_no_one_device(anywhere):
     options, arguments = scripts.runner.devices(2) | {"memory_limit": "64MiB"}, {"max_epochs": 2}
     expected = run(scripts, "plain", {}, arguments, **setting)
     assert_same(run(scripts, "ours", options, arguments, **setting), expected)
-    assert all(x["peak_memory_bytes"] < 64 << 20 for x in report(scripts, "ours")["devices"])
+    assert all(x["peak_memory_bytes"] < 64 << 20 for x in scripts.report("ours.job")["devices"])
     resumed = run(scripts, "resumed", options, arguments, resume="ours/epoch=0.ckpt", **setting)
     assert resumed["steps"] == expected["steps"][6:]

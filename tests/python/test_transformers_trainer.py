@@ -93,38 +93,30 @@ def assert_same(actual, expected, bound=1e-4, but=()):
         assert actual[name] == expected[name]
 
 
-def uneven(scripts):
-    return scripts.runner.devices(2) | {"shares": "1,3"}
-
-
-def report(scripts, out):
-    return json.loads((scripts.folder / f"{out}.job" / "report.json").read_text())
-
-
 def test_training_evaluation_saving_resuming_and_recovery(anywhere):
     scripts = Scripts(anywhere)
     expected = run(scripts, "plain")
-    assert_same(run(scripts, "ours", uneven(scripts)), expected)
-    assert [device["samples"] for device in report(scripts, "ours")["devices"]] == [33, 102]
+    assert_same(run(scripts, "ours", scripts.uneven()), expected)
+    assert [device["samples"] for device in scripts.report("ours.job")["devices"]] == [33, 102]
 
-    resumed = run(scripts, "resumed", uneven(scripts), resume="ours/checkpoint-4")
+    resumed = run(scripts, "resumed", scripts.uneven(), resume="ours/checkpoint-4")
     assert_same(resumed, run(scripts, "plain-resumed", resume="plain/checkpoint-4"))
 
-    assert_same(run(scripts, "struck", uneven(scripts), dies=4), expected)
-    assert "restarted" in [event["kind"] for event in report(scripts, "struck")["events"]]
+    assert_same(run(scripts, "struck", scripts.uneven(), dies=4), expected)
+    assert "restarted" in [event["kind"] for event in scripts.report("struck.job")["events"]]
 
 
 def test_lora_in_bfloat16(scripts):
     arguments = {"bf16": True, "use_cpu": True}
     expected = run(scripts, "plain", None, arguments, lora=True)
-    assert_same(run(scripts, "ours", uneven(scripts), arguments, lora=True), expected, bound=4e-3)
+    assert_same(run(scripts, "ours", scripts.uneven(), arguments, lora=True), expected, bound=4e-3)
 
 
 def test_early_stopping_loads_the_best_model(scripts):
     arguments = {"load_best_model_at_end": True, "save_strategy": "epoch", "num_train_epochs": 9}
     expected = run(scripts, "plain", None, arguments, patience=1)
     assert len(expected["steps"]) < 27
-    assert_same(run(scripts, "ours", uneven(scripts), arguments, patience=1), expected)
+    assert_same(run(scripts, "ours", scripts.uneven(), arguments, patience=1), expected)
 
 
 def test_a_model_that_fits_no_one_device(anywhere):
@@ -134,13 +126,13 @@ def test_a_model_that_fits_no_one_device(anywhere):
     options = scripts.runner.devices(2) | {"memory_limit": "72MiB"}
     expected = run(scripts, "plain", None, arguments, size=size)
     assert_same(run(scripts, "ours", options, arguments, size=size), expected)
-    assert all(x["peak_memory_bytes"] < 72 << 20 for x in report(scripts, "ours")["devices"])
+    assert all(x["peak_memory_bytes"] < 72 << 20 for x in scripts.report("ours.job")["devices"])
     resumed = run(scripts, "resumed", options, arguments, size=size, resume="ours/checkpoint-2")
     torch.testing.assert_close(resumed["weights"], expected["weights"], atol=1e-4, rtol=0)
 
 
 def test_another_way_to_save_memory_is_refused(scripts):
-    words = map(json.dumps, [uneven(scripts), {"auto_find_batch_size": True}, {}])
+    words = map(json.dumps, [scripts.uneven(), {"auto_find_batch_size": True}, {}])
     job = scripts.start(SCRIPT, "ours", *words)
     job.finish(status=2)
     assert "leave auto_find_batch_size out" in job.stderr

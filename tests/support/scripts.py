@@ -1,5 +1,6 @@
 """Runs a user's script, as a process of its own."""
 
+import json
 import os
 import sys
 import textwrap
@@ -34,3 +35,10 @@ class Scripts:
     def start_file(self, path, *arguments, prefix=(), variables=None):
         words = ["env", "-C", self.folder, *prefix, sys.executable, path, *arguments]
         return self.runner.spawn([str(word) for word in words], variables)
+
+    def uneven(self):
+        """The options for two devices, of which the second takes three times as much."""
+        return self.runner.devices(2) | {"shares": "1,3"}
+
+    def report(self, out):
+        return json.loads((self.folder / out / "report.json").read_text())

@@ -8,11 +8,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from abreast._data import formats
+from abreast._utils.packages import package_of
 from abreast.errors import InputError
 
 
 def is_from(value: Any, package: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+    return any(package_of(kind) == package for kind in type(value).__mro__)
 
 
 def is_hugging_face(value: Any) -> bool:
@@ -32,7 +33,7 @@ def save_tables(options: dict[str, Any], folder: Path) -> None:
             import pandas
 
             table = pandas.read_parquet(table)
-        if not is_from(table, "pandas"):
+        if table is None or not is_from(table, "pandas"):
             continue
         if not options.setdefault("header", True):
             raise InputError("a frame or a Parquet file has names for its columns")

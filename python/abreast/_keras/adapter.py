@@ -18,7 +18,7 @@ from abreast._keras.archive import ModelArchive
 from abreast._keras.check import KerasCheck
 from abreast._keras.identity import describe_keras
 from abreast._keras.rebuild import LayerConfig
-from abreast._keras.records import PORTING, package_of, refuse_tensorflow
+from abreast._keras.records import PORTING, refuse_tensorflow
 from abreast._keras.variables import paths_in
 from abreast._model import placement, self_check
 from abreast._model.adapter import ModelAdapter, describe_structure, is_named
@@ -27,6 +27,7 @@ from abreast._native import engine
 from abreast._state import identity, plain_values
 from abreast._state.tracker import StateTracker
 from abreast._utils import nested
+from abreast._utils.packages import package_of
 from abreast.errors import InputError
 
 COMPILED = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")

@@ -14,8 +14,9 @@ from typing import Any
 import keras
 from keras.saving import serialize_keras_object
 
-from abreast._keras.records import LIVE, is_code, is_model_record, package_of
+from abreast._keras.records import LIVE, is_code, is_model_record
 from abreast._state.object_graph import MODULE_HOOKS
+from abreast._utils.packages import package_of
 
 SCORES = ("loss", "metrics", "weighted_metrics")
 

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Collection, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from torch.utils import _pytree as pytree
 
 from abreast._native import engine
 from abreast._state.object_graph import names_in
+from abreast._utils.packages import package_of
 from abreast.errors import InputError
 
 # This key of a record holds the index of the object that is sent to the workers for it.
@@ -49,11 +50,6 @@ def is_code(record: Any, user_names: Collection[str]) -> bool:
             if kind != "InputLayer" and not engine.is_built_in(name):
                 return True
     return False
-
-
-def package_of(value: Any) -> str:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-    return (name or "").partition(".")[0]
 
 
 def calls_tensorflow(function: Any, seen: set[int]) -> bool:
