@@ -15,7 +15,8 @@ import emulator
 # DDP times its first ten steps, and waits for the GPU to do so.
 WARM_UP, COUNTED = 11, 5
 BATCH, SAMPLES = 8, 8 * (WARM_UP + COUNTED + 1)
-CARDS = {"devices": "gpu:0,gpu:1", "shares": "even"}
+# On a slow machine, a timed checkpoint would fall among the counted steps.
+OPTIONS = {"devices": "gpu:0,gpu:1", "shares": "even", "checkpoint_every": "1000steps"}
 
 
 class Counting(nn.Module):
@@ -98,11 +99,12 @@ def main(name, way):
         )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     if way == "fit":
-        options = {"batch_size": BATCH, "micro_batches": 1, "optimizer": optimizer} | CARDS
+        options = {"batch_size": BATCH, "micro_batches": 1, "optimizer": optimizer} | OPTIONS
         abreast.fit(model, *data, loss=functional.cross_entropy, **options)
     elif way in ("loop", "sharded"):
         limit = {"memory_limit": "48MiB", "out": "run"} if way == "sharded" else {}
-        train(model, optimizer, abreast.Loop(model, optimizer, **CARDS, **limit).batches(batches))
+        loop = abreast.Loop(model, optimizer, **OPTIONS, **limit)
+        train(model, optimizer, loop.batches(batches))
     else:
         train(model, optimizer, batches)
         torch.distributed.destroy_process_group()

@@ -43,8 +43,11 @@ Backlog ActivityClock::backlog() try {
   return Backlog::compute;
 }
 
-double ActivityClock::seconds(Activity activity) {
+void ActivityClock::catch_up() {
   if (marks_.size() > 1 && !marks_.back().event.query()) marks_.back().event.synchronize();
+}
+
+double ActivityClock::seconds(Activity activity) {
   const std::scoped_lock lock(mutex_);
   count_passed_marks();
   return seconds_[static_cast<size_t>(activity)];

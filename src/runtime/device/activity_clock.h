@@ -23,8 +23,10 @@ class ActivityClock {
   explicit ActivityClock(c10::Device device) : device_(device) {}
 
   void switch_to(Activity activity);
-  // Up to the last switch. This waits for the device.
+  // Up to the last switch that the device has passed.
   double seconds(Activity activity);
+  // Waits until it has passed them all.
+  void catch_up();
 
   // What the device has yet to finish. Another thread may call this.
   Backlog backlog();

@@ -22,6 +22,7 @@ bool Rebalancing::after_step() {
   if (!applies_ || --steps_left_ > 0) return false;
   steps_left_ = interval_;
   ActivityClock& clock = worker_.clock;
+  clock.catch_up();  // so that every device's figures are of the same steps
   const double compute = clock.seconds(Activity::compute);
   const double total = compute + clock.seconds(Activity::wait) + clock.seconds(Activity::input);
   const auto before = std::exchange(last_, std::pair(compute, total));

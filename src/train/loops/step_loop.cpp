@@ -38,6 +38,7 @@ bool run_steps(Trainer& trainer, Batches& batches, int64_t end,
     trainer.report_step(shape.samples, /*is_last=*/is_last || !goes_on);
   }
   worker.clock.switch_to(Activity::uncounted);
+  worker.clock.catch_up();
   trainer.meter().end_timeline();
   worker.send(trainer.model().usage());
   return goes_on;

@@ -253,6 +253,7 @@ void Trainer::sync_metrics() {
 void Trainer::pause() {
   sync_metrics();
   worker_.clock.switch_to(Activity::uncounted);
+  worker_.clock.catch_up();
 }
 
 void Trainer::add_requests(Requests requests) {

@@ -78,7 +78,9 @@ def test_the_variables_and_the_result_are_those_of_torchrun(anywhere):
     ours = results(start(anywhere, "none").finish())
     flags = ["--standalone", "--nproc_per_node", "2"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
-    theirs = results(anywhere.spawn([*torchrun, anywhere.folder / "train.py", "none"]).finish())
+    # Under torchrun, a thread of Gloo's now and then aborts a rank as its Python shuts down.
+    (peer := anywhere.folder / "peer.py").write_text(SCRIPT + "os._exit(0)")
+    theirs = results(anywhere.spawn([*torchrun, peer, "none"]).finish())
     assert len(theirs) == 2
     assert ours == theirs
     assert results(start(anywhere, "none", *flags).finish()) == theirs
