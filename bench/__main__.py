@@ -69,8 +69,9 @@ def main() -> int:
     )
     parser.add_argument("--runs", type=int, default=3, help="how many runs each median is over")
     parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
-    titles = [work.title for work in speed.TARGETS]
-    parser.add_argument("--work", choices=titles, metavar="TITLE", help="one row of the suite gpu")
+    parser.add_argument(
+        "--work", choices=gpu.TITLES, metavar="TITLE", help="one row of the suite gpu"
+    )
     parser.add_argument(
         "--shrink", type=int, default=1, metavar="N", help="divide that suite's work, to try it out"
     )

@@ -15,6 +15,8 @@ from bench.processes import Job
 from bench.replicas import rice_data, rice_job
 from bench.runner import BUILD, KEEP_MEMORY, MIB, Bench, Command, Report, Result, fastest
 
+TWO_STAGES = "Eight Dense 2048 in two stages"
+
 
 def dense_job(bench: Bench, widths: list[int], batch: int, steps: int) -> list[object]:
     """Dense layers from each width to the next, with ReLU between them, under Adam."""
@@ -133,17 +135,25 @@ def pooled_memory(bench: Bench) -> None:
         foresight.judge()
 
 
+def two_stages(
+    bench: Bench, devices: str, batch: int, steps: int
+) -> tuple[list[object], list[object]]:
+    """Abreast's job, and the peer's arguments but for its steps."""
+    job = dense_job(bench, [2048] * 9, batch, steps)
+    first, second = devices.split(",")
+    stages = ["--place", f"d0..d3={first}", "--place", f"d4..d7={second}", "--micro-batches", 8]
+    return [*job, "--devices", devices, *stages], [*job[1:5], "--batch-size", batch]
+
+
 def pipeline(bench: Bench) -> None:
-    title = "Eight Dense 2048 in two stages"
-    job = dense_job(bench, [2048] * 9, 1024, 5)
-    stages = ["--place", f"d0..d3={bench.devices(0)}", "--place", f"d4..d7={bench.devices(1)}"]
-    # The limit is far off. It is there so that the plan is measured, and has a prediction.
-    options = ["--devices", bench.devices(0, 1), "--micro-batches", 8, "--memory-limit", "4GiB"]
+    title = TWO_STAGES
+    ours_given, theirs = two_stages(bench, bench.devices(0, 1), 1024, 5)
     foresight = Foresight(bench, title)
+    # The limit is far off. It is there so that the plan is measured, and has a prediction.
     entrants: dict[str, Callable[[], Result]] = {
-        "Abreast": partial(foresight.run, [*job, *stages, *options])
+        "Abreast": partial(foresight.run, [*ours_given, "--memory-limit", "4GiB"])
     }
-    theirs = [*job[1:5], "--batch-size", 1024, "--steps", 2]
+    theirs += ["--steps", 2]
     for setting, environment in [("default malloc", {}), ("tuned malloc", KEEP_MEMORY)]:
         entrants[f"PyTorch, {setting}"] = partial(
             bench.peer, "dense_pipeline", 2, theirs, environment

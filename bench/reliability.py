@@ -128,7 +128,8 @@ def mirroring(bench: Bench) -> None:
     ]:
         options += ["--checkpoint-every", "60min"]
         shares = [
-            float(loops.run_script(bench, "loop_gaps", [], *options)) for _ in range(bench.runs)
+            float(loops.run_script(bench.devices(0, 1), "loop_gaps", [], *options))
+            for _ in range(bench.runs)
         ]
         bench.at_most(
             f"A Llama loop's {title}: per cent of the time spent on recovery",

@@ -53,7 +53,7 @@ add_library(abreast_train STATIC)
 add_folders(abreast_train train/optim train/layers train/loss train/modules train/model train/data
   train/checkpoint train/trainer train/loops)
 target_include_directories(abreast_train PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(abreast_train PUBLIC abreast_runtime)
+target_link_libraries(abreast_train PUBLIC abreast_runtime PRIVATE PkgConfig::re2)
 target_precompile_headers(abreast_train REUSE_FROM abreast_runtime)
 
 add_library(abreast_frontends STATIC)
@@ -79,7 +79,7 @@ embed_text(abreast_cli agent/ranks/sitecustomize.py)
 target_link_libraries(abreast_cli PUBLIC abreast_agent PRIVATE CLI11::CLI11)
 target_compile_options(abreast_cli PRIVATE -O0)  # it runs once, and CLI11 is slow to optimise
 
-# Only the command has the doctor, and so its libraries.
+# Only the command has the doctor.
 add_executable(abreast apps/abreast/examine.cpp apps/abreast/main.cpp)
 target_link_libraries(abreast PRIVATE abreast_cli abreast_doctor)
 

@@ -47,13 +47,19 @@ def licences(libraries: list[Path]) -> dict[str, str]:
     return texts
 
 
+def repair(wheel: Path, folder: Path) -> Path:
+    """Returns a wheel with the libraries inside, in a folder that has no other."""
+    excluded = [f"--exclude={pattern}" for pattern in FROM_TORCH]
+    output_of(sys.executable, "-m", "auditwheel", "repair", *excluded, "-w", folder, wheel)
+    (repaired,) = folder.glob("*.whl")
+    return repaired
+
+
 def bundle(wheel: Path, destination: Path) -> None:
     """Writes a wheel such as abreast-0.1.0+torch2.14.1.cu130-cp311-cp311-manylinux_2_35_x86_64."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        excluded = [f"--exclude={pattern}" for pattern in FROM_TORCH]
-        output_of(sys.executable, "-m", "auditwheel", "repair", *excluded, "-w", folder, wheel)
-        output_of(sys.executable, "-m", "wheel", "unpack", "-d", folder, *folder.glob("*.whl"))
+        output_of(sys.executable, "-m", "wheel", "unpack", "-d", folder, repair(wheel, folder))
         (info,) = folder.glob("*/*.dist-info")
         for title, text in licences(list(info.parent.glob("abreast.libs/*"))).items():
             (path := info / "licenses" / "bundled" / title).parent.mkdir(

@@ -20,6 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--ports", type=lambda text: text.split(","), help="one for each worker")
     parser.add_argument("--interface", default="lo", help="that PyTorch's workers meet on")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of each worker")
     return parser.parse_args()
 
 

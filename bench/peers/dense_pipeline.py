@@ -16,11 +16,12 @@ def main() -> None:
     join_peers(arguments)
     is_last = arguments.rank == 1
     layers = [layer for _ in range(4) for layer in (nn.Linear(2048, 2048), nn.ReLU(inplace=True))]
-    model = nn.Sequential(*(layers[:-1] if is_last else layers))
-    stage = PipelineStage(model, arguments.rank, 2, torch.device("cpu"))
+    device = torch.empty(0, device=arguments.device).device
+    model = nn.Sequential(*(layers[:-1] if is_last else layers)).to(device)
+    stage = PipelineStage(model, arguments.rank, 2, device)
     schedule = Schedule1F1B(stage, MICRO_BATCHES, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.Adam(model.parameters(), eps=1e-7, fused=True)
-    data = torch.from_numpy(np.load(arguments.y if is_last else arguments.x))
+    data = torch.from_numpy(np.load(arguments.y if is_last else arguments.x)).to(device)
 
     def take_step() -> None:
         optimizer.zero_grad()
@@ -31,7 +32,7 @@ def main() -> None:
             schedule.step(batch)
         optimizer.step()
 
-    measure(arguments, take_step)
+    measure(arguments, take_step, torch.get_device_module(device).synchronize)
     leave_peers()
 
 

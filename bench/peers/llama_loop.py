@@ -67,11 +67,14 @@ def main(arguments: argparse.Namespace) -> None:
         seconds = train(model, optimizer, abreast.Loop(model, optimizer).batches(batches))
     else:
         join_peers(arguments)
+        model.to(arguments.device)
         if arguments.compile:
             model.compile()
         if len(arguments.ports) > 1:
             model = wrap(model, way, len(arguments.ports))
-        shares = (x.chunk(len(arguments.ports))[arguments.rank] for x in batches)
+        shares = (
+            x.chunk(len(arguments.ports))[arguments.rank].to(arguments.device) for x in batches
+        )
         seconds = train(model, torch.optim.AdamW(model.parameters(), fused=True), shares)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     rate = arguments.batch_size / seconds

@@ -8,8 +8,7 @@ from bench.peers.torch_common import join_peers, leave_peers
 
 if __name__ == "__main__":
     arguments = parse_arguments()
-    torch.cuda.set_device(arguments.rank)
-    join_peers(arguments, "nccl")
+    join_peers(arguments)
     torch.backends.cudnn.benchmark = True
     take_step = stepper(arguments, "cuda")
     for is_half in [False, True]:

@@ -7,12 +7,15 @@ import torch
 from torch import distributed
 
 
-def join_peers(arguments: argparse.Namespace, backend: str = "gloo") -> None:
+def join_peers(arguments: argparse.Namespace) -> None:
+    if arguments.device == "cuda":
+        torch.cuda.set_device(arguments.rank)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.set_flush_denormal(True)
     if (workers := len(arguments.ports)) > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = arguments.interface
         table = f"file://{arguments.x}.{'.'.join(arguments.ports)}"
+        backend = "nccl" if arguments.device == "cuda" else "gloo"
         distributed.init_process_group(backend, table, rank=arguments.rank, world_size=workers)
 
 

@@ -66,6 +66,8 @@ class Request:
     model: str
     out: str
     undecayed: list[str]
+    returns_states: bool
+    python: str
     is_chief: bool
     def __init__(self, task: Task, options: _Given, /) -> None: ...
     def place_first(self, layer: str, device: str, /) -> None: ...
@@ -149,15 +151,20 @@ class Source:
     @staticmethod
     def by_batch(count: int, batch: Callable[[int, int], _Batch], /) -> Source: ...
 
+_Advance = Callable[[list[float], Tensor, Tensor, Tensor | None], Tensor]
+_StatefulMetric = tuple[str, bool, int, _Advance, Callable[[list[float]], float]]
+
 class CustomCode:
     def __init__(
         self,
         takes: Callable[[str], bool],
         add_layer: Callable[
             [Graph, str, str, str, str, bool, list[_Flow]],
-            tuple[list[_Flow], list[tuple[int, str]], list[int]],
+            tuple[list[_Flow], list[tuple[int, str]], list[int], list[tuple[int, int, int, float]]],
         ],
         criterion: Callable[[str], Callable[[Tensor, Tensor], Tensor]],
+        stateful_metric: Callable[[str], _StatefulMetric | None],
+        schedule: Callable[[str], Callable[[int], float]],
         /,
     ) -> None: ...
 
@@ -283,6 +290,17 @@ def run_job(
     optimizer: Optimizer | None,
     learning_rate: float,
     objects: ObjectState | None,
+    /,
+) -> None: ...
+def run_own_steps(
+    model: Callable[[_Tensors], Model],
+    data: Source | None,
+    validation: Source | None,
+    scores: Sequence[tuple[str, bool]],
+    tensors: Callable[[], _Tensors],
+    run: Callable[[_Tensors, bool, bool], list[float | None]],
+    optimizer: Optimizer,
+    objects: ObjectState,
     /,
 ) -> None: ...
 

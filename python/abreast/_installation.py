@@ -57,7 +57,9 @@ def command(name: str = "abreast") -> None:
             file=sys.stderr,
         )
         sys.exit(2)
-    variables = os.environ | {"LD_LIBRARY_PATH": library_path()}
+    variables = (
+        {"ABREAST_PYTHON": sys.executable} | os.environ | {"LD_LIBRARY_PATH": library_path()}
+    )
     os.execve(program, [str(program), *sys.argv[1:]], variables)
 
 

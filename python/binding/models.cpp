@@ -128,29 +128,59 @@ Source by_batch(int64_t batches, const std::function<PythonBatch(int64_t, int64_
 }
 
 using AddedLayer =
-    std::tuple<std::vector<PythonValue>, std::vector<std::pair<ParameterId, std::string>>, Ids>;
+    std::tuple<std::vector<PythonValue>, std::vector<std::pair<ParameterId, std::string>>, Ids,
+               std::vector<std::tuple<ParameterId, ParameterId, ParameterId, double>>>;
 using AddLayer = std::function<AddedLayer(
     Graph*, const std::string& record, const std::string& call, const std::string& name,
     const std::string& scope, bool trainable, const std::vector<PythonValue>&)>;
 using Values = std::function<at::Tensor(const at::Tensor& labels, const at::Tensor& output)>;
+using State = std::vector<double>;
+using Advance = std::function<at::Tensor(const State&, const at::Tensor& labels,
+                                         const at::Tensor& output, const at::Tensor& weights)>;
+// Its name, whether it is better higher, the size of its state, and what it does with that.
+using StatefulMetric =
+    std::tuple<std::string, bool, int64_t, Advance, std::function<double(const State&)>>;
 
-keras::CustomCode make_custom_code(const std::function<bool(const std::string&)>& takes,
-                                   const AddLayer& add_layer,
-                                   const std::function<Values(const std::string&)>& criterion) {
+MetricRule rule_of(const StatefulMetric& metric) {
+  const auto& [name, is_better_higher, size, advance, result] = metric;
+  MetricRule rule{name, Labels::own, is_better_higher, {}, /*sees_whole_batch=*/true, size};
+  rule.result = [result = guarded(result)](std::span<const double> state) {
+    return result({state.begin(), state.end()});
+  };
+  rule.advance = [advance = guarded(advance)](std::span<const double> state, const auto&... batch) {
+    return advance({state.begin(), state.end()}, batch...);
+  };
+  return rule;
+}
+
+keras::CustomCode make_custom_code(
+    const std::function<bool(const std::string&)>& takes, const AddLayer& add_layer,
+    const std::function<Values(const std::string&)>& criterion,
+    const std::function<std::optional<StatefulMetric>(const std::string&)>& stateful_metric,
+    const std::function<RateSchedule(const std::string&)>& schedule) {
   keras::CustomCode code{guarded(takes)};
   code.add_layer = [add = guarded(add_layer)](Graph& graph, const std::string& record,
                                               const std::string& call, const LayerUse& use) {
     std::vector<PythonValue> inputs;
     inputs.reserve(use.inputs.size());
     for (const auto& [value, mask] : use.inputs) inputs.emplace_back(value, mask);
-    const auto [outputs, weights, penalties] =
+    const auto [outputs, weights, penalties, updates] =
         add(&graph, record, call, use.name, use.scope, use.trainable, inputs);
     keras::CustomCode::Layer layer{.weights = weights, .penalties = penalties};
     for (const auto& [value, mask] : outputs) layer.outputs.push_back({value, mask});
+    for (const auto& [weight, left, right, scale] : updates)
+      layer.low_rank_updates.push_back({weight, left, right, scale});
     return layer;
   };
   code.criterion = [make = guarded(criterion)](const std::string& record) {
     return user_criterion(guarded(make(record)));
+  };
+  code.stateful_metric = [make = guarded(stateful_metric)](const std::string& record) {
+    const std::optional<StatefulMetric> metric = make(record);
+    return metric ? std::optional(rule_of(*metric)) : std::nullopt;
+  };
+  code.schedule = [make = guarded(schedule)](const std::string& record) -> RateSchedule {
+    return guarded(make(record));
   };
   return code;
 }

@@ -156,6 +156,12 @@ void bind_supervisor(py::module_& module) {
             r.options.job.model.undecayed = paths;
           })
       .def_property(
+          "returns_states", [](const Request& r) { return r.options.job.model.returns_states; },
+          [](Request& r, bool does) { r.options.job.model.returns_states = does; })
+      .def_property(
+          "python", [](const Request& r) { return r.options.python; },
+          [](Request& r, const std::string& path) { r.options.python = path; })
+      .def_property(
           "has_code", [](const Request& r) { return r.options.job.has_user_code; },
           [](Request& r, bool has_code) { r.options.job.has_user_code = has_code; })
       .def_property(

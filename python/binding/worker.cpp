@@ -5,6 +5,7 @@
 #include "runtime/worker/fork_server.h"
 #include "runtime/worker/threads.h"
 #include "train/loops/manual_step.h"
+#include "train/loops/own_step.h"
 #include "train/loops/run_job.h"
 
 namespace abreast::engine::python {
@@ -33,6 +34,26 @@ void run_python_job(const std::function<UserModel(const Tensors& inputs)>& model
     };
     front_end = user_front_end(build, training);
   }
+  run_job(program().job(), program().worker(), front_end, {data, validation});
+  program().process().finish_attempt();
+}
+
+// Each score has a name, and says whether it is better higher.
+void run_own_steps(const std::function<UserModel(const Tensors& inputs)>& model,
+                   const std::optional<Source>& data, const std::optional<Source>& validation,
+                   const std::vector<std::pair<std::string, bool>>& scores,
+                   const decltype(StepCode::tensors)& tensors, const decltype(StepCode::run)& run,
+                   const std::shared_ptr<UserOptimizer>& optimizer, const ObjectState& objects) {
+  StepCode code{.tensors = guarded(tensors), .run = guarded(run)};
+  for (const auto& [name, is_better_higher] : scores)
+    code.scores.push_back({name, is_better_higher});
+  const FrontEnd describe = user_front_end(guarded(model), {{UserMetric()}, optimizer});
+  const auto front_end = [&](const Job& job, const JobData& job_data) {
+    ModelSpec spec = describe(job, job_data);
+    spec.hooks.objects = objects;
+    give_own_step(spec, code, program());
+    return spec;
+  };
   run_job(program().job(), program().worker(), front_end, {data, validation});
   program().process().finish_attempt();
 }
@@ -171,6 +192,7 @@ void bind_worker(py::module_& module) {
       "scatter", [](const Tensors& parts, int root) { return program().scatter(parts, root); },
       Released());
   module.def("run_job", run_python_job, Released());
+  module.def("run_own_steps", run_own_steps, Released());
   bind_loops(module);
 }
 

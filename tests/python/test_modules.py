@@ -352,7 +352,7 @@ def test_a_loss_that_reads_a_parameter_of_another_stage_is_refused():
         ({"y": torch.zeros(5, 2)}, "their lengths must match"),
         ({"x": iter([]), "y": None}, "give a function that makes it"),
         ({"x": lambda: [], "y": None, "shuffle": True}, "cannot reorder"),
-        ({"steps_per_epoch": 3}, "iterable of batches"),
+        ({"validation_steps": 3}, "needs data to validate on"),
         ({"save_format": "h5"}, "for Keras models"),
         ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)}, "not the model's"),
         ({"loss": lambda *_, lock=threading.Lock(): 0}, "cannot be serialised"),  # noqa: B008

@@ -133,9 +133,9 @@ def take_step(
 
 
 def workload_titles() -> list[str]:
-    from bench.speed import TARGETS  # which needs NumPy
+    from bench.gpu import TITLES  # which needs NumPy
 
-    return [work.title for work in TARGETS]
+    return TITLES
 
 
 def main() -> int:

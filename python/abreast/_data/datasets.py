@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,19 @@ class BatchSpec:
         self.inputs, self.labels = nested.structure_of(x), nested.structure_of(y)
         inputs, labels, each = ([t.cpu() for t in nested.tensors(tree)] for tree in (x, y, weights))
         return inputs, labels, each
+
+    def nest(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any, Any]:
+        """Undoes flatten(). Several samples' weights are nested as the labels are."""
+        ends = list(accumulate(len(nested.batch_leaves(x)) for x in (self.inputs, self.labels)))
+        x = nested.unflatten(self.inputs, tensors[: ends[0]])
+        y = nested.unflatten(self.labels, tensors[ends[0] : ends[1]])
+        weights = tensors[ends[1] :]
+        is_nested = len(weights) > 1
+        return (
+            x,
+            y,
+            nested.unflatten(self.labels, weights) if is_nested else next(iter(weights), None),
+        )
 
 
 class SeededDataset(torch.utils.data.Dataset[Any]):

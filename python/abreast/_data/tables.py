@@ -1,4 +1,4 @@
-"""Adapts the data of pandas, Parquet and Hugging Face `datasets`, and streams of samples."""
+"""Adapts the data of pandas and Hugging Face `datasets`, and streams of samples."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from abreast._data import formats
 from abreast._utils.packages import package_of
 from abreast.errors import InputError
 
@@ -21,22 +20,14 @@ def is_hugging_face(value: Any) -> bool:
     return is_from(value, "datasets") and hasattr(value, "with_format")
 
 
-def is_parquet(value: Any) -> bool:
-    return formats.is_path(value) and Path(value).suffix in (".parquet", ".pq")
-
-
 def save_tables(options: dict[str, Any], folder: Path) -> None:
-    """Replaces frames and Parquet files with CSV files, in which every number is exact."""
+    """Replaces frames with CSV files, in which every number is exact."""
     for name in ("data", "val_data"):
         table = options.get(name)
-        if is_parquet(table):
-            import pandas
-
-            table = pandas.read_parquet(table)
         if table is None or not is_from(table, "pandas"):
             continue
         if not options.setdefault("header", True):
-            raise InputError("a frame or a Parquet file has names for its columns")
+            raise InputError("a frame has names for its columns")
         options[name] = folder / f"{name}.csv"
         flags = dict.fromkeys(table.select_dtypes(bool), int)
         table.astype(flags).to_csv(options[name], index=False)

@@ -60,7 +60,7 @@ class Report(dict[str, Any]):
         return [row["epoch"] - 1 for row in self["history"]]
 
 
-def adapter_for(model: Any) -> ModelAdapter:
+def adapter_for(model: Any, task: engine.Task) -> ModelAdapter:
     if isinstance(model, str | os.PathLike):
         return ModelAdapter(model)
     if getattr(model, "__dict__", {}).get(IS_STALE):
@@ -68,9 +68,11 @@ def adapter_for(model: Any) -> ModelAdapter:
             "this host had no part in the model's last training, so it lacks the weights"
         )
     if is_keras(model):
+        from abreast._fit.own_step import OwnStepAdapter, own_methods
         from abreast._keras.adapter import KerasAdapter
 
-        return KerasAdapter(model)
+        takes_own_steps = task != engine.Task.predict and own_methods(model)
+        return OwnStepAdapter(model) if takes_own_steps else KerasAdapter(model)
     if isinstance(model, torch.nn.Module):
         return ModuleAdapter(model)
     kind = type(model)
@@ -84,6 +86,16 @@ def adapter_for(model: Any) -> ModelAdapter:
     )
 
 
+def length_option(
+    source: Any, options: dict[str, Any], name: str, limit: int | None = None
+) -> EpochLength:
+    """Takes the option if it gives the length of a stream. For other data it is the engine's."""
+    given = options.pop(name, None) if formats.is_stream(source) else None
+    if given is not None and given < 1:
+        raise InputError(f"{name}= is a count above 0")
+    return EpochLength(name, given, limit)
+
+
 class Job:
     def __init__(
         self, task: engine.Task, model: Any, x: Any, y: Any, options: dict[str, Any], folder: Path
@@ -94,25 +106,21 @@ class Job:
                 "leave abreast.start() out: fit() starts its own workers",
             )
         self.folder = folder
-        self.adapter = adapter_for(model)
+        self.adapter = adapter_for(model, task)
         self.payload = payload = Payload(trains=task in (engine.Task.train, engine.Task.plan))
-        limit = options.get("steps") if isinstance(options.get("steps"), int) else None
-        payload.lengths = (
-            EpochLength("steps_per_epoch", options.pop("steps_per_epoch", None), limit),
-            EpochLength("validation_steps", options.pop("validation_steps", None)),
-        )
         self.adapter.extract_objects(options, payload, has_loss=task != engine.Task.predict)
         self.callbacks = list(options.pop("callbacks", ())) if task == engine.Task.train else []
         if task == engine.Task.train:
             others = payload.objects() | {"callbacks": self.callbacks}
             payload.schedulers, by_epoch = assign_schedulers(payload.optimizer, options, others)
-            self.callbacks += by_epoch
+            self.callbacks = [*self.adapter.callbacks, *self.callbacks, *by_epoch]
         forces_resume = task == engine.Task.train and bool(options.pop("force_resume", False))
         facts = self.prepare_data(x, y, options)
         self.adapter.dataset_tracker = payload.dataset_tracker()
         if options.get("precision") is None and isinstance(model, torch.nn.Module):
             options["precision"] = amp.precision_around(model)
         self.request = engine.Request(task, to_cli_options(options))
+        self.request.python = sys.executable
         self.initial_epoch = int(options.get("initial_epoch") or 0)
         self.request.user.facts, self.request.user.forces_resume = facts, forces_resume
         self.request.user.has_data = self.payload.data is not None
@@ -168,13 +176,11 @@ class Job:
         return facts
 
     def check_data_options(self, options: dict[str, Any]) -> None:
-        for source, length in zip(
-            (self.payload.data, self.payload.validation), self.payload.lengths, strict=True
-        ):
-            if length.given is not None and (not formats.is_stream(source) or length.given < 1):
-                raise InputError(
-                    f"{length.option}= is a count above 0, for data that is an iterable of batches"
-                )
+        limit = options.get("steps") if isinstance(options.get("steps"), int) else None
+        self.payload.lengths = (
+            length_option(self.payload.data, options, "steps_per_epoch", limit),
+            length_option(self.payload.validation, options, "validation_steps"),
+        )
         if formats.is_stream(self.payload.data) and options.get("shuffle"):
             raise InputError(
                 "shuffle=True cannot reorder an iterable of batches", "shuffle inside it"
@@ -215,6 +221,15 @@ class Job:
                 raise callbacks.error from None
             raise
         return None if text is None else json.loads(text)
+
+    def infer(self, file: Path) -> Any:
+        """Leaves stateful layers in their last states, which come back through the file."""
+        self.request.returns_states = bool(self.adapter.states())
+        with file.open("w+b") as staging:
+            report = self.run(None, staging.fileno())
+        if self.request.returns_states and report is not None:
+            self.adapter.load_states(file)
+        return report
 
 
 @contextmanager
@@ -305,7 +320,7 @@ def train(job: Job) -> Report | None:
 def evaluate(model: Any, x: Any = None, y: Any = None, **options: Any) -> dict[str, float] | None:
     """Returns the loss and each metric, by name. It takes the options of `abreast evaluate`."""
     with job_for(engine.Task.evaluate, model, x, y, options) as job:
-        report = job.run()
+        report = job.infer(job.folder / "states")
     return report and {
         name: value for name, value in report["history"][0].items() if name != "epoch"
     }
@@ -317,10 +332,12 @@ def predict(model: Any, x: Any = None, **options: Any) -> Any:
         job.request.out = job.request.out or str(job.folder / "outputs.npz")
         # If out= is a table, which stores no shapes, the engine writes the arrays to this file too.
         arrays = job.folder / "arrays.npz"
-        with arrays.open("w+b") as file:
-            if job.run(None, file.fileno()) is None:
-                return None
-        stored = np.load(arrays if arrays.stat().st_size > 0 else job.request.out)
+        is_table = Path(job.request.out).suffix.lower() in (".csv", ".tsv")
+        if is_table and job.adapter.states():
+            raise InputError("a model with stateful layers needs a .npy or .npz file as out=")
+        if job.infer(arrays) is None:
+            return None
+        stored = np.load(arrays if is_table else job.request.out)
         if isinstance(stored, np.ndarray):
             return stored
         with stored:

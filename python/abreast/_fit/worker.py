@@ -32,7 +32,11 @@ def run(payload: Payload) -> None:
             (payload.validation, False, payload.lengths[1]),
         ]
     )
-    if payload.module is not None:
+    if payload.own_step is not None:
+        from abreast._fit.own_step import run_own_steps  # Importing this loads Keras.
+
+        run_own_steps(payload, data, validation)
+    elif payload.module is not None:
         run_module(payload, payload.module, data, validation)
     elif payload.keras_objects:
         from abreast._keras.worker import run_keras  # Importing this loads Keras.

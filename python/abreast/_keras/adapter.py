@@ -1,7 +1,6 @@
 """Sends a Keras model to the workers of fit(), and loads the results back into it."""
 
 import json
-import random
 import shutil
 import sys
 import tempfile
@@ -12,14 +11,16 @@ from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
+import h5py
 import keras
+import torch
 
-from abreast._keras.archive import ModelArchive
+from abreast._keras.archive import ModelArchive, own_schedule, without_own_schedule
 from abreast._keras.check import KerasCheck
-from abreast._keras.identity import describe_keras
+from abreast._keras.identity import describe_keras, seed_state
 from abreast._keras.rebuild import LayerConfig
 from abreast._keras.records import PORTING, refuse_tensorflow
-from abreast._keras.variables import paths_in
+from abreast._keras.variables import load_unsaved, paths_in, save_unsaved, states_in
 from abreast._model import placement, self_check
 from abreast._model.adapter import ModelAdapter, describe_structure, is_named
 from abreast._model.payload import Payload
@@ -67,13 +68,6 @@ class KerasAdapter(ModelAdapter):
             raise InputError(
                 f"{model.name} has no weights yet", "give it a keras.Input, or call it once"
             )
-        for method in ("train_step", "test_step", "compute_loss"):
-            if package_of(getattr(type(model), method)) != "keras":
-                refuse_tensorflow(getattr(type(model), method), f"{type(model).__name__}.{method}")
-                raise InputError(
-                    f"{type(model).__name__} has its own {method}, which fit() would not call",
-                    "write it as a custom loop, with abreast.Loop",
-                )
         self.layers = layers_in(model)
         self.keeps_optimizer = self.keeps_state = self.keeps_loss = True
         self.archive: ModelArchive
@@ -135,6 +129,7 @@ class KerasAdapter(ModelAdapter):
             *self.model._flatten_layers(),
             *self.layers.values(),
             *nested.leaves(self.compiled_with()),
+            own_schedule(self.optimizer),
         ]
         for holder in holders:
             title = f"'{holder.name}' ({type(holder).__name__})" if hasattr(holder, "name") else ""
@@ -187,6 +182,9 @@ class KerasAdapter(ModelAdapter):
         is_torch = keras.backend.backend() == "torch"
         if self.archive.live and not is_torch:  # Such layers run only in the workers.
             return
+        if states := states_in(self.model):  # They fix the size of a batch.
+            rows = torch.arange(states[0].shape[0], device="cpu")
+            batch = nested.map_batch(lambda tensor: tensor[rows % len(tensor)], batch)
         check = KerasCheck(self.model, batch, self.keeps_loss, payload.trains)
         expected = self_check.try_compute(check)
         if isinstance(expected, str):
@@ -228,15 +226,23 @@ class KerasAdapter(ModelAdapter):
         return describe_keras(self.archive, self.optimizer, self.undecayed(), are_weights_fixed)
 
     def seed_state(self) -> tuple[int, str] | None:
-        """Uses Python's generator, from which Keras' initializers draw their seeds."""
-        seed = keras.src.backend.common.global_state.get_global_attribute("global_random_seed")
-        return None if seed is None else (seed, identity.fingerprint(random.getstate()))
+        return seed_state()
 
     def weights(self) -> list[Any]:
         """Leaves out the learning rate, which is sent separately."""
         has_state = self.keeps_state and self.optimizer is not None
         state = self.model.optimizer.variables if has_state else []
-        return [*self.model.weights, *(x for x in state if x.name != "learning_rate")]
+        return [
+            *self.model.weights,
+            *self.states(),
+            *(x for x in state if x.name != "learning_rate"),
+        ]
+
+    def states(self) -> list[Any]:
+        return states_in(self.model)
+
+    def load_states(self, file: Path) -> None:
+        load_unsaved(self.model, file)
 
     def ids(self) -> set[int]:
         return super().ids() | set(map(id, self.model._flatten_layers()))
@@ -258,7 +264,8 @@ class KerasAdapter(ModelAdapter):
         return {} if self.optimizer is None else {"optimizer": self.optimizer}
 
     def optimizer_options(self) -> dict[str, Any]:
-        config = {} if self.optimizer is None else self.optimizer.get_config()
+        with without_own_schedule(self.optimizer):
+            config = {} if self.optimizer is None else self.optimizer.get_config()
         return {key: value for key, value in config.items() if key != "learning_rate"}
 
     def forget_optimizer_changes(self) -> None:
@@ -278,24 +285,26 @@ class KerasAdapter(ModelAdapter):
         return nullcontext()
 
     def load_weights(self, file: Path) -> None:
-        import h5py
-
         with h5py.File(file) as stored:
             suffix = ".h5" if "model_weights" in stored else ".weights.h5"
         with tempfile.TemporaryDirectory() as folder, self.optimizer_in_file(True):
             (link := Path(folder) / f"staged{suffix}").symlink_to(file)
             self.model.load_weights(link)
+        load_unsaved(self.model, file)
 
     def save_weights(self, file: Path) -> None:
         with tempfile.TemporaryDirectory() as folder, self.optimizer_in_file(True):
             self.model.save_weights(saved := Path(folder) / "changed.weights.h5")
+            save_unsaved(self.model, saved)
             shutil.copyfile(saved, file)
 
     def load_result(self, out: Path, step: int | None) -> None:
         files = [file for file in (out / "model.keras", out / "model.h5") if file.exists()]
         file = max(files, key=lambda file: file.stat().st_mtime_ns)
-        with self.optimizer_in_file(zipfile.is_zipfile(file)):
+        with self.optimizer_in_file(is_archive := zipfile.is_zipfile(file)):
             self.model.load_weights(file)
+        with (zipfile.Path(file, "model.weights.h5") if is_archive else file).open("rb") as weights:
+            load_unsaved(self.model, weights)
         super().load_result(out, step)
 
     def for_callbacks(self) -> Any:

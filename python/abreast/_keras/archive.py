@@ -6,15 +6,18 @@ sent to the workers as an object, and its record in the config holds that object
 
 import json
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import FunctionType
 from typing import Any
+from unittest.mock import patch
 
 import keras
 from keras.saving import serialize_keras_object
 
 from abreast._keras.records import LIVE, is_code, is_model_record
+from abreast._keras.variables import save_unsaved
 from abreast._state.object_graph import MODULE_HOOKS
 from abreast._utils.packages import package_of
 
@@ -22,7 +25,7 @@ SCORES = ("loss", "metrics", "weighted_metrics")
 
 
 def plain_record(value: Any) -> dict[str, Any]:
-    """Returns a minimal record for a loss or metric that Keras cannot serialize."""
+    """Returns a minimal record for a loss, metric or schedule that Keras cannot serialize."""
     name = getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__)
     if name == "<lambda>":
         name = f"lambda_{value.__code__.co_firstlineno}"
@@ -54,6 +57,30 @@ def has_state_outside_config(layer: Any) -> bool:
         ):
             return True
     return False
+
+
+def is_unusual_image_layer(layer: Any) -> bool:
+    """Returns whether it is given more than images, or has an option that the engine's lacks."""
+    if ".image_preprocessing." not in type(layer).__module__:
+        return False
+    ranks = {tuple(len(x.shape) for x in node.input_tensors) for node in layer._inbound_nodes}
+    is_lanczos = getattr(layer, "interpolation", "").startswith("lanczos")
+    return ranks != {(4,)} or is_lanczos or getattr(layer, "pad_to_aspect_ratio", False)
+
+
+def own_schedule(optimizer: Any) -> Any:
+    """Returns the optimizer's learning rate if that is the user's code, or else None."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if callable(rate) and package_of(type(rate)) != "keras" else None
+
+
+@contextmanager
+def without_own_schedule(optimizer: Any) -> Iterator[None]:
+    """Lets Keras describe the optimizer, though such a schedule may have no config."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    is_own = own_schedule(inner) is not None
+    with patch.dict(vars(inner), _learning_rate=None) if is_own else nullcontext():
+        yield
 
 
 def output_types(layer: Any) -> set[str]:
@@ -101,6 +128,16 @@ class ModelArchive:
             record["config"] |= arguments
         return record
 
+    def optimizer_record(self, optimizer: Any) -> Any:
+        with without_own_schedule(optimizer):
+            record = serialize_keras_object(optimizer)
+        if (schedule := own_schedule(optimizer)) is not None:
+            is_whole = not isinstance(schedule, FunctionType) and can_serialize(schedule)
+            rate = serialize_keras_object(schedule) if is_whole else plain_record(schedule)
+            self.send_live(schedule, rate)
+            record["config"].get("inner_optimizer", record)["config"]["learning_rate"] = rate
+        return record
+
     def compile_config(self, is_general: bool) -> dict[str, Any]:
         def records(value: Any, is_loss: bool) -> Any:
             if isinstance(value, dict):
@@ -109,10 +146,12 @@ class ModelArchive:
                 return [records(item, is_loss) for item in value]
             return self.score_record(value, is_general and is_loss)
 
-        return {
-            key: records(value, key == "loss") if key in SCORES else serialize_keras_object(value)
-            for key, value in self.model._compile_config.config.items()
-        }
+        def record(key: str, value: Any) -> Any:
+            if key == "optimizer":
+                return self.optimizer_record(value)
+            return records(value, key == "loss") if key in SCORES else serialize_keras_object(value)
+
+        return {key: record(key, value) for key, value in self.model._compile_config.config.items()}
 
     def visit(self, layer: Any, record: dict[str, Any], is_general: bool) -> None:
         if is_model_record(record):
@@ -128,6 +167,7 @@ class ModelArchive:
             is_general
             or is_code(record, self.user_code)
             or has_state_outside_config(layer)
+            or is_unusual_image_layer(layer)
             or output_types(layer) & self.exact_types
         ):
             self.send_live(layer, record)
@@ -158,6 +198,7 @@ class ModelArchive:
                         layer, "get_config", {"name": layer.name, "trainable": layer.trainable}
                     )
             self.model.save(folder, zipped=False)
+        save_unsaved(self.model, folder / "model.weights.h5")
         self.config = json.loads((folder / "config.json").read_text())
         self.visit(self.model, self.config, is_general)
         (folder / "config.json").write_text(json.dumps(self.config))

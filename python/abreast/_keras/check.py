@@ -12,7 +12,7 @@ from torch import Tensor
 
 from abreast._data.datasets import BatchSpec
 from abreast._keras.custom_layers import KerasCode
-from abreast._keras.variables import paths_in
+from abreast._keras.variables import paths_in, preserved, states_in
 from abreast._model import self_check
 from abreast._model.self_check import CheckResult
 from abreast._native import engine
@@ -51,6 +51,7 @@ class KerasCheck:
                 lambda: {"layers": self.model._flatten_layers()}, lambda: set(paths)
             )
             stack.enter_context(state.preserved())
+            stack.enter_context(preserved(states_in(self.model)))
             stack.enter_context(self_check.borrowed(weights, [], device))
             stack.enter_context(self_check.reference_mode(has_deadline=device is None))
             if device is not None:
@@ -106,9 +107,7 @@ class KerasCheck:
             keras.ops.convert_to_tensor(gradients[paths[id(x)]].numpy().copy()) for x in variables
         ]
         # TensorFlow's back end has no stateless_apply().
-        with torch.no_grad(), ExitStack() as stack:
-            for variable in (*optimizer.variables, *variables):
-                stack.callback(variable.assign, keras.ops.copy(variable.value))
+        with torch.no_grad(), preserved([*optimizer.variables, *variables]):
             optimizer.apply(given, variables)
             return {paths[id(x)]: to_cpu(x).clone() for x in variables}
 

@@ -1,4 +1,4 @@
-"""Runs custom Keras layers and losses in a worker, on Keras' torch back end."""
+"""Runs custom Keras layers, losses and schedules in a worker, on Keras' torch back end."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from abreast._keras.records import LIVE
-from abreast._keras.variables import paths_in
+from abreast._keras.stateful_metrics import StatefulMetric
+from abreast._keras.variables import layers_within, lora_variables, paths_in
 from abreast._model.weights import Weight, Weights
 from abreast._native import engine
 from abreast._state.tracker import StateTracker
@@ -18,6 +19,7 @@ from abreast._utils import rng
 from abreast.errors import InputError
 
 MaskedValue = tuple[int, int | None]  # These are the ids of a value and of its mask.
+LowRankUpdate = tuple[int, int, int, float]  # These are a weight, its two factors, and their scale.
 
 
 def reseed(layer: Any) -> None:
@@ -40,6 +42,14 @@ def stored_paths(layer: Any) -> list[str]:
     for variable in (x for x in layer.weights if id(x) not in paths):
         raise InputError(f"Keras does not save {variable.path} as it is, so it cannot be trained")
     return [paths[id(variable)] for variable in layer.weights]
+
+
+def low_rank_updates(layer: Any, ids: list[int]) -> Iterator[LowRankUpdate]:
+    """`ids` are those of the layer's weights."""
+    known = dict(zip(map(id, getattr(layer, "weights", [])), ids, strict=True))
+    for inner in filter(lora_variables, layers_within(layer)):
+        weight, left, right = (known[id(x)] for x in lora_variables(inner))
+        yield weight, left, right, inner.lora_alpha / inner.lora_rank
 
 
 def role_of(weight: Weight) -> engine.Role:
@@ -129,7 +139,9 @@ class KerasCode:
         def is_live(text: str) -> bool:
             return isinstance(record := json.loads(text), dict) and LIVE in record
 
-        return engine.CustomCode(is_live, self.add_layer, self.criterion)
+        return engine.CustomCode(
+            is_live, self.add_layer, self.criterion, self.stateful_metric, self.schedule
+        )
 
     def add_layer(
         self,
@@ -140,7 +152,7 @@ class KerasCode:
         scope: str,
         trainable: bool,
         inputs: list[MaskedValue],
-    ) -> tuple[list[MaskedValue], list[tuple[int, str]], list[int]]:
+    ) -> tuple[list[MaskedValue], list[tuple[int, str]], list[int], list[LowRankUpdate]]:
         record = json.loads(text)
         layer = self.live[record[LIVE]]
         is_trainable = trainable and record["config"].get("trainable", True)
@@ -193,16 +205,33 @@ class KerasCode:
             for parameter, path in zip(ids, paths, strict=True)
             if parameter >= first_new
         ]
-        return list(zip(made, masks, strict=False)), new, list(rest)
+        return (
+            list(zip(made, masks, strict=False)),
+            new,
+            list(rest),
+            list(low_rank_updates(layer, ids)),
+        )
+
+    def stateful_metric(self, text: str) -> tuple[str, bool, int, Any, Any] | None:
+        made = self.live[json.loads(text)[LIVE]]
+        if not isinstance(made, keras.metrics.Metric):
+            return None
+        metric = StatefulMetric(made, lambda: self.before_running())
+        return made.name, metric.is_better_higher, metric.size, metric.advance, metric.result
+
+    def schedule(self, text: str) -> Callable[[int], float]:
+        made = self.live[json.loads(text)[LIVE]]
+        takes_step = isinstance(made, keras.optimizers.schedules.LearningRateSchedule)
+
+        def rate(step: int) -> float:
+            self.before_running()
+            with keras.device("cpu"):
+                return float(made(keras.ops.convert_to_tensor(step)) if takes_step else made())
+
+        return rate
 
     def criterion(self, text: str) -> Callable[[Tensor, Tensor], Tensor]:
         made = self.live[json.loads(text)[LIVE]]
-        if isinstance(made, keras.metrics.Metric):
-            raise InputError(
-                f"the metric '{made.name}' keeps a state of its own, which cannot be "
-                "summed over devices",
-                "give a function of y_true and y_pred, whose mean is reported",
-            )
         is_class = isinstance(made, keras.losses.Loss)
 
         def values(labels: Tensor, output: Tensor) -> Tensor:

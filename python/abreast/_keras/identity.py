@@ -1,10 +1,11 @@
 """Describes what a Keras model computes, regardless of how Keras has numbered its layers."""
 
+import random
 from typing import Any
 
 import keras
 
-from abreast._keras.archive import ModelArchive
+from abreast._keras.archive import ModelArchive, without_own_schedule
 from abreast._keras.records import LIVE, is_model_record
 from abreast._state import identity
 from abreast._state.identity import RunDetails, fingerprint
@@ -53,10 +54,9 @@ def describe_keras(
         {key: compiled.get(key) for key in ("loss", "loss_weights", "metrics")},
     )
     if optimizer is not None:
-        options = optimizer.get_config() | {
-            "class": type(optimizer).__name__,
-            "undecayed": undecayed,
-        }
+        with without_own_schedule(optimizer):
+            options = optimizer.get_config()
+        options |= {"class": type(optimizer).__name__, "undecayed": undecayed}
         add(details.code, "optimizer.", options)
         details.move_to_tuning(lambda name: name.removeprefix("optimizer.") in TUNING)
     details.code["which weights learn"] = fingerprint([x.trainable for x in model.weights])
@@ -74,3 +74,9 @@ def describe_keras(
         weights, set(map(str, never_drawn)), are_weights_fixed
     )
     return details
+
+
+def seed_state() -> tuple[int, str] | None:
+    """Uses Python's generator, from which Keras' initializers draw their seeds."""
+    seed = keras.src.backend.common.global_state.get_global_attribute("global_random_seed")
+    return None if seed is None else (seed, fingerprint(random.getstate()))

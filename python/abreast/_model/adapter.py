@@ -63,6 +63,7 @@ class ModelAdapter:
         # This tracks the objects that the workers have copies of.
         self.state = StateTracker(dict, self.ids)
         self.dataset_tracker = DatasetTracker(dict)
+        self.callbacks: list[Any] = []  # These run before the user's.
 
     def extract_objects(self, options: dict[str, Any], payload: Payload, has_loss: bool) -> None:
         """Moves the options that are Python objects from `options` into the payload."""
@@ -84,6 +85,13 @@ class ModelAdapter:
     def weights(self) -> list[Any]:
         """Returns the arrays that the engine owns, including the optimizer's state."""
         return []
+
+    def states(self) -> list[Any]:
+        """Returns those that stateful layers carry from batch to batch, even in inference."""
+        return []
+
+    def load_states(self, file: Path) -> None:
+        """Loads the states that inference has ended with."""
 
     def ids(self) -> set[int]:
         """Returns the ids of all objects that belong to the model."""

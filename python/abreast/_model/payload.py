@@ -36,12 +36,10 @@ class Payload:
     schedulers: list[Any] = field(default_factory=list)  # These step after each optimizer step.
     scores: list[Any] = field(default_factory=list)  # The loss comes first, and then the metrics.
     keras_objects: list[Any] = field(default_factory=list)  # These are layers, losses and metrics.
+    own_step: Any = None  # It is set if the module is a Keras model that takes its own steps.
     data: Any = None
     validation: Any = None
-    lengths: tuple[EpochLength, EpochLength] = (
-        EpochLength("steps_per_epoch"),
-        EpochLength("validation_steps"),
-    )
+    lengths: tuple[EpochLength, ...] = ()  # These are of the data and the validation data.
     has_small_numbers: bool = False  # It is True if float32 holds all integer inputs exactly.
     batch_spec: BatchSpec = field(default_factory=BatchSpec)
     check: self_check.Check | None = None
@@ -66,6 +64,7 @@ class Payload:
             "metrics": tuple(self.scores[1:]) or None,
             "schedulers": tuple(self.schedulers) or None,
             "keras": tuple(self.keras_objects) or None,
+            "variables": self.own_step and self.own_step.variables,
         }
         return {name: value for name, value in named.items() if value is not None}
 

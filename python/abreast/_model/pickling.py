@@ -53,6 +53,13 @@ def tracked(kind: Any, items: Any, attributes: dict[str, Any]) -> Any:
     return container
 
 
+def empty(kind: type, is_functional: bool) -> Any:
+    """Keras changes the bases of a model's class once that is given inputs and outputs."""
+    if is_functional and "Functional" not in (base.__name__ for base in kind.__mro__):
+        sys.modules["keras"].src.models.model.inject_functional_model_class(kind)
+    return object.__new__(kind)
+
+
 def bare_optimizer(kind: type, hooked: list[type]) -> Any:
     """Creates an empty optimizer. PyTorch adds hooks to a class's step() only on instantiation."""
     for base in hooked:
@@ -109,6 +116,8 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cannot be pickled.
             optimizer = inspect.getclosurevars(value).nonlocals["opt_ref"]()
             return MethodType, (value.__wrapped__, optimizer)
+        if is_keras_kind(value, "DynamicBackend"):  # Its __getattr__ never ends while it is empty.
+            return kind, ()
         if kind.__module__ == "keras.src.utils.tracking" and isinstance(value, list | dict | set):
             items = dict(value) if isinstance(value, dict) else list(value)
             return tracked, (kind, items, vars(value))
@@ -125,7 +134,10 @@ class PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value) in (torch.Tensor, torch.nn.Parameter) and (extras := extras_of(value)):
                 self.later.append((value, extras))
         elif hasattr(type(value), "__weakref__") and is_pickled_empty(value):
-            self.known[id(value)] = value, (f"{SHELL} {len(self.known)}", type(value))
+            self.known[id(value)] = (
+                value,
+                (f"{SHELL} {len(self.known)}", type(value), is_keras_kind(value, "Functional")),
+            )
             unwanted = NOT_FOR_WORKERS if is_keras_kind(value, "Trainer") else ()
             self.later.append((value, vars(value) | dict.fromkeys(unwanted)))
         else:
@@ -168,7 +180,7 @@ class PayloadUnpickler(pickle.Unpickler):
             return self.device
         if description[0] not in self.known:
             is_shell = isinstance(description[0], str)
-            made = object.__new__(description[1]) if is_shell else self.build(*description)
+            made = empty(*description[1:]) if is_shell else self.build(*description)
             self.known[description[0]] = made
         return self.known[description[0]]
 

@@ -63,6 +63,12 @@ class StateTracker:
         }
         return self
 
+    def count_as_changed(self, owner: Any) -> None:
+        """Makes changes() have all of its values. A change to a large array may go unseen."""
+        for location, scope, value, _ in self.entries():
+            if scope.owner is owner:
+                self.first[location] = id(value), None
+
     def changed(self) -> Iterator[tuple[Location, Scope, Any]]:
         for location, scope, value, is_plain in self.entries():
             if is_plain and self.first.get(location, (None, None))[1] != plain_values.signature(

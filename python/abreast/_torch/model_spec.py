@@ -21,15 +21,16 @@ def model_spec(
 ) -> engine.Model:
     """Builds the engine's description of the module.
 
-    `example` is None if the script runs the module itself. `optimized` has the ids of the
-    optimizer's tensors. A script that runs the module itself gives its own `trial`.
+    `optimized` has the ids of the optimizer's tensors. Code that runs the module itself gives its
+    own `trial`, and needs no `example`.
     """
+    is_run_by_engine = trial is None
     model.example = [x[:2].detach().cpu().clone() for x in example or [torch.zeros(2)]]
-    found = model.dry_run(engine.trains()) if example else model.example
+    found = model.dry_run(engine.trains()) if is_run_by_engine else model.example[:1]
 
     def role(weight: Weight) -> engine.Role:
-        is_optimized = optimized is None or id(weight.tensor) in optimized
-        if not weight.is_buffer and weight.tensor.requires_grad and (is_optimized or not example):
+        is_optimized = optimized is None or id(weight.tensor) in optimized or not is_run_by_engine
+        if not weight.is_buffer and weight.tensor.requires_grad and is_optimized:
             return engine.Role.trainable
         return engine.Role.statistic if weight.is_statistic else engine.Role.frozen
 
@@ -38,10 +39,10 @@ def model_spec(
     model.undo_planning = model.state.snapshot()
     shaped = found
     names = ["output"]
-    if example:
+    if is_run_by_engine:
         shaped, names = model.outputs.flatten(found, 2), model.outputs.names
     graph, inputs = model.bare_graph()
-    for index, weight in enumerate([] if example else model.weights.stored):
+    for index, weight in enumerate([] if is_run_by_engine else model.weights.stored):
         is_optimized = id(weight.tensor) in (optimized or ()) and weight.dtype.is_floating_point
         if is_optimized and not weight.tensor.requires_grad:
             graph.let_thaw(index)
@@ -68,7 +69,7 @@ def model_spec(
         list(model.layers),
         list(zip(names, logits, strict=True)),
         placement.rules_for(model.layers),
-        functools.partial(trace, model) if example else None,
+        functools.partial(trace, model) if is_run_by_engine else None,
         model.initialize,
         model.bind_storage,
         model.weights.others,

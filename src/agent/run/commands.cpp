@@ -186,7 +186,7 @@ std::optional<RunReport> run_without_files(Task task, const Options& options,
                                            const Environment& environment) {
   std::optional<RunReport> report;
   run_task(task, options, environment, [&](Chief& chief) {
-    Launcher(chief, {}).run();
+    Launcher(chief, {.callback_file = environment.callback_file}).run();
     report = chief.recorder.report("finished");
   });
   return report;
@@ -216,7 +216,7 @@ std::optional<RunReport> predict(const Options& options, const Environment& envi
     const Descriptor loose =
         packs ? scratch_file(absolute(Path(options.out)).parent_path()) : Descriptor();
     const SharedFile result{options.out, packs ? loose.get() : predictions.descriptor()};
-    Launcher(chief, {.result = result}).run();
+    Launcher(chief, {.result = result, .callback_file = environment.callback_file}).run();
     const PlanReport& planned = chief.recorder.planned().value();
     if (const std::optional<char> delimiter = prediction_delimiter(options.out)) {
       write_prediction_table(planned, result, classes, *delimiter, predictions.descriptor());

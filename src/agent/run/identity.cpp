@@ -80,10 +80,14 @@ Facts run_facts(const Options& options, const Files& files) {
   if (files.pretrained) facts["--weights"] = fingerprint(*files.pretrained);
   if (!files.classes.empty())
     facts["the class list"] = digest(fmt::format("{}", files.classes)).substr(0, kShownDigits);
-  if (job.training.validation_steps > 0)
-    facts["--validate-every"] = std::to_string(job.training.validation_steps);
+  if (job.training.validation_interval > 0)
+    facts["--validate-every"] = std::to_string(job.training.validation_interval);
   if (job.training.validation_epochs > 1)
     facts["--validation-freq"] = std::to_string(job.training.validation_epochs);
+  if (const auto steps = job.training.steps_per_epoch)
+    facts["--steps-per-epoch"] = std::to_string(*steps);
+  if (const auto steps = job.training.validation_steps)
+    facts["--validation-steps"] = std::to_string(*steps);
   if (job.training.initial_epoch > 0)
     facts["--initial-epoch"] = std::to_string(job.training.initial_epoch);
   if (!job.training.monitoring.score.empty()) facts["--monitor"] = job.training.monitoring.score;

@@ -160,8 +160,16 @@ class Opener {
 
   void open_csv(const std::string& list, DataSource& data) {
     const Names paths = expand(list);
+    CsvOptions csv = options_.csv;
+    std::map<std::string, Descriptor> converted;
+    for (const std::string& path : paths) {
+      if (!is_parquet(path)) continue;
+      if (csv.has_header == false) throw bad_input("{} has names for its columns", path);
+      csv.has_header = true;
+      converted.emplace(path, parquet_as_csv(path, options_.python));
+    }
     CsvDataset csv_files = read_csv_dataset(
-        paths, list, options_.csv, task_ != Task::predict && !options_.csv.label.empty(), columns_);
+        paths, list, csv, task_ != Task::predict && !csv.label.empty(), columns_, converted);
     columns_ = csv_files.columns;
     inputs_.paths.insert(inputs_.paths.end(), paths.begin(), paths.end());
     inputs_.descriptors.push_back(std::move(csv_files.features_file));

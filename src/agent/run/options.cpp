@@ -51,7 +51,7 @@ std::vector<Option> data_options() {
        [](O o, Text t) { o.channel = small_number(t); }},
       {"label-by-file", "", labelled, "Each file of --x is one class",
        [](O o, Text t) { o.labels_by_file = truth(t); }},
-      {"data", "FILES", all, "CSV or TSV, in place of --x and --y",
+      {"data", "FILES", all, "CSV, TSV or Parquet, in place of --x and --y",
        [](O o, Text t) { o.data.csv_files = name(t); }},
       {"label", "COLUMN", all, "Its labels: a name, a number from 1, first or last",
        [](O o, Text t) { o.csv.label = name(t); }},
@@ -69,7 +69,7 @@ std::vector<Option> data_options() {
        [](O o, Text t) { o.validation.y.push_back(name(t)); }, kEach},
       {"val-sample-weight", "[NAME=]FILES", train, "Their weights",
        [](O o, Text t) { o.validation.sample_weights.push_back(name(t)); }, kEach},
-      {"val-data", "FILES", train, "CSV or TSV to validate on",
+      {"val-data", "FILES", train, "A table to validate on",
        [](O o, Text t) { o.validation.csv_files = name(t); }},
       {"validation-split", "F", train, "Validate on this last fraction of the samples instead",
        [](O o, Text t) { o.job.data.validation_split = fraction(t); }},
@@ -80,9 +80,11 @@ std::vector<Option> monitoring_options() {
   const Tasks train = Commands().train;
   return {
       {"validate-every", "N", train, "Also validate every N steps",
-       [](O o, Text t) { o.job.training.validation_steps = count(t); }},
+       [](O o, Text t) { o.job.training.validation_interval = count(t); }},
       {"validation-freq", "N", train, "Validate only after every Nth epoch",
        [](O o, Text t) { o.job.training.validation_epochs = count(t); }},
+      {"validation-steps", "N", train, "Validate on only the first N batches",
+       [](O o, Text t) { o.job.training.validation_steps = count(t); }},
       {"early-stopping", "N", train, "Stop after N validations with no gain",
        [](O o, Text t) { o.job.training.monitoring.stop_patience = count(t); }},
       {"reduce-on-plateau", "N", train, "Lower the rate after N validations with no gain",
@@ -132,6 +134,8 @@ std::vector<Option> training_options() {
        [](O o, Text t) { o.job.training.epochs = count(t); }},
       {"initial-epoch", "N", train, "Count this many of those as done already",
        [](O o, Text t) { o.job.training.initial_epoch = small_number(t); }},
+      {"steps-per-epoch", "N", train, "Call this many steps an epoch, and not one pass",
+       [](O o, Text t) { o.job.training.steps_per_epoch = count(t); }},
       {"steps", "N", train, "Stop after this many steps in all",
        [](O o, Text t) { o.job.training.steps = count(t); }},
       {"batch-size", "N", train, batch_help(DataConfig::kTrainingBatch), set_batch_size},
@@ -310,11 +314,13 @@ void check_needs(const Options& options) {
         options.labels_by_file ? "--label-by-file" : "--classes", !options.user.has_data,
         "data in files or arrays");
   const TrainingConfig& training = options.job.training;
-  check(training.validation_steps > 0 || training.validation_epochs > 1,
-        training.validation_steps > 0 ? "--validate-every" : "--validation-freq",
+  for (const auto& [is_given, option] : training.validation_options()) {
+    check(
+        is_given, option,
         options.job.data.validation_split || options.validation.is_given() || options.user.has_data,
         "data to validate on");
-  if (training.validation_steps > 0 && training.validation_epochs > 1)
+  }
+  if (training.validation_interval > 0 && training.validation_epochs > 1)
     throw bad_input("give --validate-every or --validation-freq, but not both");
   check(training.initial_epoch > 0, "--initial-epoch",
         training.epochs.value_or(0) > training.initial_epoch, "a greater --epochs");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "agent/cluster/launchers.h"
+#include "agent/run/parquet.h"
 #include "base/facts.h"
 #include "core/data/csv_layout.h"
 #include "core/job/job.h"
@@ -63,6 +64,7 @@ struct Options {
   DataOptions data;
   DataOptions validation;
   CsvOptions csv;
+  std::string python = default_python();  // that reads Parquet
   std::optional<int64_t> channel;
   bool labels_by_file = false;
   std::string classes;

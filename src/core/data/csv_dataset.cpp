@@ -55,8 +55,7 @@ class CsvReader {
   }
 
   // Returns false at a label that is no number, if they were taken for numbers.
-  bool read(const std::string& path) {
-    const InputText file(path);
+  bool read(const InputText& file, const std::string& path) {
     const std::string_view text = file.text();
     path_ = path;
     layout_ = find_layout(text, path, options_, dataset_.columns);
@@ -166,12 +165,17 @@ class CsvReader {
 }  // namespace
 
 CsvDataset read_csv_dataset(const std::vector<std::string>& paths, const std::string& name,
-                            const CsvOptions& options, bool wants_labels,
-                            const KnownColumns& known) {
+                            const CsvOptions& options, bool wants_labels, const KnownColumns& known,
+                            const std::map<std::string, Descriptor>& converted) {
   using enum CsvReader::LabelsAre;
   for (auto labels = wants_labels ? numbers : unwanted;; labels = texts) {
     CsvReader reader(name, options, labels, known);
-    if (std::ranges::all_of(paths, [&](const std::string& path) { return reader.read(path); })) {
+    const auto read = [&](const std::string& path) {
+      const auto other = converted.find(path);
+      return reader.read(
+          other == converted.end() ? InputText(path) : InputText(other->second, path), path);
+    };
+    if (std::ranges::all_of(paths, read)) {
       CsvDataset dataset = std::move(reader).finish();
       dataset.features.check_parts();
       return dataset;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "core/data/array.h"
 #include "core/data/csv_layout.h"
 
@@ -16,9 +18,11 @@ struct CsvDataset {
 };
 
 // The files must all have the input columns of the first, or those that are known. They may be
-// gzipped. Labels that are only to be left out, as for prediction, may be anything.
+// gzipped. Labels that are only to be left out, as for prediction, may be anything. `converted` has
+// CSV files that stand for some of the paths.
 CsvDataset read_csv_dataset(const std::vector<std::string>& paths, const std::string& name,
                             const CsvOptions& options, bool wants_labels,
-                            const KnownColumns& known = {});
+                            const KnownColumns& known = {},
+                            const std::map<std::string, Descriptor>& converted = {});
 
 }  // namespace abreast::engine

@@ -27,8 +27,10 @@ bool could_be_text(std::string_view bytes) {
   return is_utf16(bytes) || bytes.substr(0, 4096).find('\0') == std::string_view::npos;
 }
 
-InputText::InputText(const Path& path)
-    : mapping_(open_unzipped(path, path).get()), text_(mapping_.bytes()) {
+InputText::InputText(const Path& path) : InputText(open_unzipped(path, path), path) {}
+
+InputText::InputText(const Descriptor& unzipped, const Path& path)
+    : mapping_(unzipped.get()), text_(mapping_.bytes()) {
   if (!could_be_text(text_)) {
     throw bad_input("{} is not text", path.string())
         .with_hint("save a workbook as CSV, and text as UTF-8; give an array with --x");

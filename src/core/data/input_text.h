@@ -12,6 +12,8 @@ namespace abreast::engine {
 class InputText {
  public:
   explicit InputText(const Path& path);
+  // `path` is only for errors.
+  InputText(const Descriptor& unzipped, const Path& path);
   InputText(const InputText&) = delete;
   InputText& operator=(const InputText&) = delete;
 

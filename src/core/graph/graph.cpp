@@ -84,7 +84,8 @@ bool Graph::has_gradient(NodeId id, const std::vector<bool>& needing_gradients) 
 bool Graph::uses_batch(int64_t id) const {
   return nodes[id].traffic.collectives > 0 ||
          std::ranges::any_of(nodes[id].parameters, [&](ParameterId used) {
-           return parameters[used].role == Parameter::Role::statistic;
+           return parameters[used].role == Parameter::Role::statistic &&
+                  !parameters[used].is_carried;
          });
 }
 
@@ -106,6 +107,17 @@ int64_t Graph::side_by_side(int64_t first, int64_t limit) const {
   int64_t end = first;
   while (end < limit && is_independent(end)) ++end;
   return std::max(end, first + 1);
+}
+
+void Graph::check_batch_size(int64_t size) const {
+  for (const Parameter& parameter : parameters) {
+    if (!parameter.is_carried || parameter.shape.front() == size) continue;
+    throw bad_input("layer '{}' is stateful, so every batch must have {} samples, and one has {}",
+                    parameter.name.substr(0, parameter.name.rfind('/')), parameter.shape.front(),
+                    size)
+        .with_hint(fmt::format("give --batch-size {}, and a multiple of that many samples",
+                               parameter.shape.front()));
+  }
 }
 
 Element Graph::element(ValueId value) const {

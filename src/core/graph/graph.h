@@ -84,6 +84,8 @@ struct Parameter {
   bool is_buffer = false;  // a module's, which its code may change on each replica apart
   bool may_thaw = false;   // it is frozen, but the user's loop has given it to an optimizer
   Element element;
+  // A statistic with a row for each position of a batch, which is carried to the next batch.
+  bool is_carried = false;
 
   int64_t bytes() const { return element_count(shape) * element.bytes; }
 };
@@ -154,6 +156,8 @@ struct Graph {
   // The end of the run of nodes from `first` that all take the batch's statistics, and need nothing
   // of each other. One collective can serve them all. It is `first` + 1 for any other node.
   int64_t side_by_side(int64_t first, int64_t limit) const;
+  // Throws unless every carried parameter has this many rows.
+  void check_batch_size(int64_t size) const;
   Element element(ValueId value) const;
   // In a batch of this length; 0 stands for the longest.
   Shape shape_at(ValueId value, int64_t length) const;

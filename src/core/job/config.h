@@ -37,6 +37,7 @@ struct ModelConfig {
   std::vector<std::string> undecayed;  // weights, by their paths in a Keras file
   std::optional<Precision> precision;
   bool has_half_gradients = false;
+  bool returns_states = false;  // of stateful layers, after inference
   SaveFormat save_format = SaveFormat::keras;
 };
 
@@ -60,12 +61,21 @@ struct TrainingConfig {
   int64_t initial_epoch = 0;  // how many of the epochs lie before this job
   uint64_t seed = 0;
   int64_t validation_epochs = 1;
-  int64_t validation_steps = 0;  // between validations; 0 for only at the end of each epoch
+  int64_t validation_interval = 0;  // in steps; 0 for only at the end of each epoch
+  // In place of one pass over the data.
+  std::optional<int64_t> steps_per_epoch;
+  std::optional<int64_t> validation_steps;
   Monitoring monitoring;
   CallbackLevel callback_level = CallbackLevel::none;
   bool traces = false;
 
-  int64_t last_step(int64_t steps_per_epoch) const;
+  int64_t last_step(int64_t steps_per_pass) const;
+  // Those that need data to validate on, each with whether it was given.
+  std::vector<std::pair<bool, const char*>> validation_options() const {
+    return {{validation_interval > 0, "--validate-every"},
+            {validation_epochs > 1, "--validation-freq"},
+            {validation_steps.has_value(), "--validation-steps"}};
+  }
 };
 
 struct TextFile {

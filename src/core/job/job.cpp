@@ -6,8 +6,9 @@
 
 namespace abreast::engine {
 
-int64_t TrainingConfig::last_step(int64_t steps_per_epoch) const {
-  const int64_t whole = (epochs ? *epochs - initial_epoch : 1) * steps_per_epoch;
+int64_t TrainingConfig::last_step(int64_t steps_per_pass) const {
+  const int64_t whole =
+      (epochs ? *epochs - initial_epoch : 1) * steps_per_epoch.value_or(steps_per_pass);
   return epochs ? std::min(whole, steps.value_or(whole)) : steps.value_or(whole);
 }
 

@@ -48,7 +48,7 @@ ABREAST_SERIALIZE(Manifest, run, details, stream, began, position, micro_batch_s
                   epoch_seconds, state_checksum)
 ABREAST_SERIALIZE(ModelConfig, optimizer, learning_rate, schedule, clipping, larc,
                   shows_gradient_norm, losses, loss_weights, metrics, class_weights, frozen,
-                  undecayed, precision, has_half_gradients, save_format)
+                  undecayed, precision, has_half_gradients, returns_states, save_format)
 ABREAST_SERIALIZE(ModelFile, name, config, weights, version)
 ABREAST_SERIALIZE(Monitoring, score, min_delta, stop_patience, plateau_patience, plateau_factor,
                   least_rate, keeps_best)
@@ -95,7 +95,8 @@ ABREAST_SERIALIZE(TextFile, name, text)
 ABREAST_SERIALIZE(Topology, hosts, ranks, events)
 ABREAST_SERIALIZE(Traced, spans)
 ABREAST_SERIALIZE(TrainingConfig, epochs, steps, initial_epoch, seed, validation_epochs,
-                  validation_steps, monitoring, callback_level, traces)
+                  validation_interval, steps_per_epoch, validation_steps, monitoring,
+                  callback_level, traces)
 ABREAST_SERIALIZE(WholeOperator, name, source, flops, gathered_bytes)
 
 std::string encode(const Job& job) {

@@ -70,6 +70,7 @@ class Reader {
     for (const auto& [place, name] : layers_) result_.layers.push_back(name);
     result_.penalties = assembly_.penalties;
     result_.weights = assembly_.weights;
+    result_.low_rank_updates = assembly_.low_rank_updates;
     std::ranges::stable_sort(result_.weights, {}, &DeclaredWeight::place);
     return std::move(result_);
   }
@@ -95,6 +96,7 @@ class Reader {
     result_.layers = {use.name};
     result_.penalties = assembly_.penalties;
     result_.weights = assembly_.weights;
+    result_.low_rank_updates = assembly_.low_rank_updates;
     return std::move(result_);
   }
 
@@ -110,8 +112,13 @@ class Reader {
     }
     const CustomCode::Layer added =
         reading_.custom->add_layer(result_.graph, to_line(layer), call, use);
-    for (const auto& [id, path] : added.weights)
-      assembly_.weights.push_back({id, use.name, use.group, path, use.place});
+    for (const auto& [id, path] : added.weights) {
+      const bool is_factor = std::ranges::any_of(
+          added.low_rank_updates,
+          [id = id](const auto& update) { return id == update.left || id == update.right; });
+      assembly_.weights.push_back({id, use.name, use.group, path, use.place, true, !is_factor});
+    }
+    std::ranges::copy(added.low_rank_updates, std::back_inserter(assembly_.low_rank_updates));
     assembly_.penalties.insert(assembly_.penalties.end(), added.penalties.begin(),
                                added.penalties.end());
     return added.outputs;
@@ -171,6 +178,7 @@ class Reader {
       throw bad_input("the model leaves the size of its input open")
           .with_hint("show it one with --x");
     }
+    if (!shape.empty() && shape.front() > 0) assembly_.batch_size = shape.front();
     shape = shape.empty() ? data->shape : Shape(shape.begin() + 1, shape.end());
     for (const char* key : {"sparse", "ragged", "optional"}) settings.allow_only(key, {"false"});
     const std::string type = settings.text("dtype", "float32");

@@ -11,6 +11,7 @@ namespace abreast::engine::keras {
 // An architecture that also knows where its weights lie in a Keras file.
 struct StoredArchitecture : Architecture {
   std::vector<DeclaredWeight> weights;  // in Keras' order
+  std::vector<LowRankUpdate> low_rank_updates;
 
   // Applies those options that are about single nodes and parameters.
   void apply_options(const ModelConfig& config);

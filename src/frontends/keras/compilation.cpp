@@ -45,11 +45,22 @@ UserCriteria criteria_of(const CustomCode& custom) {
   };
 }
 
+StatefulMetrics stateful_metrics_of(const CustomCode& custom) {
+  return [&custom](Settings settings) -> std::optional<MetricRule> {
+    if (settings.class_name() != kCode) return std::nullopt;
+    return custom.stateful_metric(settings.text("record", ""));
+  };
+}
+
 }  // namespace
 
 Compilation::Compilation(const Archive& archive, std::vector<ModelOutput> outputs,
-                         const ModelConfig& config, int64_t total_steps)
-    : archive_(archive), outputs_(std::move(outputs)), config_(config), total_steps_(total_steps) {
+                         const ModelConfig& config, const CustomCode* custom, int64_t total_steps)
+    : archive_(archive),
+      outputs_(std::move(outputs)),
+      config_(config),
+      custom_(custom),
+      total_steps_(total_steps) {
   Json arguments = archive.config->value("compile_config", Json());
   if (!arguments.is_object()) arguments = Json::object();
   if (Json& given = arguments["optimizer"];
@@ -144,7 +155,11 @@ void Compilation::amend_optimizer(const std::string& options) {
 }
 
 OptimizerSpec Compilation::optimizer_spec() const {
-  OptimizerSpec spec = read_optimizer(optimizer());
+  Settings settings = optimizer();
+  const Json* rate = settings.raw("learning_rate");
+  const bool is_code = custom_ != nullptr && rate != nullptr && custom_->takes(to_line(*rate));
+  OptimizerSpec spec =
+      read_optimizer(settings, is_code ? custom_->schedule(to_line(*rate)) : RateSchedule());
   spec.larc = config_.larc;
   if (!scaler_) return spec;
   Settings scaler(Json{{"class_name", kScaler}, {"config", *scaler_}}, "optimizer");
@@ -156,7 +171,7 @@ OptimizerSpec Compilation::optimizer_spec() const {
   return spec;
 }
 
-std::vector<HeadSpec> Compilation::heads(const CustomCode* custom) const {
+std::vector<HeadSpec> Compilation::heads() const {
   const auto each = [&](const char* key) { return by_output(arguments_->value(key, Json()), key); };
   const std::vector<Json> losses = each("loss");
   const std::vector<Json> weights = each("loss_weights");
@@ -165,18 +180,21 @@ std::vector<HeadSpec> Compilation::heads(const CustomCode* custom) const {
   std::vector<HeadSpec> heads;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     HeadSpec head{outputs_.size() == 1 ? "" : outputs_[i].name, outputs_[i].masked};
-    const std::vector<Json> loss = readable(flattened(losses[i]), custom);
+    const std::vector<Json> loss = readable(flattened(losses[i]), custom_);
     const std::vector<Json> weight = flattened(weights[i]);
     if (loss.size() > 1 || weight.size() > 1 || (!weight.empty() && !weight[0].is_number())) {
       throw bad_input("{}: the output '{}' must have one loss, and one number as its weight",
                       archive_.name, outputs_[i].name);
     }
     if (!loss.empty()) head.loss.emplace(loss[0], "loss");
-    if (custom != nullptr) head.user_criteria = criteria_of(*custom);
+    if (custom_ != nullptr) {
+      head.user_criteria = criteria_of(*custom_);
+      head.stateful_metrics = stateful_metrics_of(*custom_);
+    }
     if (!weight.empty()) head.loss_weight = weight[0];
-    head.metrics = Settings::list(readable(flattened(metrics[i]), custom), "metric");
+    head.metrics = Settings::list(readable(flattened(metrics[i]), custom_), "metric");
     head.weighted_metrics =
-        Settings::list(readable(flattened(weighted_metrics[i]), custom), "metric");
+        Settings::list(readable(flattened(weighted_metrics[i]), custom_), "metric");
     if (head.loss || !head.metrics.empty() || !head.weighted_metrics.empty())
       heads.push_back(std::move(head));
   }

@@ -12,11 +12,11 @@ namespace abreast::engine::keras {
 class Compilation {
  public:
   Compilation(const Archive& archive, std::vector<ModelOutput> outputs, const ModelConfig& config,
-              int64_t total_steps = 0);
+              const CustomCode* custom, int64_t total_steps = 0);
 
   OptimizerSpec optimizer_spec() const;
   // For each output that has a loss or a metric.
-  std::vector<HeadSpec> heads(const CustomCode* custom = nullptr) const;
+  std::vector<HeadSpec> heads() const;
   // Whether the archive's optimizer state belongs to that optimizer.
   bool keeps_optimizer() const { return !config_.optimizer; }
 
@@ -36,6 +36,7 @@ class Compilation {
   const Archive& archive_;
   std::vector<ModelOutput> outputs_;
   ModelConfig config_;
+  const CustomCode* custom_;  // null if the model has no code
   int64_t total_steps_;
   std::string amendments_ = "{}";
   std::shared_ptr<const Json> arguments_;

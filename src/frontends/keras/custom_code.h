@@ -4,7 +4,8 @@
 #include <string>
 
 #include "train/layers/assembly.h"
-#include "train/loss/losses.h"
+#include "train/loss/metrics.h"
+#include "train/optim/lr_schedule.h"
 
 namespace abreast::engine::keras {
 
@@ -15,6 +16,7 @@ struct CustomCode {
     std::vector<std::pair<ParameterId, std::string>>
         weights;  // new ones, and their paths in its group
     std::vector<ValueId> penalties;
+    std::vector<LowRankUpdate> low_rank_updates;
   };
 
   std::function<bool(const std::string& record)> takes;
@@ -23,6 +25,9 @@ struct CustomCode {
   std::function<Layer(Graph&, const std::string& record, const std::string& call, const LayerUse&)>
       add_layer;
   std::function<Criterion(const std::string& record)> criterion;
+  // It gives nothing for a metric that is a mere function.
+  std::function<std::optional<MetricRule>(const std::string& record)> stateful_metric;
+  std::function<RateSchedule(const std::string& record)> schedule;
 };
 
 }  // namespace abreast::engine::keras

@@ -35,8 +35,8 @@ class KerasModel final : public ModelSerializer {
     spec.architecture = static_cast<const Architecture&>(architecture_);
     if (job_.task == Task::predict) return spec;
 
-    compilation_.emplace(archive_, architecture_.outputs, job_.model, data.total_steps());
-    spec.heads = compilation_->heads(custom);
+    compilation_.emplace(archive_, architecture_.outputs, job_.model, custom, data.total_steps());
+    spec.heads = compilation_->heads();
     if (job_.trains()) prepare_training(spec);
     return spec;
   }
@@ -54,6 +54,10 @@ class KerasModel final : public ModelSerializer {
     save_weights(state_of(part), optimizer, job_.model.save_format, config, part.gatherer(),
                  descriptor);
     return {.config = to_line(config)};
+  }
+
+  void save_states(const ModelPart& part, int descriptor) const override {
+    keras::save_states(state_of(part), part.gatherer(), descriptor);
   }
 
   void load_from_callbacks(const ModelPart& part, Optimizer& optimizer,
@@ -107,6 +111,9 @@ class KerasModel final : public ModelSerializer {
       stored_state_ = find_optimizer_state(archive_, as_stored_, *spec.optimizer);
       if (!stored_state_.warning.empty()) spec.warnings.push_back(stored_state_.warning);
     }
+    if (is_legacy() && !fits_legacy_file(*spec.optimizer))
+      throw bad_input("--save-format h5 cannot hold the state of this {}",
+                      spec.optimizer->class_name);
     if (is_legacy()) downgrade_model(config_);  // which throws if it could not be saved that way
     if (has_old_hard_sigmoid(config_)) {
       spec.warnings.push_back(fmt::format(

@@ -45,8 +45,12 @@ WeightSources find_grouped_weights(const Archive& archive, const StoredArchitect
   WeightSources sources;
   std::map<std::string, std::pair<std::string, int64_t>> groups;
   for (const DeclaredWeight& weight : architecture.weights) {
+    if (const std::string given = std::string(kGiven) + path_in_file(weight);
+        archive.weights->shape(given))
+      sources[weight.parameter] = {archive.weights, given};
+    if (!weight.is_saved_by_keras) continue;
     const std::string path = respell(archive, weight.layer_group + '/' + weight.path);
-    sources[weight.parameter] = {archive.weights, path};
+    sources.try_emplace(weight.parameter, StoredArray{archive.weights, path});
     ++groups.try_emplace(path.substr(0, path.rfind('/')), weight.layer, 0).first->second.second;
   }
   for (const auto& [group, needs] : groups) {
@@ -107,6 +111,7 @@ std::string respell(const Archive& archive, const std::string& path) {
 std::vector<std::vector<DeclaredWeight>> in_legacy_order(const StoredArchitecture& architecture) {
   std::vector<std::vector<DeclaredWeight>> layers;
   for (const DeclaredWeight& weight : architecture.weights) {
+    if (!weight.is_saved_by_keras) continue;
     if (layers.empty() || layers.back().front().place.front() != weight.place.front())
       layers.emplace_back();
     layers.back().push_back(weight);
@@ -137,20 +142,40 @@ WeightSources find_weights(const Archive& archive, const StoredArchitecture& arc
   return sources;
 }
 
-// One kind of slot comes after another, but since Keras 2.11 the first two are side by side,
-// except in RMSprop.
+Shape Slot::stored_shape(const Graph& graph) const {
+  Shape shape = graph.parameters[parameter].shape;
+  if (!mean_axis) return shape;
+  if (shape.size() < 2) return {};
+  shape.erase(shape.end() + *mean_axis);
+  return shape;
+}
+
+bool fits_legacy_file(const OptimizerSpec& optimizer) {
+  return !optimizer.takes_whole_parameters() && optimizer.class_name != "ScheduleFreeAdamW" &&
+         optimizer.slot_count() == optimizer.rule->slot_count();
+}
+
+// The averages and the accumulators come first. One kind of the rule's slots comes after another,
+// but since Keras 2.11 the first two are side by side, except in RMSprop.
 std::vector<Slot> slots_in_order(const StoredArchitecture& architecture,
                                  const OptimizerSpec& optimizer, bool is_old_optimizer) {
   std::vector<Slot> slots;
-  const bool has_pairs = optimizer.slot_count() > 1 && optimizer.class_name != "RMSprop";
-  const int side_by_side = has_pairs && !is_old_optimizer ? 2 : 1;
-  for (int first = 0, end = side_by_side; end <= optimizer.slot_count(); first = end++) {
+  const int of_rule = optimizer.rule->slot_count();
+  const auto add = [&](int first, int end) {
     for (const DeclaredWeight& weight : architecture.weights) {
-      if (architecture.graph.parameters[weight.parameter].role != Parameter::Role::trainable)
-        continue;
-      for (int slot = first; slot < end; ++slot) slots.push_back({slot, weight.parameter});
+      const Parameter& parameter = architecture.graph.parameters[weight.parameter];
+      if (parameter.role != Parameter::Role::trainable) continue;
+      if (first < of_rule && optimizer.class_name == "Adafactor")
+        slots.insert(slots.end(), {{0, weight.parameter, -1}, {0, weight.parameter, -2}});
+      for (int slot = first; slot < end; ++slot) {
+        if (slot >= of_rule || optimizer.rule->uses(slot, parameter.name, parameter.shape.size()))
+          slots.push_back({slot, weight.parameter});
+      }
     }
-  }
+  };
+  for (int slot = of_rule; slot < optimizer.slot_count(); ++slot) add(slot, slot + 1);
+  const bool has_pairs = of_rule > 1 && optimizer.class_name != "RMSprop" && !is_old_optimizer;
+  for (int first = 0, end = has_pairs ? 2 : 1; end <= of_rule; first = end++) add(first, end);
   return slots;
 }
 
@@ -158,9 +183,15 @@ StoredState find_optimizer_state(const Archive& archive, const StoredArchitectur
                                  const OptimizerSpec& optimizer) {
   if (!archive.weights) return {};
   const std::vector<std::string> paths = optimizer_arrays(archive);
-  // The iteration and the learning rate come first, where they are stored at all.
+  const Graph& graph = architecture.graph;
+  std::vector<Slot> slots = slots_in_order(architecture, optimizer, archive.has_old_optimizer);
+  // The iteration and the learning rate come first, where they are stored at all. Adafactor's
+  // zeros may follow them.
   const auto first = std::ranges::find_if(
       paths, [&](const auto& path) { return archive.weights->shape(path) != Shape(); });
+  slots.erase(slots.begin(), std::ranges::find_if(slots, [&](const Slot& slot) {
+                return !slot.mean_axis || !slot.stored_shape(graph).empty();
+              }));
   StoredState state;
   if (first != paths.begin()) state.iterations = archive.weights->read_integer(paths.front());
   if (paths.empty() || (first != paths.begin() && state.iterations <= 0))
@@ -172,18 +203,16 @@ StoredState find_optimizer_state(const Archive& archive, const StoredArchitectur
         std::max<int64_t>(0, archive.weights->read_integer("optimizer/vars/2"))};
   }
 
-  const std::vector<Slot> slots =
-      slots_in_order(architecture, optimizer, archive.has_old_optimizer);
   // Keras 2 also stores slots that are switched off. Keras 2.0 sorted them by name.
   const auto spare = paths.end() - first - std::ssize(slots);
-  const bool may_have_spare =
-      archive.is_from_keras_2() || optimizer.slot_count() == 0 || optimizer.rule->stored_number(0);
+  const bool may_have_spare = archive.is_from_keras_2() || optimizer.rule->slot_count() == 0 ||
+                              optimizer.rule->stored_number(0);
   bool is_sound =
       (spare == 0 || (spare > 0 && may_have_spare)) && !archive.version.starts_with("2.0.");
   for (size_t i = 0; is_sound && i < slots.size(); ++i) {
-    state.slots.emplace_back(slots[i],
-                             StoredArray{archive.weights, first[static_cast<int64_t>(i)]});
-    is_sound = fits(state.slots.back().second, architecture.graph.parameters[slots[i].parameter]);
+    const StoredArray array{archive.weights, first[static_cast<int64_t>(i)]};
+    is_sound = array.file->shape(array.path) == slots[i].stored_shape(graph);
+    if (!slots[i].mean_axis) state.slots.emplace_back(slots[i], array);
   }
   if (is_sound) return state;
   return {.warning = fmt::format(

@@ -32,10 +32,20 @@ std::vector<std::pair<std::string, std::vector<std::string>>> legacy_layers(cons
 // A path of Keras 3 as this archive spells it.
 std::string respell(const Archive& archive, const std::string& path);
 
+// What Keras would leave out or merge lies under these, by the path that it would have. A file from
+// Python may have the first, and is read. Abreast writes the second, and only Python reads that.
+inline constexpr std::string_view kGiven = "given/";
+inline constexpr std::string_view kLast = "last/";
+
 struct Slot {
   int index = 0;
   ParameterId parameter = 0;
+  // Adafactor stores the means over each of a matrix's axes too, or else zeros.
+  std::optional<int64_t> mean_axis;
+
+  Shape stored_shape(const Graph& graph) const;
 };
+bool fits_legacy_file(const OptimizerSpec& optimizer);
 // An optimizer's state, in the order in which it is stored.
 std::vector<Slot> slots_in_order(const StoredArchitecture& architecture,
                                  const OptimizerSpec& optimizer, bool is_old_optimizer);

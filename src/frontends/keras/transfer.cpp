@@ -62,6 +62,7 @@ class Matcher {
   Matcher(const Archive& pretrained, const StoredArchitecture& architecture)
       : pretrained_(pretrained), architecture_(architecture) {
     for (const DeclaredWeight& weight : architecture.weights) {
+      if (!weight.is_saved_by_keras) continue;
       if (layers_.empty() || layers_.back().front().layer != weight.layer) layers_.emplace_back();
       layers_.back().push_back(weight);
     }

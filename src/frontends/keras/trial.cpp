@@ -43,8 +43,8 @@ KerasTrial run_keras_trial(const ModelFile& model, ModelConfig config,
       {.name = model.name, .data = describe_inputs(batch), .custom = custom, .only_infers = true});
   config.precision = Precision::fp32;
   architecture.apply_options(config);
-  const keras::Compilation compilation(archive, architecture.outputs, config);
-  std::vector<HeadSpec> heads = compilation.heads(custom);
+  const keras::Compilation compilation(archive, architecture.outputs, config, custom);
+  std::vector<HeadSpec> heads = compilation.heads();
   describe_labels(batch, heads);
   const Objective objective(architecture.graph, heads, architecture.penalties);
 

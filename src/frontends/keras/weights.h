@@ -27,4 +27,7 @@ void load_optimizer_state(const StoredState& state, const ModelState& model, Opt
 void save_weights(const ModelState& model, const Optimizer& optimizer, SaveFormat format,
                   const Json& config, StateGatherer gatherer, int descriptor);
 
+// Those of stateful layers, in a file that has nothing else.
+void save_states(const ModelState& model, StateGatherer gatherer, int descriptor);
+
 }  // namespace abreast::engine::keras

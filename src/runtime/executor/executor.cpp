@@ -1,5 +1,7 @@
 #include "runtime/executor/executor.h"
 
+#include <ATen/ops/zeros_like.h>
+
 #include <algorithm>
 
 #include "runtime/sharding/pool.h"
@@ -51,6 +53,11 @@ Executor::Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_pl
         stage.replicas.size() > 1 && replicas != groups_.end() ? replicas->second : nullptr;
     stages_.push_back({graph, comm_plan, store, needs_gradient_, stage.nodes, stage.recompute,
                        plan.batch_norm == BatchNorm::global ? group : nullptr, heartbeat, group});
+    for (const Node& node : std::span(graph.nodes).subspan(stage.nodes.begin, stage.nodes.size())) {
+      for (const ParameterId id : node.parameters) {
+        if (graph.parameters[id].is_carried) carried_[id] = static_cast<int>(stages_.size()) - 1;
+      }
+    }
   }
   if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, transport_);
 }
@@ -130,6 +137,7 @@ std::vector<SliceRequest> Executor::slices(int64_t batch_size, bool training) {
 
 void Executor::begin(const Step& step, Inputs inputs) {
   if (!actions_.empty()) throw internal_error("a step began before the last one had ended");
+  if (!carried_.empty()) graph_.check_batch_size(step.batch_size);
   step_ = step;
   complete_gradients_.clear();
   started_buckets_.clear();
@@ -152,6 +160,7 @@ std::optional<Executor::Part> Executor::forward_layerwise() {
   if (step_.training) layerwise_->backward([&](NodeId node) { start_early_buckets(node); });
   unscored_.reset();
   actions_ = {};
+  share_carried_rows();
   return std::nullopt;
 }
 
@@ -184,7 +193,24 @@ std::optional<Executor::Part> Executor::forward() {
   }
   results_.clear();
   transport_.finish_sends();
+  share_carried_rows();
   return std::nullopt;
+}
+
+// Each replica has moved only its own rows, and may have others in the next step.
+void Executor::share_carried_rows() {
+  for (const auto& [id, stage] : carried_) {
+    if (stages_[stage].replicas == nullptr) continue;
+    const at::Tensor& state = store_.value(id);
+    const at::Tensor own = at::zeros_like(state);
+    for (const Action& action : schedule(step_.batch_size, step_.training)) {
+      if (action.kind != Action::Kind::forward || action.stage != stage) continue;
+      const auto [begin, end] = action.positions;
+      own.slice(0, begin, end).copy_(state.slice(0, begin, end));
+    }
+    stages_[stage].replicas->all_reduce(own).wait();
+    state.copy_(own);
+  }
 }
 
 void Executor::backward(const Tensors& output_gradients) {

@@ -89,6 +89,7 @@ class Executor {
   void run_forward(const Action& action);
   void run_backward(const Action& action, ValueMap gradients);
   void run_deferred(const Action& action);
+  void share_carried_rows();
   double share_in(const Group& replicas);
   void start_averaging(const std::function<double(const Group&)>& share);
 
@@ -100,6 +101,7 @@ class Executor {
   std::map<Group, Communicator*> groups_;
   std::vector<bool> needs_gradient_;
   bool has_user_code_;
+  std::map<ParameterId, int> carried_;  // each such parameter, and its stage
   std::vector<StageContext> stages_;
   StageTransport transport_;
   std::optional<LayerwiseStep> layerwise_;

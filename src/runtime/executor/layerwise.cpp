@@ -42,6 +42,8 @@ LayerwiseStep::Segment::Segment(int stage, Range nodes, const StageContext& cont
     for (const ParameterId parameter : node.parameters) {
       if (context.graph.parameters[parameter].role == Parameter::Role::statistic)
         statistics.push_back(context.store.value(parameter));
+      if (context.graph.parameters[parameter].is_carried)
+        carried.push_back(context.store.value(parameter));
       if (const at::Tensor& gradient = context.store.gradient(parameter); gradient.defined())
         gradients.push_back(gradient);
     }
@@ -113,12 +115,15 @@ void LayerwiseStep::backward(const std::function<void(NodeId)>& after_node) {
   }
 }
 
-// Every run moves the statistics from where they began, so the step moves them once.
+// Every run moves the statistics from where they began, so the step moves them once. Of a carried
+// one, each run moves only its own rows.
 void LayerwiseStep::run_forward(Segment& segment) {
   const std::vector<Action> actions = select(schedule_, Kind::forward, segment.stage);
   segment.first_statistics = snapshot(segment.statistics);
   const StageContext context = context_of(segment, /*saves=*/false);
   Snapshot moved;
+  Tensors carried;
+  for (const at::Tensor& state : segment.carried) carried.push_back(state.clone());
   do {
     for (const Action& action : actions) {
       restore(segment.first_statistics);
@@ -131,9 +136,13 @@ void LayerwiseStep::run_forward(Segment& segment) {
       std::erase_if(made, [&](const auto& entry) { return segment.inputs.contains(entry.first); });
       store(values_, action, made);
       if (action.micro_batch == 0) moved = snapshot(segment.statistics);
+      const auto [begin, end] = action.positions;
+      for (size_t i = 0; i < carried.size(); ++i)
+        carried[i].slice(0, begin, end).copy_(segment.carried[i].slice(0, begin, end));
     }
   } while (segment.group.end_sweep());
   restore(moved);
+  for (size_t i = 0; i < carried.size(); ++i) segment.carried[i].copy_(carried[i]);
 }
 
 void LayerwiseStep::run_backward(Segment& segment) {

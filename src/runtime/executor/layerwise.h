@@ -52,6 +52,7 @@ class LayerwiseStep {
     std::set<ValueId> inputs;
     std::set<ValueId> outputs;
     Tensors statistics;
+    Tensors carried;  // those of them that have a row for each sample
     Tensors gradients;
     std::vector<std::shared_ptr<sharding::Mesh>> meshes;  // that refer to the group
     Snapshot first_statistics;  // as they were before this step moved them

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/random.h"
@@ -27,6 +28,7 @@ struct Step {
   Range positions;         // this worker's samples within the batch; may be empty
   int64_t length = 0;      // that the batch's sequences are padded to, if that varies
   double loss_scale = 1;
+  std::span<const double> states;  // the objective's sums so far, if any score goes on from those
   std::shared_ptr<const Sharing> sharing;  // for a user's code; null if it has the batch to itself
   // Set while a CUDA graph is captured. It gives a tensor that will hold random.bits(index) of
   // whichever step is replayed.

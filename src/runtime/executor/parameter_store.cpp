@@ -65,8 +65,11 @@ ParameterStore::ParameterStore(const Graph& graph, const CommPlan& comm_plan,
                                const Options& options)
     : options_(options), entries_(graph.parameters.size()) {
   int64_t shard_bytes = 0;
-  for (ParameterId id = 0; id < std::ssize(entries_); ++id)
+  for (ParameterId id = 0; id < std::ssize(entries_); ++id) {
+    entries_[id].name = graph.parameters[id].name;
+    entries_[id].decays = graph.parameters[id].decays;
     shard_bytes += is_pooled(id) ? Shard(graph, id, options).device_bytes() : 0;
+  }
   uncut_ = at::zeros({shard_bytes}, this->options().dtype(at::kByte));
   reserve(whole_bytes(graph, comm_plan.buckets, options) * (options.with_gradients ? 2 : 1) +
           whole_bytes(graph, comm_plan.frozen, options));

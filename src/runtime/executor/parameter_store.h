@@ -82,6 +82,9 @@ class ParameterStore {
   // Whether this worker has one of those runs, and so counts its elements in a sum over all.
   bool answers_for(ParameterId id) const;
   const Place& place(ParameterId id) const { return entries_[id].place; }
+  int64_t parameter_count() const { return std::ssize(entries_); }
+  const std::string& name(ParameterId id) const { return entries_[id].name; }
+  bool decays(ParameterId id) const { return entries_[id].decays; }
 
   // As the communication plan lists them.
   const std::vector<Flat>& buckets() const { return buckets_; }
@@ -97,6 +100,8 @@ class ParameterStore {
     StateRun own;
     Place place;
     int first_holder = 0;
+    std::string name;
+    bool decays = true;
   };
 
   Flat allocate(const Graph& graph, const Bucket& bucket, bool with_gradients);

@@ -33,6 +33,7 @@ void check_count(const Tensors& given, size_t wanted, std::string_view noun) {
 
 void conform_targets(Targets& targets, const Objective& objective) {
   const std::vector<Head>& heads = objective.heads();
+  if (objective.is_reported()) return;
   if (objective.has_user_loss()) {
     if (!targets.weights.empty())
       throw bad_input("sample weights need a loss that is given by name");

@@ -144,7 +144,7 @@ Feed DatasetBuilder::open_labels(const SeriesSource& source, const Head& head) {
 
 void DatasetBuilder::open_user_labels(const DataSource& source, const Objective& objective,
                                       Dataset& data) const {
-  if (!source.weights.empty() || !classes_.empty())
+  if ((!source.weights.empty() && !objective.is_reported()) || !classes_.empty())
     throw bad_input("sample weights and class lists need a loss that is given by name");
   for (const SeriesSource& labels : source.labels) {
     const bool has_truths = !labels.has_ordered_texts && are_truths(labels.texts);
@@ -156,7 +156,9 @@ void DatasetBuilder::open_user_labels(const DataSource& source, const Objective&
     Feed& feed = data.labels.emplace_back(
         Feed{.series = Series(labels), .shape = labels.sample_shape(), .type = type});
     if (has_truths) feed.classes = code_labels(feed.series, {"False", "True"});
-    data.weights.emplace_back();
+    std::optional<Feed>& weights = data.weights.emplace_back();
+    if (const size_t index = data.weights.size() - 1; index < source.weights.size())
+      weights = {Series(source.weights[index]), source.weights[index].sample_shape()};
     if (type != at::kLong) continue;
     check_samples(feed, data.samples, [&](const std::vector<float>& values, int64_t sample) {
       if (std::ranges::all_of(values, [](float y) { return y == std::floor(y); })) return;

@@ -38,7 +38,7 @@ int64_t JobData::total_steps() const {
 
 void JobData::describe_labels(ModelSpec& model) const {
   if (job_.task == Task::predict) return;
-  const bool has_user_loss = !model.user_metrics.empty();
+  const bool has_user_loss = model.has_user_loss();
   if (job_.files.data && !has_user_loss) {
     DatasetBuilder(model.architecture, {}, heartbeat_)
         .describe_labels(*job_.files.data, model.heads);

@@ -43,6 +43,15 @@ struct DeclaredWeight {
   std::string path;  // in a Keras file, from the layer's group on: "cell/vars/1"
   std::vector<int> place;
   bool is_marked_trainable = true;  // by its own layer, whatever is around that
+  bool is_saved_by_keras = true;    // which a layer's state and LoRA's factors are not
+};
+
+// A frozen weight stands for itself plus `scale` times the product of two factors, as in LoRA.
+struct LowRankUpdate {
+  ParameterId weight = 0;
+  ParameterId left = 0;
+  ParameterId right = 0;
+  double scale = 1;
 };
 
 struct Assembly {
@@ -51,6 +60,8 @@ struct Assembly {
   std::function<MaskedValues(const Json& layer, LayerUse use)> add_inner;
   std::vector<DeclaredWeight> weights;
   std::vector<ValueId> penalties;  // to add to each sample's loss
+  std::vector<LowRankUpdate> low_rank_updates;
+  std::optional<int64_t> batch_size;  // if the model's inputs fix it
 };
 
 }  // namespace abreast::engine

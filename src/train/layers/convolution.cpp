@@ -76,7 +76,7 @@ ValueId convolution(LayerBuilder& layer, int64_t rank) {
   const auto sliding = std::make_shared<ConvOperation>(
       ConvOperation::Form{slide.window.strides, slide.margins.before, slide.margins.after},
       [=](const Tensors& x, const Tensors& w) { return Tensors{body(x, w)}; });
-  return layer.emit(sliding, layer.inputs(), weights, {slide.output_shape(filters)})[0];
+  return layer.emit_with_lora(sliding, weights, slide.output_shape(filters));
 }
 
 ValueId depthwise(LayerBuilder& layer, int64_t rank) {

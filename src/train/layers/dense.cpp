@@ -46,14 +46,13 @@ ValueId build_dense(LayerBuilder& layer) {
       layer.weights({{"kernel", {shape.back(), units}, "glorot_uniform"},
                      {"bias", {units}, "zeros", layer.settings().flag("use_bias", true)}});
   shape.back() = units;
-  return emit_activation(layer,
-                         layer.emit(std::make_shared<Dense>(), {input}, weights, {shape})[0]);
+  return emit_activation(layer, layer.emit_with_lora(std::make_shared<Dense>(), weights, shape));
 }
 
 }  // namespace
 
 layers::Kinds layers::dense() {
-  return {{"Dense", build_dense, Masks::keep, "Not LoRA or quantization"}};
+  return {{"Dense", build_dense, Masks::keep, "Not quantization"}};
 }
 
 }  // namespace abreast::engine

@@ -48,8 +48,7 @@ ValueId build_embedding(LayerBuilder& layer) {
   Shape shape = layer.shape(layer.input());
   shape.push_back(settings.positive("output_dim"));
   const auto table = layer.weights({{"embeddings", {rows, shape.back()}, "random_uniform"}});
-  return layer.emit(std::make_shared<Embedding>(rows, settings.owner()), {layer.input()}, table,
-                    {shape})[0];
+  return layer.emit_with_lora(std::make_shared<Embedding>(rows, settings.owner()), table, shape);
 }
 
 }  // namespace

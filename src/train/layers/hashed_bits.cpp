@@ -73,4 +73,9 @@ at::Tensor hashed_bits(const Step& step, int64_t index, int64_t columns, c10::De
                    indices.slice(0, 0, columns), keys.view(at::kInt));
 }
 
+at::Tensor hashed_uniform(const Step& step, RandomKey key, int64_t columns, c10::Device device) {
+  const at::Tensor bits = hashed_bits(step, static_cast<int64_t>(key.bits(0)), columns, device);
+  return bits.bitwise_right_shift(1).to(at::kFloat).add_(0.5).mul_(0x1p-23);
+}
+
 }  // namespace abreast::engine

@@ -3,7 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
 #include "train/layers/initializers.h"
+#include "train/layers/low_rank.h"
 #include "train/optim/weight_rules.h"
 
 namespace abreast::engine {
@@ -75,15 +78,64 @@ LayerBuilder::Weights LayerBuilder::weights(std::initializer_list<WeightSpec> sp
     parameter.regularizer = read_regularizer(settings_, options + "_regularizer");
     parameter.constraint = read_constraint(settings_, options + "_constraint", spec.shape);
     if (!spec.is_present) continue;
-    const size_t known = graph().parameters.size();
-    declared.push_back(graph().add_parameter(parameter));
     const std::string holder = spec.holder.empty() ? "" : spec.holder + "/";
     const std::string path = fmt::format("{}vars/{}", holder, held_[holder]++);
-    if (graph().parameters.size() == known) continue;  // the layer has been used before
-    assembly_.weights.push_back({declared.back(), use_.name, use_.group, path, use_.place,
-                                 is_marked_trainable_ && spec.role == Parameter::Role::trainable});
+    declared.push_back(declare(parameter, path, spec.role));
   }
   return declared;
+}
+
+ParameterId LayerBuilder::declare(const Parameter& parameter, const std::string& path,
+                                  Parameter::Role role, bool is_saved_by_keras) {
+  const size_t known = graph().parameters.size();
+  const ParameterId id = graph().add_parameter(parameter);
+  if (graph().parameters.size() == known) return id;  // the layer has been used before
+  assembly_.weights.push_back({id, use_.name, use_.group, path, use_.place,
+                               is_marked_trainable_ && role == Parameter::Role::trainable,
+                               is_saved_by_keras});
+  return id;
+}
+
+ParameterId LayerBuilder::state(int index, int64_t size) {
+  if (!assembly_.batch_size)
+    throw error("it is stateful, so the model's input needs a fixed batch size");
+  const Parameter state{.name = fmt::format("{}/state_{}", use_.scope, index),
+                        .shape = {*assembly_.batch_size, size},
+                        .role = Parameter::Role::statistic,
+                        .is_carried = true};
+  return declare(state, fmt::format("vars/state_{}", index), state.role,
+                 /*is_saved_by_keras=*/false);
+}
+
+ValueId LayerBuilder::emit_with_lora(std::shared_ptr<Operation> operation, Weights weights,
+                                     const Shape& output) {
+  if (!settings_.has("lora_rank"))
+    return emit(std::move(operation), {input()}, std::move(weights), {output}).front();
+  if (use_.for_keras_2) throw settings_.unsupported("lora_rank");
+  const auto rank = settings_.positive("lora_rank");
+  const Parameter whole = graph().parameters[weights.front()];
+  graph().parameters[weights.front()].role = Parameter::Role::frozen;
+  const auto factor = [&](const std::string& name, const Shape& shape, const char* start) {
+    const Parameter parameter{
+        .name = fmt::format("{}/{}", use_.scope, name),
+        .shape = shape,
+        .role = use_.trainable ? Parameter::Role::trainable : Parameter::Role::frozen,
+        .initializer = read_initializer(Settings(start, "initializer"), shape),
+        .regularizer = whole.regularizer};
+    return declare(parameter, "vars/" + name, Parameter::Role::trainable,
+                   /*is_saved_by_keras=*/false);
+  };
+  Shape left = whole.shape;
+  left.back() = rank;
+  const LowRankUpdate update{
+      weights.front(), factor("lora_a", left, "he_uniform"),
+      factor("lora_b", {rank, whole.shape.back()}, "zeros"),
+      settings_.number("lora_alpha", static_cast<double>(rank)) / static_cast<double>(rank)};
+  assembly_.low_rank_updates.push_back(update);
+  weights.insert(weights.end(), {update.left, update.right});
+  return emit(with_low_rank_update(std::move(operation), update.scale), {input()},
+              std::move(weights), {output})
+      .front();
 }
 
 LayerBuilder::Values LayerBuilder::emit(std::shared_ptr<Operation> operation, Values inputs,

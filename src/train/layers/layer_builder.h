@@ -53,7 +53,13 @@ class LayerBuilder {
 
   // Returns those that are present.
   Weights weights(std::initializer_list<WeightSpec> specs);
+  // What a stateful layer carries from batch to batch: this many values for each sample.
+  ParameterId state(int index, int64_t size);
 
+  // As emit() of its only input, but the first weight gets LoRA's factors if the layer's options
+  // say so.
+  ValueId emit_with_lora(std::shared_ptr<Operation> operation, Weights weights,
+                         const Shape& output);
   Values emit(std::shared_ptr<Operation> operation, Values inputs, Weights weights,
               const std::vector<Shape>& outputs) const;
   // Nodes that autograd differentiates. Without weights, the shape follows from the function.
@@ -76,6 +82,9 @@ class LayerBuilder {
   Error cannot_take(const Values& values) const;
 
  private:
+  ParameterId declare(const Parameter& parameter, const std::string& path, Parameter::Role role,
+                      bool is_saved_by_keras = true);
+
   Assembly& assembly_;
   LayerUse use_;
   Settings& settings_;

@@ -25,6 +25,7 @@ using Kinds = std::vector<LayerKind>;
 // One for each file here.
 Kinds activations();
 Kinds attention();
+Kinds augmentation();
 Kinds batch_normalization();
 Kinds convolutions();
 Kinds dense();
@@ -36,11 +37,13 @@ Kinds operations();
 Kinds pooling();
 Kinds recurrent();
 Kinds reshaping();
+Kinds resizing();
 Kinds wrappers();
 
 inline constexpr std::array kFamilies{
-    activations, attention,      batch_normalization, convolutions, dense,     embedding, merges,
-    noise,       normalizations, operations,          pooling,      recurrent, reshaping, wrappers};
+    activations, attention, augmentation,   batch_normalization, convolutions, dense,     embedding,
+    merges,      noise,     normalizations, operations,          pooling,      recurrent, reshaping,
+    resizing,    wrappers};
 
 // Emits dropout of `input`. Where `mask_shape` has a 1, one draw serves that whole axis.
 ValueId emit_dropout(LayerBuilder& layer, ValueId input, double rate, const Shape& mask_shape);

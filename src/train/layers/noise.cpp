@@ -74,9 +74,8 @@ class Noise final : public Operation {
 
   Tensors forward(Call& call, const Tensors& inputs) const override {
     if (!call.step.training) return inputs;
-    const at::Tensor bits =
-        hashed_bits(call.step, index_of(key_), element_count(shape_), inputs[0].device());
-    const at::Tensor uniform = bits.bitwise_right_shift(1).to(at::kFloat).add_(0.5).mul_(0x1p-23);
+    const at::Tensor uniform =
+        hashed_uniform(call.step, key_, element_count(shape_), inputs[0].device());
     const auto [scale, shift] = draw_(uniform.view(batched(-1, shape_)));
     if (call.backward_follows) call.saved = {scale};
     return {shift.addcmul(inputs[0], scale)};

@@ -7,7 +7,6 @@ namespace {
 using Cell = Recurrence::Cell;
 
 Recurrence read_form(Settings& settings, Cell cell) {
-  settings.allow_only("stateful", {"false"});
   settings.skip({"unroll", "use_cudnn", "implementation"});
   Recurrence form;
   form.cell = cell;
@@ -81,6 +80,63 @@ class RecurrentFunction final : public Function {
   bool uses_library_;
 };
 
+// Its last parameters are the states, with a row for each position of the batch. It goes on from
+// those, unless it is given others, and leaves its last states there.
+class Stateful final : public Operation {
+ public:
+  explicit Stateful(const Recurrence& form) : form_(form), inner_(with_states(form)) {}
+
+  Tensors forward(Call& call, const Tensors& inputs) const override {
+    const bool is_repeat = !call.statistics.empty();
+    const Tensors rows = rows_of_states(call);
+    for (size_t i = 0; !is_repeat && i < rows.size(); ++i)
+      call.statistics.push_back(rows[i].clone());
+    Tensors given = inputs;
+    if (!form_.has_first_states)
+      given.insert(given.end(), call.statistics.begin(), call.statistics.end());
+    Call inner = inner_call(call);
+    Tensors outputs = inner_.forward(inner, given);
+    call.saved = std::move(inner.saved);
+    for (size_t i = 0; !is_repeat && i < rows.size(); ++i) rows[i].copy_(outputs[1 + i]);
+    if (!form_.returns_states) outputs.resize(1);
+    return outputs;
+  }
+
+  Tensors backward(Call& call, const Tensors& output_gradients) const override {
+    Call inner = inner_call(call);
+    Tensors gradients = inner_.backward(inner, output_gradients);
+    gradients.resize(call.wants_gradient.size());
+    return gradients;
+  }
+
+ private:
+  static Recurrence with_states(Recurrence form) {
+    form.has_first_states = form.returns_states = true;
+    return form;
+  }
+
+  Tensors rows_of_states(const Call& call) const {
+    const auto [begin, end] = call.step.positions;
+    Tensors rows;
+    for (const at::Tensor& state : std::span(call.parameters).last(form_.states())) {
+      // The profiler also times batches that are larger than the model's.
+      rows.push_back(end <= state.size(0) ? state.slice(0, begin, end)
+                                          : state.new_zeros({end - begin, state.size(1)}));
+    }
+    return rows;
+  }
+
+  Call inner_call(Call call) const {
+    call.parameters.resize(call.parameters.size() - form_.states());
+    if (!form_.has_first_states)
+      call.wants_gradient.resize(call.wants_gradient.size() + form_.states());
+    return call;
+  }
+
+  Recurrence form_;
+  RecurrentFunction inner_;
+};
+
 std::shared_ptr<Operation> fastest_operation(const Recurrence& form, int64_t units, bool has_bias) {
   if (is_fused(form)) {
     const auto cell = form.cell == Cell::gru ? kernels::RnnCell::gru : kernels::RnnCell::lstm;
@@ -97,7 +153,7 @@ ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
   const LayerBuilder::Values inputs = emit_inputs(layer, form, units);
   const Shape shape = layer.shape(layer.input());
   const int64_t columns = form.gates() * units;
-  const auto weights = layer.weights(
+  LayerBuilder::Weights weights = layer.weights(
       {{"kernel", {shape[1], columns}, "glorot_uniform", true, "", "cell"},
        {"recurrent_kernel", {units, columns}, "orthogonal", true, "recurrent", "cell"},
        {"bias", form.reset_after ? Shape{2, columns} : Shape{columns}, "zeros", has_bias, "",
@@ -107,11 +163,16 @@ ValueId recurrent_layer(LayerBuilder& layer, Cell cell) {
   }
   std::vector<Shape> shapes(form.returns_states ? 1 + form.states() : 1, Shape{units});
   if (form.returns_sequences) shapes.front() = {shape[0], units};
-  const LayerBuilder::Values outputs =
-      layer.emit(fastest_operation(form, units, has_bias), inputs, weights, shapes);
+  const bool is_stateful = layer.settings().flag("stateful", false);
+  for (int i = 0; is_stateful && std::cmp_less(i, form.states()); ++i)
+    weights.push_back(layer.state(i, units));
+  const LayerBuilder::Values outputs = layer.emit(
+      is_stateful ? std::make_shared<Stateful>(form) : fastest_operation(form, units, has_bias),
+      inputs, weights, shapes);
   for (const ValueId state : std::span(outputs).subspan(1)) layer.add_output({state});
   if (!form.returns_sequences) layer.set_mask(std::nullopt);
-  if (!is_fused(form) || !form.has_mask || !form.zeroes_padding) return outputs.front();
+  if (is_stateful || !is_fused(form) || !form.has_mask || !form.zeroes_padding)
+    return outputs.front();
   const auto zeroed = [=](const Tensors& x) {
     return x[0].mul(form.returns_sequences ? x[1].unsqueeze(-1) : x[1].slice(1, -1));
   };
@@ -126,12 +187,11 @@ Kinds recurrent() {
   };
   return {
       {"GRU", of(Cell::gru), Masks::keep,
-       "Not `stateful`. It is fused with the default activations and `reset_after`, unless it has "
-       "recurrent dropout."},
+       "It is fused with the default activations and `reset_after`, unless it has recurrent "
+       "dropout or is stateful."},
       {"LSTM", of(Cell::lstm), Masks::keep,
-       "Not `stateful`. It is fused with the default activations, unless it has recurrent "
-       "dropout."},
-      {"SimpleRNN", of(Cell::simple), Masks::keep, "Not `stateful`"},
+       "It is fused with the default activations, unless it has recurrent dropout or is stateful."},
+      {"SimpleRNN", of(Cell::simple), Masks::keep},
   };
 }
 

@@ -38,6 +38,7 @@ class FitLoop {
         callbacks_(trainer),
         batches_(*data.training(), trainer.model().plan().batch_size, config_.seed,
                  trainer.job().data.shuffle),
+        epoch_length_(config_.steps_per_epoch.value_or(batches_.steps_per_epoch())),
         last_step_(config_.last_step(batches_.steps_per_epoch())),
         first_rate_(trainer.spec().optimizer->learning_rate) {
     check_position(worker_.step, last_step_, "--out");
@@ -54,6 +55,7 @@ class FitLoop {
       run_callbacks(CallbackRequest::Kind::stopped);
       return false;
     }
+    take_averages();
     restore_best();
     run_callbacks(CallbackRequest::Kind::end);
     return true;
@@ -67,7 +69,7 @@ class FitLoop {
   enum class Outcome { goes_on, stopped_early, interrupted };
 
   Outcome run_epochs() {
-    const int64_t length = batches_.steps_per_epoch();
+    const int64_t length = epoch_length_;
     const int64_t epochs = divide_up(last_step_, length);
     Outcome outcome =
         run_callbacks(CallbackRequest::Kind::begin) ? Outcome::stopped_early : Outcome::goes_on;
@@ -88,7 +90,7 @@ class FitLoop {
       trainer_.train_step(shape, fetch);
     };
     if (worker_.step > steps.begin) run_step_callbacks();  // those of the checkpoint's step
-    const int64_t every = config_.validation_steps;
+    const int64_t every = config_.validation_interval;
     for (int64_t end = std::max(worker_.step, steps.begin + 1); end <= steps.end; ++end) {
       end = every > 0 ? std::min(round_up(end, every), steps.end) : steps.end;
       if (!is_told_to_stop_ &&
@@ -128,7 +130,7 @@ class FitLoop {
     }
     if (config_.monitoring.plateau_patience)
       scores.emplace_back("learning_rate", trainer_.optimizer().spec().learning_rate);
-    if (config_.validation_steps > 0) scores.emplace(scores.begin(), "step", worker_.step);
+    if (config_.validation_interval > 0) scores.emplace(scores.begin(), "step", worker_.step);
 
     MonitorDecision decision{trainer_.monitor()};
     const auto score = std::ranges::find(scores, monitored_.name, &Scores::value_type::first);
@@ -148,8 +150,7 @@ class FitLoop {
   // Returns whether a callback has asked to stop. After a step or an epoch, there is then a
   // checkpoint.
   bool run_callbacks(CallbackRequest::Kind kind, const Scores& scores = {}) {
-    const CallbackRequest request{kind, worker_.step, batches_.steps_per_epoch(), last_step_,
-                                  0,    scores};
+    const CallbackRequest request{kind, worker_.step, epoch_length_, last_step_, 0, scores};
     return callbacks_.run(request, [&] {
       if (!is_told_to_stop_) announce("stopping early: a callback asked for it");
       if (kind == CallbackRequest::Kind::step || kind == CallbackRequest::Kind::epoch)
@@ -168,6 +169,14 @@ class FitLoop {
     trainer_.optimizer().set_learning_rate(rate);
     announce(fmt::format("{} is on a plateau, so the learning rate is now {:.3g}", monitored_.name,
                          rate));
+  }
+
+  // The last checkpoint has the weights from before this, so a longer run goes on from those.
+  void take_averages() {
+    if (!trainer_.optimizer().spec().averaging || trainer_.optimizer().iterations() == 0) return;
+    if (LiveState* live = trainer_.live_state()) live->forget();
+    trainer_.optimizer().take_averages();
+    trainer_.model().executor().gather_shards();
   }
 
   bool restore_best() {
@@ -198,6 +207,7 @@ class FitLoop {
   const std::optional<Source>& validation_;
   CallbackClient callbacks_;
   Batches batches_;
+  int64_t epoch_length_;
   int64_t last_step_;
   double first_rate_;
   Metric monitored_;
@@ -213,10 +223,10 @@ void check_fit(Trainer& trainer, const JobData& data) {
   const std::vector<bool> learns = graph.values_needing_gradients();
   if (std::ranges::none_of(graph.outputs, [&](ValueId output) { return learns[output]; }))
     throw bad_input("{} has no trainable weights", spec.name);
-  if (config.validation_steps > 0 && data.training() && !data.validation())
-    throw bad_input("--validate-every needs data to validate on");
-  if (config.validation_epochs > 1 && data.training() && !data.validation())
-    throw bad_input("--validation-freq needs data to validate on");
+  for (const auto& [is_given, option] : config.validation_options()) {
+    if (is_given && data.training() && !data.validation())
+      throw bad_input("{} needs data to validate on", option);
+  }
   if (config.monitoring.is_on() && data.training())
     monitored_metric(config.monitoring, *trainer.objective(), data.validation().has_value());
   if (config.monitoring.plateau_patience && spec.optimizer->schedule) {

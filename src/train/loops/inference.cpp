@@ -22,7 +22,8 @@ void run_once(Trainer& trainer, const Source& data, const char* title,
 std::optional<Scores> validate(Trainer& trainer, const Source& data) {
   Worker& worker = trainer.worker();
   Batches batches = in_order(trainer, data);
-  const int64_t steps = batches.steps_per_epoch();
+  const int64_t steps = std::min(batches.steps_per_epoch(),
+                                 trainer.job().training.validation_steps.value_or(INT64_MAX));
   const auto loader = make_loader(trainer.model(), batches, {0, steps}, /*trained=*/nullptr);
   int64_t done = 0;
   const FetchSlice fetch = [&](const SliceRequest& slice) {
@@ -32,8 +33,8 @@ std::optional<Scores> validate(Trainer& trainer, const Source& data) {
   MetricAccumulator metrics(*trainer.objective());
   const ThroughputMeter::Time start = ThroughputMeter::now();
   while (++done <= steps) {
-    metrics.add(done,
-                trainer.runner().evaluate(batches.shape_of(done - 1), fetch, *trainer.objective()));
+    metrics.add(done, trainer.runner().evaluate(batches.shape_of(done - 1), fetch,
+                                                *trainer.objective(), metrics.states()));
     if (done == steps) metrics.sync();
     trainer.add_requests(metrics.take_requests());
     if (!trainer.serve_requests()) return std::nullopt;
@@ -53,9 +54,8 @@ std::optional<Scores> validate(Trainer& trainer, const Source& data) {
 }
 
 void evaluate(Trainer& trainer, const Source& data) {
-  run_once(trainer, data, "evaluate", [&](BatchShape shape, const FetchSlice& fetch) {
-    trainer.add_metrics(trainer.runner().evaluate(shape, fetch, *trainer.objective()));
-  });
+  run_once(trainer, data, "evaluate",
+           [&](BatchShape shape, const FetchSlice& fetch) { trainer.evaluate_step(shape, fetch); });
   trainer.record_epoch(1, trainer.metrics().scores());
 }
 

@@ -1,22 +1,12 @@
 #include "train/loops/manual_step.h"
 
 namespace abreast::engine {
-namespace {
-
-// The first worker holds the only row, and so counts whatever all of them know alike.
-sharding::PartitionPtr ranks_of(ProgramWorker& program) {
-  std::vector<int64_t> shares(program.worker().active.size());
-  shares.front() = 1;
-  return program.partition(shares);
-}
-
-}  // namespace
 
 ManualStep::ManualStep(UserLoop& loop, Tensors tensors)
     : loop_(loop),
       model_(loop.trainer().model()),
       tensors_(std::move(tensors)),
-      reducer_(model_, tensors_, ranks_of(loop.program()),
+      reducer_(model_, tensors_, loop.program().ranks(),
                [&loop] { loop.program().desync_check(SyncPoint::backward); }) {}
 
 std::vector<int64_t> ManualStep::shares_of(int64_t size) const {

@@ -245,6 +245,12 @@ sharding::PartitionPtr ProgramWorker::partition(std::span<const int64_t> shares)
   return std::make_shared<sharding::Partition>(mesh_, sharding::ranges_of(shares));
 }
 
+sharding::PartitionPtr ProgramWorker::ranks() {
+  std::vector<int64_t> shares(worker().active.size());
+  shares.front() = 1;
+  return partition(shares);
+}
+
 at::Tensor ProgramWorker::scatter(const Tensors& parts, int root) {
   Worker& self = worker();
   Communicator& group = self.connect_hosts(self.active);

@@ -44,6 +44,8 @@ class ProgramWorker {
 
   // A batch of which the active workers hold these numbers of rows.
   sharding::PartitionPtr partition(std::span<const int64_t> shares);
+  // One in which the first worker has the only row, and so counts whatever all of them know alike.
+  sharding::PartitionPtr ranks();
   // Gives each worker its own of the root's byte tensors, in host memory. It is a collective.
   at::Tensor scatter(const Tensors& parts, int root);
 

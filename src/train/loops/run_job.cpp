@@ -1,6 +1,7 @@
 #include "train/loops/run_job.h"
 
 #include "base/text.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/data/conform.h"
 #include "train/loops/fit.h"
 #include "train/loops/inference.h"
@@ -23,12 +24,32 @@ std::string headline_details(Trainer& trainer, const JobData& data) {
     if (std::ranges::count(spec.architecture.graph.nodes, half, &Node::precision) > 0)
       line += fmt::format(", in {}", precision_name(half));
   }
-  if (const std::optional<OptimizerSpec>& optimizer = spec.optimizer) {
+  if (spec.own_step) {
+    line += "; its own step";
+  } else if (const std::optional<OptimizerSpec>& optimizer = spec.optimizer) {
     line += fmt::format("; {} {} {:.3g} on {}", optimizer->class_name,
                         optimizer->schedule ? "scheduled from" : "at", optimizer->learning_rate,
                         describe_loss(spec, *trainer.objective()));
   }
   return line + (data.training() ? "; " : "") + data.describe();
+}
+
+// Data that comes in batches shows their sizes only as it is read.
+void check_stateful_layers(const Job& job, const Graph& graph, const JobData& data) {
+  graph.check_batch_size(job.batch_size());
+  for (const std::optional<Source>* source : {&data.training(), &data.validation()}) {
+    if (!*source || (*source)->batch) continue;
+    if (const int64_t rest = count_of((*source)->samples) % job.batch_size(); rest > 0)
+      graph.check_batch_size(rest);
+  }
+}
+
+PlanReport& plan(Trainer& trainer) {
+  if (!trainer.spec().own_step) return trainer.plan(Trainer::Parallelism::any);
+  PlanReport& report = trainer.plan(Trainer::Parallelism::data_only);
+  if (report.layout.fits_one_device) return report;
+  throw Error(Failure::memory, "{} does not fit each device, which a step of its own needs",
+              trainer.spec().name);
 }
 
 void add_data_to_report(PlanReport& report, const Trainer& trainer, const JobData& data) {
@@ -62,12 +83,13 @@ std::optional<Descriptor> run_job(Job job, Worker& worker, const FrontEnd& front
         .with_hint("give --out a name that ends in .npz");
   }
   data.describe_labels(spec);
-  Tensors example_labels = spec.user_metrics.empty() ? Tensors() : data.example().targets.labels;
+  Tensors example_labels = spec.has_user_loss() ? data.example().targets.labels : Tensors();
   Trainer trainer(job, worker, std::move(spec), std::move(example_labels));
   data.open(trainer.spec().architecture, trainer.objective());
   if (job.trains()) check_fit(trainer, data);
+  check_stateful_layers(job, trainer.spec().architecture.graph, data);
 
-  add_data_to_report(trainer.plan(Trainer::Parallelism::any), trainer, data);
+  add_data_to_report(plan(trainer), trainer, data);
   if (!trainer.announce(headline_details(trainer, data))) return Descriptor();
   trainer.start();
   if (job.task == Task::train) {
@@ -82,6 +104,12 @@ std::optional<Descriptor> run_job(Job job, Worker& worker, const FrontEnd& front
     predict_to_hooks(trainer, *data.training());
   } else {
     predict_to_file(trainer, *data.training(), data.samples());
+  }
+  if (job.model.returns_states) {
+    save_to_supervisor(worker, {.is_for_callback = true}, [&](int descriptor) {
+      trainer.spec().serializer->save_states(trainer.model(), descriptor);
+      return Saved();
+    });
   }
   return Descriptor();
 }

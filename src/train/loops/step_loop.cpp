@@ -27,7 +27,12 @@ bool run_steps(Trainer& trainer, Batches& batches, int64_t end,
   trainer.restart_clock();
   bool goes_on = true;
   while (goes_on && worker.step < end) {
-    if (!loader) loader = make_loader(trainer.model(), batches, {worker.step, end}, trained);
+    // Only a loader's last batch may be short.
+    if (!loader || worker.step % batches.steps_per_epoch() == 0) {
+      loader.reset();
+      const int64_t last = std::min(end, round_up(worker.step + 1, batches.steps_per_epoch()));
+      loader = make_loader(trainer.model(), batches, {worker.step, last}, trained);
+    }
     trainer.begin_step();
     const BatchShape shape = wait_for([&] { return batches.shape_of(worker.step - 1); });
     take_step(shape, fetch);

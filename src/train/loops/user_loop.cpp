@@ -41,10 +41,10 @@ class WholeBatchScope {
 };
 
 void refuse_unused_options(const Job& job, bool runs_model_itself) {
-  for (const char* name :
-       {"epochs", "steps", "no-shuffle", "loss", "loss-weights", "metrics", "class-weight",
-        "validation-split", "validate-every", "early-stopping", "reduce-on-plateau", "keep-best",
-        "initial-epoch", "validation-freq", "show-gradient-norm"}) {
+  for (const char* name : {"epochs", "steps", "no-shuffle", "loss", "loss-weights", "metrics",
+                           "class-weight", "validation-split", "validate-every", "early-stopping",
+                           "reduce-on-plateau", "keep-best", "initial-epoch", "validation-freq",
+                           "steps-per-epoch", "validation-steps", "show-gradient-norm"}) {
     if (job.was_given(name)) throw bad_input("--{} has no effect on a loop of your own", name);
   }
   for (const char* name : {"place", "plan", "micro-batches", "freeze", "schedule", "clipvalue",

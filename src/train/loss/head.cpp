@@ -68,9 +68,11 @@ Head::Head(Graph& graph, const HeadSpec& spec)
   }
   for (const bool is_weighted : {false, true}) {
     for (const Settings& metric : is_weighted ? spec.weighted_metrics : spec.metrics) {
-      metrics_.emplace_back(
-          read_metric(metric, shape_, spec.label_shape.value_or(label_shape()), spec.user_criteria),
-          is_weighted);
+      std::optional<MetricRule> rule;
+      if (spec.stateful_metrics) rule = spec.stateful_metrics(metric);
+      const Shape labels = spec.label_shape.value_or(label_shape());
+      metrics_.emplace_back(rule ? *rule : read_metric(metric, shape_, labels, spec.user_criteria),
+                            is_weighted);
     }
   }
   if (!loss_) labels_ = metrics_.front().first.labels;
@@ -158,9 +160,13 @@ Head::Weighting Head::weigh(const HeadTargets& targets, bool training,
 }
 
 bool Head::has_user_code() const {
-  return (loss_ && loss_->criterion.labels == Labels::own) ||
+  return (loss_ && loss_->criterion.sees_whole_batch) ||
          std::ranges::any_of(metrics_,
-                             [](const auto& entry) { return entry.first.labels == Labels::own; });
+                             [](const auto& entry) { return entry.first.sees_whole_batch; });
+}
+
+bool Head::has_stateful_metric() const {
+  return std::ranges::any_of(metrics_, [](const auto& entry) { return !!entry.first.advance; });
 }
 
 bool Head::has_varying_divisor() const {
@@ -211,7 +217,14 @@ at::Tensor Head::score(const Step& step, const at::Tensor& output, const HeadTar
   for (const auto& [metric, is_weighted] : metrics_) {
     const at::Tensor weights =
         is_weighted ? weigh(targets, step.training, std::nullopt).weights : targets.mask;
-    sums.push_back(metric.sums(prediction, labels_for(metric.labels), weights));
+    if (!metric.advance) {
+      sums.push_back(metric.sums(prediction, labels_for(metric.labels), weights));
+      continue;
+    }
+    int64_t place = 0;
+    for (const at::Tensor& earlier : sums) place += earlier.numel();
+    const auto state = step.states.empty() ? step.states : step.states.subspan(place, metric.size);
+    sums.push_back(metric.advance(state, labels_for(metric.labels), prediction.output(), weights));
   }
   return gradient;
 }

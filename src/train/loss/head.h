@@ -17,6 +17,7 @@ struct HeadSpec {
   std::optional<Shape> label_shape;  // of one sample, if it is known
   bool gives_logits = false;         // as modules do, where a Keras model would give probabilities
   UserCriteria user_criteria;
+  StatefulMetrics stateful_metrics;
 };
 
 // What a head is given of some samples. The last two may be undefined.
@@ -36,8 +37,9 @@ class Head {
   const std::string& name() const { return name_; }
   const MaskedValue& output() const { return output_; }
   const std::optional<Loss>& loss() const { return loss_; }
-  // Whether its loss or any of its metrics is the user's own.
+  // Whether its loss or any of its metrics must be run as a user's code is, on the whole batch.
   bool has_user_code() const;
+  bool has_stateful_metric() const;
   double loss_weight() const { return loss_weight_; }
   // Each with whether it takes the samples' weights.
   const std::vector<std::pair<MetricRule, bool>>& metrics() const { return metrics_; }
@@ -59,7 +61,8 @@ class Head {
   bool has_varying_divisor() const;
   double count(const HeadTargets& targets) const;
 
-  // Adds to `sums`. In training it returns the gradient of the whole batch's loss.
+  // Adds to `sums`, which has all that come before its own. In training it returns the gradient of
+  // the whole batch's loss.
   at::Tensor score(const Step& step, const at::Tensor& output, const HeadTargets& targets,
                    double divisor, Tensors& sums) const;
 

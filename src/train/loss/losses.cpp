@@ -7,6 +7,8 @@
 #include <map>
 #include <numbers>
 
+#include "train/loss/user_metric.h"
+
 namespace abreast::engine {
 namespace {
 
@@ -101,6 +103,24 @@ Criterion sparse_entropy(Settings& settings) {
   return {Labels::classes, values, entropy.link, ignored};
 }
 
+// Dice's loss is Tversky's with both weights at a half, and half the epsilon. Unless some axes are
+// named, it is one ratio of sums over the whole batch, which then stands at every position.
+Criterion overlap(Settings& settings, bool is_dice) {
+  const double missed = is_dice ? 0.5 : settings.number("alpha", 0.5);
+  const double spurious = is_dice ? 0.5 : settings.number("beta", 0.5);
+  const double epsilon = is_dice ? kEpsilon / 2 : kEpsilon;
+  settings.allow_only("reduction", {R"("sum_over_batch_size")", R"("mean")", R"("auto")"});
+  Criterion criterion = user_criterion([=, axes = settings.sizes("axis")](X y, X p) {
+    const auto total = [&](X x) { return x.sum(axes, /*keepdim=*/true); };
+    const at::Tensor both = total(y.mul(p));
+    const at::Tensor either = both.mul(1 - missed - spurious).add(total(y), missed);
+    const at::Tensor index = both.div(either.add(total(p), spurious).add(epsilon));
+    return index.neg().add(1).mean(-1).expand(p.sizes().slice(0, p.dim() - 1));
+  });
+  criterion.labels = Labels::any;
+  return criterion;
+}
+
 std::optional<Criterion> find_without_options(const std::string& kind) {
   if (kind == "meansquarederror") return mean_of([](X p, X y) { return p.sub(y).square(); });
   if (kind == "meanabsoluteerror") return mean_of([](X p, X y) { return p.sub(y).abs(); });
@@ -154,6 +174,7 @@ std::optional<Criterion> find_loss(Settings& settings) {
   if (kind == "categoricalfocalcrossentropy")
     return categorical_entropy(settings, /*is_focal=*/true);
   if (kind == "sparsecategoricalcrossentropy") return sparse_entropy(settings);
+  if (kind == "dice" || kind == "tversky") return overlap(settings, kind == "dice");
   if (kind == "huber") {
     return mean_of([delta = settings.number("delta", 1)](X p, X y) {
       return at::huber_loss(p, y, at::Reduction::None, delta);

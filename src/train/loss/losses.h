@@ -42,6 +42,7 @@ struct Criterion {
   std::function<at::Tensor(const Estimate&, const at::Tensor& labels)> values;
   std::string_view link;                 // that it would undo
   std::optional<int64_t> ignored_class;  // such positions do not count
+  bool sees_whole_batch = false;         // as sharded tensors, so that it may mix the samples
 };
 
 struct Loss {

@@ -7,7 +7,7 @@
 namespace abreast::engine {
 
 MetricAccumulator::MetricAccumulator(const Objective& objective, std::vector<double> totals)
-    : metrics_(objective.metrics()), totals_(std::move(totals)) {
+    : metrics_(objective.metrics()), totals_(std::move(totals)), states_(objective.states()) {
   totals_.resize(objective.sum_count());
 }
 
@@ -34,6 +34,12 @@ void MetricAccumulator::sync() {
   read_through(INT64_MAX);
 }
 
+std::span<const double> MetricAccumulator::states() {
+  if (states_.empty()) return {};
+  sync();
+  return totals_;
+}
+
 void MetricAccumulator::read_through(int64_t step) {
   for (; !readings_.empty() && readings_.front().step <= step; readings_.pop_front())
     readings_.front().samples ? read_loss(readings_.front()) : read_sums(readings_.front());
@@ -42,6 +48,8 @@ void MetricAccumulator::read_through(int64_t step) {
 void MetricAccumulator::read_sums(const Reading& reading) {
   const auto* values = reading.values.get().const_data_ptr<double>();
   for (size_t i = 0; i < totals_.size(); ++i) totals_[i] += values[i];
+  for (const Range state : states_)
+    std::copy(values + state.begin, values + state.end, totals_.begin() + state.begin);
   requests_.checkpoint |= values[totals_.size()] > 0;
   requests_.stop |= values[totals_.size() + 1] > 0;
   if (!bad_step_ && !std::isfinite(metrics_.front().read({values, totals_.size()})))
@@ -64,7 +72,10 @@ void MetricAccumulator::read_loss(const Reading& reading) {
 
 Scores MetricAccumulator::scores() const {
   Scores scores;
-  for (const Metric& metric : metrics_) scores.emplace_back(metric.name, metric.read(totals_));
+  for (const Metric& metric : metrics_) {
+    if (!metric.presence || totals_[*metric.presence] != 0)
+      scores.emplace_back(metric.name, metric.read(totals_));
+  }
   return scores;
 }
 

@@ -35,6 +35,9 @@ class MetricAccumulator {
   // Waits for the steps that are still on their way.
   void sync();
 
+  // What the next step's scores go on from. Unless that is nothing, this waits as sync() does.
+  std::span<const double> states();
+
   // Over the steps read so far.
   Scores scores() const;
   const std::vector<double>& totals() const { return totals_; }
@@ -56,6 +59,7 @@ class MetricAccumulator {
 
   std::vector<Metric> metrics_;
   std::vector<double> totals_;
+  std::vector<Range> states_;  // among those, where a step's sums take the place of the last ones
   std::deque<Reading> readings_;
   std::optional<int64_t> bad_step_;
   bool has_bad_loss_ = false;

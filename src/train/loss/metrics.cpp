@@ -15,7 +15,8 @@ using Sums = std::span<const double>;
 MetricRule mean_of(const Criterion& criterion, bool is_better_higher) {
   MetricRule metric{.labels = criterion.labels,
                     .is_better_higher = is_better_higher,
-                    .ignored_class = criterion.ignored_class};
+                    .ignored_class = criterion.ignored_class,
+                    .sees_whole_batch = criterion.sees_whole_batch};
   metric.sums = [=](P p, X y, at::Tensor weights) {
     const at::Tensor values = criterion.values(p, y);
     if (criterion.ignored_class) {

@@ -44,6 +44,18 @@ Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
   add_metrics();
 }
 
+Objective::Objective(std::vector<Metric> reported, Tensors example_labels)
+    : example_labels_(std::move(example_labels)),
+      metrics_(std::move(reported)),
+      is_reported_(true) {
+  for (Metric& metric : metrics_) {
+    const int64_t place = std::exchange(sum_count_, sum_count_ + 2);
+    metric.read = [place](Sums sums) { return sums[place]; };
+    metric.presence = place + 1;
+  }
+  states_ = {{0, sum_count_}};
+}
+
 // Under Keras' names.
 void Objective::add_metrics() {
   const auto take = [&](int64_t size, const std::function<double(Sums)>& result) {
@@ -75,6 +87,7 @@ void Objective::add_metrics() {
       if (name == "epoch" || name == "step" || is_taken(name)) {
         throw bad_input("metric '{}': the history already has a column of that name", name);
       }
+      if (metric.advance) states_.push_back({sum_count_, sum_count_ + metric.size});
       metrics_.push_back({name, metric.is_better_higher, take(metric.size, metric.result)});
     }
   }
@@ -157,6 +170,8 @@ Targets Objective::made_up_targets(int64_t samples, int64_t batch_size, c10::Dev
 
 LossTraits Objective::find_traits(const Graph& graph, c10::Device device) {
   LossTraits traits{.is_user_code = std::ranges::any_of(heads_, &Head::has_user_code)};
+  // A metric with a state of its own sees each batch once, whole.
+  traits.takes_plain_tensors = std::ranges::any_of(heads_, &Head::has_stateful_metric);
   for (UserMetric& metric : user_metrics_) {
     if (metric.takes_plain_tensors)
       metric.is_by_share = returns_count(metric, graph, example_labels_, device);

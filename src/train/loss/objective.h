@@ -18,6 +18,7 @@ struct Metric {
   std::string name;
   bool is_better_higher = false;
   std::function<double(std::span<const double> sums)> read;
+  std::optional<int64_t> presence;  // if a step may have no such score: the sum that is then 0
 };
 
 // The losses and metrics of a graph's outputs, and its regularizers' penalties.
@@ -31,13 +32,19 @@ class Objective {
   Objective(Graph& graph, const std::vector<HeadSpec>& heads, std::vector<UserMetric> user_metrics,
             Tensors example_labels, c10::Device device);
 
-  bool has_user_loss() const { return !user_metrics_.empty(); }
+  // The scores that a model's own step reports. Each has two sums: its latest value, and 1.
+  Objective(std::vector<Metric> reported, Tensors example_labels);
+
+  bool is_reported() const { return is_reported_; }
+  bool has_user_loss() const { return !user_metrics_.empty() || is_reported_; }
   // A sample or more of each, on the host.
   const Tensors& example_labels() const { return example_labels_; }
   Targets made_up_targets(int64_t samples, int64_t batch_size, c10::Device device) const;
   // What a loss that is measured share by share is divided by is known only once all its parts have
   // gone backward. This is the factor that the gradients then need, from the whole batch's sums.
-  bool needs_correction() const { return has_user_loss() && user_metrics_.front().is_by_share; }
+  bool needs_correction() const {
+    return !user_metrics_.empty() && user_metrics_.front().is_by_share;
+  }
   at::Tensor correction(const at::Tensor& sums, int64_t batch_size) const;
 
   static constexpr std::string_view kGradientNorm = "gradient_norm";
@@ -51,6 +58,8 @@ class Objective {
   // "loss" comes first.
   const std::vector<Metric>& metrics() const { return metrics_; }
   int64_t sum_count() const { return sum_count_; }
+  // The sums that do not add up over the steps. A step goes on from them, and gives new ones.
+  const std::vector<Range>& states() const { return states_; }
 
   // A batch's first part goes backward before its last has gone forward, so what the loss is
   // divided by must be found from the data, on the host. The inputs are needed only for masks.
@@ -81,6 +90,8 @@ class Objective {
   std::optional<int64_t> norm_place_;  // of the last two
   std::vector<Metric> metrics_;
   int64_t sum_count_ = 0;
+  std::vector<Range> states_;
+  bool is_reported_ = false;
   std::vector<ValueId> inputs_;
   std::vector<Node> mask_makers_;
 };

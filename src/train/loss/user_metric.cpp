@@ -124,14 +124,16 @@ Measurement measure(const UserMetric& metric, const Step& step, const Tensors& o
 
 Criterion user_criterion(
     std::function<at::Tensor(const at::Tensor& labels, const at::Tensor& output)> values) {
-  return {Labels::own,
-          [values = std::move(values)](const Estimate& estimate, const at::Tensor& labels) {
-            const sharding::Placement rows{sharding::BatchScope::current()};
-            if (!rows.partition) return values(labels, estimate.output());
-            const Tensors batch = sharding::leave_rows(
-                rows, {labels.contiguous(), estimate.output().contiguous()}, {0});
-            return sharding::enter_rows(rows, {values(batch[0], batch[1])}, {0})[0];
-          }};
+  return {.labels = Labels::own,
+          .values =
+              [values = std::move(values)](const Estimate& estimate, const at::Tensor& labels) {
+                const sharding::Placement rows{sharding::BatchScope::current()};
+                if (!rows.partition) return values(labels, estimate.output());
+                const Tensors batch = sharding::leave_rows(
+                    rows, {labels.contiguous(), estimate.output().contiguous()}, {0});
+                return sharding::enter_rows(rows, {values(batch[0], batch[1])}, {0})[0];
+              },
+          .sees_whole_batch = true};
 }
 
 }  // namespace abreast::engine

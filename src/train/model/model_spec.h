@@ -9,6 +9,7 @@
 #include "core/plan/memory_planner.h"
 #include "runtime/device/tensor_log.h"
 #include "runtime/executor/model_part.h"
+#include "train/data/source.h"
 #include "train/loss/objective.h"
 #include "train/model/architecture.h"
 #include "train/optim/optimizer.h"
@@ -27,6 +28,9 @@ class ModelSerializer {
   virtual void load_weights(const ModelPart& model) const = 0;
   virtual void load_optimizer(const ModelPart& /*model*/, Optimizer& /*optimizer*/) const {}
   virtual Saved save(const ModelPart& model, const Optimizer& optimizer, int descriptor) const = 0;
+
+  // Writes the states of its stateful layers alone.
+  virtual void save_states(const ModelPart& /*model*/, int /*descriptor*/) const {}
 
   // Callbacks run in the supervisor's process. These carry the state there and back.
   virtual Saved save_for_callbacks(const ModelPart& model, const Optimizer& optimizer,
@@ -74,6 +78,9 @@ struct ModelHooks {
   std::function<void(const std::vector<int>& blocks)> recompute;
 };
 
+// Takes a step in place of the engine's, update and all. It returns this worker's term of the sums.
+using OwnStep = std::function<at::Tensor(ModelPart&, const Step&, const FetchSlice&)>;
+
 struct ModelSpec {
   std::string name;
   Architecture architecture;
@@ -84,6 +91,9 @@ struct ModelSpec {
   std::vector<HeadSpec> heads;
   std::vector<UserMetric> user_metrics;
   std::optional<OptimizerSpec> optimizer;  // only if the job trains
+  // A model with a step of its own has only the scores that this reports.
+  OwnStep own_step;
+  std::vector<Metric> reported;
 
   bool batches_may_grow = false;  // beyond the size that the plan is made for
   bool can_rewind = true;         // whether the hooks know all that a step changes
@@ -92,6 +102,8 @@ struct ModelSpec {
   ModelHooks hooks;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+
+  bool has_user_loss() const { return !user_metrics.empty() || own_step; }
 };
 
 }  // namespace abreast::engine

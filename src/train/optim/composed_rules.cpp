@@ -60,7 +60,9 @@ class Adagrad final : public ComposedRule {
         epsilon_(settings.number("epsilon", 1e-7)) {}
 
   int slot_count() const override { return 1; }
-  double first_value(int /*slot*/) const override { return first_sum_; }
+  void clear(int /*slot*/, const at::Tensor& state, const at::Tensor& /*weights*/) const override {
+    state.fill_(first_sum_);
+  }
 
  private:
   void apply(const Update& piece) const override {
@@ -75,10 +77,10 @@ class Adagrad final : public ComposedRule {
 // The options of Adam's variants.
 class TwoMoments : public ComposedRule {
  public:
-  explicit TwoMoments(Settings& settings)
+  explicit TwoMoments(Settings& settings, double epsilon = 1e-7)
       : beta_1_(settings.fraction("beta_1", 0.9)),
         beta_2_(settings.fraction("beta_2", 0.999)),
-        epsilon_(settings.number("epsilon", 1e-7)) {}
+        epsilon_(settings.number("epsilon", epsilon)) {}
 
   int slot_count() const final { return 2; }
 
@@ -137,6 +139,30 @@ class Nadam final : public TwoMoments {
   }
 };
 
+// After Defazio and others (2024). On PyTorch and TensorFlow, Keras moves the first slot before it
+// reads its old value. beta_1 then cancels out, and the weights are the mean of that slot so far.
+class ScheduleFreeAdamW final : public TwoMoments {
+ public:
+  explicit ScheduleFreeAdamW(Settings& settings)
+      : TwoMoments(settings, 1e-8), warmup_steps_(settings.number("warmup_steps", 0)) {}
+
+  void clear(int slot, const at::Tensor& state, const at::Tensor& weights) const override {
+    slot == 0 ? state.copy_(weights) : state.zero_();
+  }
+
+ private:
+  void apply(const Update& piece) const override {
+    const auto step = static_cast<double>(piece.iteration);
+    const at::Tensor& squares = piece.slots[1].lerp_(piece.gradients.square(), 1 - beta_2());
+    piece.slots[0].addcdiv_(
+        piece.gradients, squares.div(unbiased(beta_2(), piece.iteration)).sqrt_().add_(epsilon()),
+        -piece.rate * step / std::max(step, warmup_steps_));
+    piece.weights.lerp_(piece.slots[0], 1 / step);
+  }
+
+  double warmup_steps_;
+};
+
 // Follow the regularised leader, of McMahan and others (2013).
 class Ftrl final : public ComposedRule {
  public:
@@ -149,7 +175,9 @@ class Ftrl final : public ComposedRule {
         beta_(settings.number("beta", 0)) {}
 
   int slot_count() const override { return 2; }
-  double first_value(int slot) const override { return slot == 0 ? first_sum_ : 0; }
+  void clear(int slot, const at::Tensor& state, const at::Tensor& /*weights*/) const override {
+    state.fill_(slot == 0 ? first_sum_ : 0);
+  }
 
  private:
   void apply(const Update& piece) const override {
@@ -211,6 +239,10 @@ std::shared_ptr<const UpdateRule> make_lion(Settings& settings) {
 
 std::shared_ptr<const UpdateRule> make_nadam(Settings& settings) {
   return std::make_shared<Nadam>(settings);
+}
+
+std::shared_ptr<const UpdateRule> make_schedule_free_adamw(Settings& settings) {
+  return std::make_shared<ScheduleFreeAdamW>(settings);
 }
 
 }  // namespace abreast::engine

@@ -12,5 +12,6 @@ std::shared_ptr<const UpdateRule> make_adamax(Settings& settings);
 std::shared_ptr<const UpdateRule> make_ftrl(Settings& settings);
 std::shared_ptr<const UpdateRule> make_lion(Settings& settings);
 std::shared_ptr<const UpdateRule> make_nadam(Settings& settings);
+std::shared_ptr<const UpdateRule> make_schedule_free_adamw(Settings& settings);
 
 }  // namespace abreast::engine

@@ -29,6 +29,12 @@ struct UserOptimizer {
   std::function<void(ParameterId, const std::string& bytes, const std::string& path)> load;
 };
 
+// An exponential moving average of the weights, which replaces them when training ends.
+struct Averaging {
+  double momentum = 0;
+  int64_t overwrite_interval = 0;  // in updates; 0 for only at the end
+};
+
 struct OptimizerSpec {
   std::string class_name;    // as Keras spells it
   double learning_rate = 0;  // at first
@@ -36,6 +42,8 @@ struct OptimizerSpec {
   Clipping clipping;
   double larc = 0;  // its eta; 0 for none
   double weight_decay = 0;
+  std::optional<Averaging> averaging;
+  int64_t accumulated_steps = 1;  // whose gradients' mean makes one update
   LossScale first_loss_scale;
   int64_t growth_steps = 2000;  // of the loss scale
   // It has one of these two.
@@ -45,21 +53,32 @@ struct OptimizerSpec {
   std::function<void()> run_gradient_hooks;
 
   // The copies of the weights that the engine keeps as state, and those that anyone keeps.
-  int slot_count() const { return rule ? rule->slot_count() : 0; }
+  int slot_count() const { return accumulator_slot() + (accumulated_steps > 1 ? 1 : 0); }
   int state_copies() const { return user ? user->state_copies : slot_count(); }
+  // The rule's slots come first, and then these if it has them.
+  int average_slot() const { return rule ? rule->slot_count() : 0; }
+  int accumulator_slot() const { return average_slot() + (averaging ? 1 : 0); }
+  bool takes_whole_parameters() const { return rule && rule->takes_whole_parameters(); }
 };
 
-OptimizerSpec read_optimizer(Settings settings);
+// `schedule` stands in for a learning rate that is the user's code.
+OptimizerSpec read_optimizer(Settings settings, const RateSchedule& schedule = {});
 // Reads only the rate, its schedule and the clipping, which any optimizer can have.
-OptimizerSpec read_rate_and_clipping(Settings& settings, double default_rate);
+OptimizerSpec read_rate_and_clipping(Settings& settings, double default_rate,
+                                     const RateSchedule& schedule = {});
 
 // An update rule and its state, over this worker's part of the buckets of a store.
 class Optimizer {
  public:
   Optimizer(OptimizerSpec spec, const ParameterStore& store);
 
-  // Applies the store's gradients, and clears them.
+  // Returns whether the next step makes an update, and does not merely accumulate. If so, it leaves
+  // in the store the gradients that the update will apply.
+  bool prepare_gradients() const;
+  // Applies or accumulates the store's gradients, and clears them.
   void step();
+  // Replaces this worker's part of the weights with their averages.
+  void take_averages();
 
   const OptimizerSpec& spec() const { return spec_; }
   // Of the next step.
@@ -78,6 +97,10 @@ class Optimizer {
   LossScale loss_scale;  // used if the graph needs one
 
  private:
+  // Calls visit(this worker's part of a bucket with all its slots, the bucket).
+  void for_each_part(const std::function<void(Update, const ParameterStore::Flat&)>& visit) const;
+  void update_buckets(const Update& common) const;
+  void update_parameters(const Update& common) const;
   StateRun run_on(int device, int slot, ParameterId id) const;
 
   OptimizerSpec spec_;

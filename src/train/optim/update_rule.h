@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "base/shape.h"
@@ -12,7 +13,7 @@
 
 namespace abreast::engine {
 
-// One step on one flat run of weights.
+// One step on one flat run of weights, or on one parameter.
 struct Update {
   at::Tensor weights;
   at::Tensor gradients;           // which the CPU's kernel leaves at zero
@@ -20,6 +21,9 @@ struct Update {
   int64_t iteration = 0;          // counts from 1
   double rate = 0;
   double decay = 0;  // the fraction of each weight to take off first
+  // If the rule takes whole parameters, the tensors are one of those, in its shape.
+  std::string_view name;
+  bool decays = true;
 
   Update part(Range elements) const;
 };
@@ -36,7 +40,13 @@ class UpdateRule {
   virtual ~UpdateRule() = default;
 
   virtual int slot_count() const = 0;
-  virtual double first_value(int /*slot*/) const { return 0; }
+  virtual void clear(int /*slot*/, const at::Tensor& state, const at::Tensor& /*weights*/) const {
+    state.zero_();
+  }
+  // If so, a plan must not shard or split any of them.
+  virtual bool takes_whole_parameters() const { return false; }
+  // Whether the slot is in use for such a parameter, and so is stored.
+  virtual bool uses(int /*slot*/, std::string_view /*name*/, size_t /*rank*/) const { return true; }
   // A number that follows from the count of steps, and that Keras stores after the slots.
   virtual std::optional<float> stored_number(int64_t /*iterations*/) const { return std::nullopt; }
   // Our own kernel, in one pass, for float32.

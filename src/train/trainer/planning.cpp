@@ -39,6 +39,7 @@ PlanRequest plan_request(const Job& job, const ModelSpec& model, const Objective
     request.optimizer_slots = model.optimizer->state_copies();
     request.can_shard =
         !model.optimizer->user && !model.optimizer->run_gradient_hooks &&
+        !model.optimizer->takes_whole_parameters() &&
         std::ranges::all_of(model.architecture.graph.parameters, [](const Parameter& parameter) {
           return parameter.element == Element();
         });
@@ -74,9 +75,10 @@ void add_loss(Workload& workload, const Objective& objective, c10::Device device
   };
 }
 
-// A user's optimizer can update only the model's own weights, so the cheapest rule is timed for it.
+// A user's optimizer can update only the model's own weights, and some rules only whole parameters,
+// so the cheapest rule is timed for those.
 void add_update(Workload& workload, const OptimizerSpec& spec) {
-  workload.prepare_update = [timed = spec.user
+  workload.prepare_update = [timed = spec.user || spec.takes_whole_parameters()
                                          ? read_optimizer(Settings::parse(R"("sgd")", "optimizer"))
                                          : spec](const ParameterStore& store) {
     return [optimizer = std::make_shared<Optimizer>(timed, store)] { optimizer->step(); };
@@ -145,13 +147,17 @@ class PlanBuilder {
   PlanResult choose_or_pool() {
     const bool can_pool = model_.hooks.measure_activations && request_.placement.empty() &&
                           request_.micro_batch_size % request_.batch_size == 0 &&
-                          !graph_.has_half_gradients;
+                          !graph_.has_half_gradients && !takes_whole_parameters();
     try {
       return choose(rewrites_to_try());
     } catch (const Error& error) {
       if (error.failure() != Failure::memory || !can_pool) throw;
     }
     return replicate();
+  }
+
+  bool takes_whole_parameters() const {
+    return model_.optimizer && model_.optimizer->takes_whole_parameters();
   }
 
   // The transport's buffers, which testing the links has already touched, count on a CPU.
@@ -254,7 +260,8 @@ class PlanBuilder {
     std::vector<Rewrites> attempts;
     for (const int64_t piece : {largest * 3 / 4, least / 4, least / 16}) {
       Rewrites rewrites;
-      if (worker_.count > 1 && (request_.shares.empty() || !request_.placement.empty())) {
+      if (worker_.count > 1 && !takes_whole_parameters() &&
+          (request_.shares.empty() || !request_.placement.empty())) {
         rewrites.splits = splits_within(graph_, static_cast<double>(piece), copies());
         std::erase_if(rewrites.splits,
                       [&](const auto& split) { return device_of(split.first) >= 0; });
@@ -319,6 +326,10 @@ class PlanBuilder {
     const Graph graph =
         tried_if(may_cut_batches(plan) || job_.task == Task::plan, graph_for(rewrites));
     file.check(graph, text.name);
+    if (takes_whole_parameters() &&
+        (plan.shard_optimizer || plan.pooling.shards() || !rewrites.splits.empty()))
+      throw bad_input("{} divides parameters, which {} needs whole", text.name,
+                      model_.optimizer->class_name);
     if (plan.shard_optimizer && !request_.can_shard)
       throw bad_input(
           "{} shards the optimizer, which must then be given by name, for float32 parameters "

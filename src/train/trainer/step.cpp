@@ -93,20 +93,24 @@ void apply_update(Executor& executor, Optimizer& optimizer, const std::function<
     commit();
     return;
   }
-  clip_gradients(graph, store, optimizer.spec().clipping, peers);
-  clip_rates(graph, store, optimizer.spec().larc, optimizer.rate(), peers);
+  if (optimizer.prepare_gradients()) {
+    clip_gradients(graph, store, optimizer.spec().clipping, peers);
+    clip_rates(graph, store, optimizer.spec().larc, optimizer.rate(), peers);
+  }
   commit();
   optimizer.step();
   executor.gather_shards();
   constrain(graph, store);
 }
 
-StepRunner::StepRunner(ModelPart& model)
-    : model_(model), requests_row_(at::zeros({2}, model.store().options().dtype(at::kDouble))) {}
+StepRunner::StepRunner(ModelPart& model, OwnStep own_step)
+    : model_(model),
+      own_step_(std::move(own_step)),
+      requests_row_(at::zeros({2}, model.store().options().dtype(at::kDouble))) {}
 
 at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKey random,
                              const Objective& objective, Optimizer& optimizer,
-                             const Commit& commit) {
+                             std::span<const double> states, const Commit& commit) {
   const Graph& graph = model_.graph();
   const ParameterStore& store = model_.store();
   Executor& executor = model_.executor();
@@ -114,7 +118,13 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
                   .random = random,
                   .batch_size = shape.samples,
                   .length = shape.length,
-                  .loss_scale = graph.needs_loss_scale() ? optimizer.loss_scale.factor : 1};
+                  .loss_scale = graph.needs_loss_scale() ? optimizer.loss_scale.factor : 1,
+                  .states = states};
+  if (own_step_) {
+    at::Tensor sums = sum_over_peers(own_step_(model_, step, fetch));
+    commit(sums);
+    return sums;
+  }
   const at::Tensor local_sums = forward_backward(executor, step, fetch, objective);
   executor.reduce();
   at::Tensor sums = sum_over_peers(local_sums);
@@ -129,9 +139,10 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
 }
 
 at::Tensor StepRunner::evaluate(BatchShape shape, const FetchSlice& fetch,
-                                const Objective& objective) {
-  const Step step{.batch_size = shape.samples, .length = shape.length};
-  return sum_over_peers(forward_backward(model_.executor(), step, fetch, objective));
+                                const Objective& objective, std::span<const double> states) {
+  const Step step{.batch_size = shape.samples, .length = shape.length, .states = states};
+  return sum_over_peers(own_step_ ? own_step_(model_, step, fetch)
+                                  : forward_backward(model_.executor(), step, fetch, objective));
 }
 
 void StepRunner::predict(BatchShape shape, const FetchSlice& fetch,

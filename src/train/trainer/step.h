@@ -6,12 +6,9 @@
 
 #include "runtime/executor/model_part.h"
 #include "train/data/source.h"
-#include "train/optim/optimizer.h"
+#include "train/model/model_spec.h"
 
 namespace abreast::engine {
-
-// Gives this worker a slice of the step's batch, on its device.
-using FetchSlice = std::function<Batch(const SliceRequest&)>;
 
 // Runs the forward pass and the loss, and in training the backward pass. Returns the objective's
 // sums over this worker's samples.
@@ -30,12 +27,14 @@ class StepRunner {
   // It is given the sums just before the update.
   using Commit = std::function<void(const at::Tensor&)>;
 
-  explicit StepRunner(ModelPart& model);
+  explicit StepRunner(ModelPart& model, OwnStep own_step = {});
 
   at::Tensor train(
       BatchShape shape, const FetchSlice& fetch, RandomKey random, const Objective& objective,
-      Optimizer& optimizer, const Commit& commit = [](const at::Tensor&) {});
-  at::Tensor evaluate(BatchShape shape, const FetchSlice& fetch, const Objective& objective);
+      Optimizer& optimizer, std::span<const double> states = {},
+      const Commit& commit = [](const at::Tensor&) {});
+  at::Tensor evaluate(BatchShape shape, const FetchSlice& fetch, const Objective& objective,
+                      std::span<const double> states);
   void predict(BatchShape shape, const FetchSlice& fetch,
                const std::function<void(const Executor::Part&)>& take);
 
@@ -43,6 +42,7 @@ class StepRunner {
   at::Tensor sum_over_peers(const at::Tensor& sums);
 
   ModelPart& model_;
+  OwnStep own_step_;
   Requests requests_;
   at::Tensor requests_row_;
 };

@@ -17,7 +17,9 @@ Trainer::Trainer(const Job& job, Worker& worker, ModelSpec spec, Tensors example
       saved_step_(job.attempt.position.steps) {
   if (job.task == Task::predict) return;
   Architecture& architecture = spec_.architecture;
-  if (spec_.user_metrics.empty()) {
+  if (spec_.own_step) {
+    objective_.emplace(spec_.reported, std::move(example_labels));
+  } else if (spec_.user_metrics.empty()) {
     objective_.emplace(architecture.graph, spec_.heads, architecture.penalties);
   } else {
     objective_.emplace(architecture.graph, spec_.heads, spec_.user_metrics,
@@ -71,7 +73,7 @@ int64_t Trainer::state_bytes() const {
 
 void Trainer::start() {
   model_.emplace(plan_->graph, plan_->stored.plan, worker_, job_.trains());
-  runner_.emplace(*model_);
+  runner_.emplace(*model_, spec_.own_step);
   if (!job_.resumes()) spec_.serializer->load_weights(*model_);
   // Each process of a program has built its own model, perhaps from a seed of its own.
   if (job_.has_user_code || spans_scripts()) model_->agree_on_weights();
@@ -159,7 +161,8 @@ at::Tensor Trainer::train_step(BatchShape shape, const FetchSlice& fetch) {
     metrics_.add(worker_.step, sums);
     commit_step();
   };
-  at::Tensor sums = runner_->train(shape, fetch, step_random(), *objective_, *optimizer_, commit);
+  at::Tensor sums = runner_->train(shape, fetch, step_random(), *objective_, *optimizer_,
+                                   metrics_.states(), commit);
   has_metrics_ = true;
   check_loss();
   return sums;
@@ -195,8 +198,8 @@ void Trainer::mark_step() {
   live_state_->mark(mark_, rate > 0 ? static_cast<double>(model_->plan().batch_size) / rate : 0);
 }
 
-void Trainer::add_metrics(const at::Tensor& sums) {
-  metrics_.add(worker_.step, sums);
+void Trainer::evaluate_step(BatchShape shape, const FetchSlice& fetch) {
+  metrics_.add(worker_.step, runner_->evaluate(shape, fetch, *objective_, metrics_.states()));
   has_metrics_ = true;
   check_loss();
 }

@@ -62,9 +62,9 @@ class Trainer {
   bool has_metrics() const { return has_metrics_; }
 
   void begin_step();
-  // Both add the batch's sums to the epoch's metrics. The first computes and returns them.
+  // Both add the batch's sums to the epoch's metrics. The first returns them too.
   at::Tensor train_step(BatchShape shape, const FetchSlice& fetch);
-  void add_metrics(const at::Tensor& sums);
+  void evaluate_step(BatchShape shape, const FetchSlice& fetch);
   // A program that makes the update itself gives its losses here: see MetricAccumulator. Before the
   // update it commits the step, and after it has the weights checked if a loss was not finite.
   void add_loss(const at::Tensor& value, const at::Tensor& count, int64_t samples);

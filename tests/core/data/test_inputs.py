@@ -180,7 +180,7 @@ def test_refuses_a_bad_model(abreast, members, message):
         ({"devices": "gpu:99"}, "gpu:99 is not available"),
         ({"transport": "nccl"}, "needs a GPU"),
         ({"batch_norm": "sync"}, "expected global or local"),
-        ({"optimizer": "muon"}, "optimizer 'muon' is not supported"),
+        ({"optimizer": "lbfgs"}, "optimizer 'lbfgs' is not supported"),
         ({"label": "kind"}, "--label needs --data"),
         ({"monitor": "loss"}, "--monitor needs --early-stopping"),
         ({"keep_best": True, "monitor": "val_loss"}, "there is no score 'val_loss'"),

@@ -54,11 +54,14 @@ def test_agrees_with_keras_after_six_steps(anywhere, make):
     assert_close(anywhere.predict(run.model, X, workers=2), loaded.predict(x, verbose=0))
 
 
+class Descent(keras.optimizers.Optimizer):
+    def __init__(self):
+        super().__init__(0.1)
+
+
 def test_options_replace_what_was_compiled_and_are_saved(abreast):
     model = stack()
-    model.compile(
-        keras.optimizers.Adafactor(), "dice", metrics=[keras.metrics.PearsonCorrelation()]
-    )
+    model.compile(Descent(), "ctc", metrics=[keras.metrics.PearsonCorrelation()])
     replaced = {"loss": "sparse_categorical_crossentropy", "optimizer": "sgd"}
     run = abreast.train(model, X, Y, metrics="acc", learning_rate=0.25, no_shuffle=True, **replaced)
 
@@ -148,8 +151,8 @@ UNSUPPORTED = {
     "renorm=true": with_layer(layers.BatchNormalization(renorm=True)),
     "ops.Cumsum": functional(lambda x: keras.ops.cumsum(x, 1)),
     "axis=0 is not an axis of its samples": functional(lambda x: x - keras.ops.mean(x, 0, True)),
-    "Adafactor": compiled(optimizer="adafactor"),
-    "(Dice)": compiled(loss=keras.losses.Dice()),
+    "Descent": compiled(optimizer=Descent()),
+    "(CTC)": compiled(loss=keras.losses.CTC()),
     "multi_label=true": compiled(metrics=[keras.metrics.AUC(multi_label=True)]),
     "no loss": with_layer(layers.Dense(2)),
 }

@@ -139,6 +139,20 @@ def test_intersection_over_union(anywhere, y, wanted):
     assert_all_close(anywhere.evaluate(model, x, y, batch_size=16, workers=2), expected)
 
 
+@pytest.mark.parametrize(
+    ("loss", "plan"),
+    [
+        (losses.Dice(), {"workers": 3}),
+        (losses.Dice(axis=(1, 2)), {"workers": 2}),
+        (losses.Tversky(0.3, 0.8), {"workers": 2, "micro_batches": 2}),
+    ],
+    ids=["dice", "dice-by-sample", "tversky"],
+)
+def test_losses_of_overlap_are_those_of_the_whole_batch(anywhere, loss, plan):
+    model = sequential((4, 3), layers.Dense(13, "sigmoid"))
+    assert_same_gradients(anywhere, model, loss, random(BATCH, 4, 3), BITS, **plan)
+
+
 def test_a_saturated_sigmoid_keeps_its_loss_and_gradient(abreast):
     start = {"class_name": "Constant", "config": {"value": 50}}
     dense = ("Dense", {"units": 1, "activation": "sigmoid", "kernel_initializer": start})

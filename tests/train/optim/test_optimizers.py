@@ -26,15 +26,38 @@ CASES = {
     "ftrl": lambda: optimizers.Ftrl(0.1, -0.4, 0.2, 1e-12, 0.1, 0.05, beta=0.3),
     "lion": lambda: optimizers.Lion(0.01, 0.8),
     "nadam": lambda: optimizers.Nadam(0.01),
+    "schedule-free": lambda: optimizers.ScheduleFreeAdamW(0.01, warmup_steps=2, weight_decay=0.1),
 }
-WITH_STATE = ["momentum", "amsgrad", "adamw", "rmsprop-momentum", *list(CASES)[-6:]]
+WITH_STATE = {
+    name: CASES[name]
+    for name in ("momentum", "amsgrad", "adamw", "rmsprop-momentum", *list(CASES)[-7:])
+}
+DECAY = optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)
+# These need a model: they treat each parameter as a whole, or do more than update it.
+ON_MODELS = {
+    "adafactor": lambda: optimizers.Adafactor(0.05, weight_decay=0.1),
+    "lamb": lambda: optimizers.Lamb(0.02, weight_decay=0.1),
+    "muon": lambda: optimizers.Muon(0.02, exclude_layers=["la.t"], adam_lr_ratio=0.5),
+    "muon-plain": lambda: optimizers.Muon(0.02, nesterov=False, rms_rate=None, ns_steps=3),
+    "averaged": lambda: optimizers.Adam(0.01, use_ema=True, ema_momentum=0.7),
+    "accumulated": lambda: optimizers.Nadam(DECAY, gradient_accumulation_steps=2, clipnorm=0.3),
+    "both": lambda: optimizers.SGD(
+        0.1,
+        use_ema=True,
+        ema_momentum=0.5,
+        ema_overwrite_frequency=2,
+        gradient_accumulation_steps=2,
+    ),
+}
 
 
 def in_keras_own_arithmetic(optimizer):
     """On its torch back end Keras swaps in other classes. These are the ones it documents."""
     portable = next(c for c in type(optimizer).__mro__ if ".backend." not in c.__module__)
+    rate = optimizer._learning_rate
+    rate = rate if callable(rate) else float(rate)
     plain = object.__new__(portable)
-    plain.__init__(**optimizer.get_config())
+    plain.__init__(**optimizer.get_config() | {"learning_rate": rate})
     return plain
 
 
@@ -61,16 +84,50 @@ def test_on_supplied_gradients(anywhere, case):
         assert_close(ours, theirs, f"gradients of {size}")
 
 
-@pytest.mark.parametrize("case", WITH_STATE)
-def test_training_moves_from_keras_and_back(abreast, case):
-    model = sequential((3,), layers.Dense(13, "tanh"), layers.Dense(13), layers.Dense(2))
-    model.compile(in_keras_own_arithmetic(CASES[case]()), "mse")
+def assert_moves_from_keras_and_back(runner, optimizer, **options):
+    first, last = layers.LayerNormalization(), layers.Dense(2, name="last")
+    model = sequential((3,), first, layers.Dense(13, "tanh"), layers.Dense(7), last)
+    model.compile(in_keras_own_arithmetic(optimizer), "mse")
     x, y = random(BATCH, 3), random(BATCH, 2, seed=1)
     model.fit(x, y, batch_size=16, shuffle=False, verbose=0)
 
-    run = abreast.train(model, x, y, batch_size=16, no_shuffle=True, workers=2)
+    run = runner.train(model, x, y, batch_size=16, no_shuffle=True, workers=2, **options)
     model.fit(x, y, batch_size=16, shuffle=False, verbose=0)
-    expected = abreast.as_argument(model)
+    expected = runner.as_argument(model)
     for group in ("layers", "optimizer"):
         assert_all_close(stored_arrays(run.model, group), stored_arrays(expected, group))
-    assert int(keras.models.load_model(run.model).optimizer.iterations) == 6
+    assert int(keras.models.load_model(run.model).optimizer._iterations) == 6
+
+
+@pytest.mark.parametrize("case", WITH_STATE)
+def test_training_moves_from_keras_and_back(abreast, case):
+    assert_moves_from_keras_and_back(abreast, WITH_STATE[case]())
+
+
+@pytest.mark.parametrize("case", ON_MODELS)
+def test_whole_parameters_averages_and_accumulation(anywhere, case):
+    assert_moves_from_keras_and_back(anywhere, ON_MODELS[case]())
+
+
+def test_averages_and_accumulators_may_be_sharded_and_whole_parameters_may_not(abreast):
+    x = random(BATCH, 3)
+    model = sequential((3,), layers.Dense(40, "tanh"), layers.Dense(3))
+    model.compile(ON_MODELS["both"](), "mse")
+    options = {"batch_size": 8, "workers": 2}
+    whole = abreast.train(model, x, x, **options)
+    plan = json.loads((whole.out / "plan.json").read_text()) | {"shard_optimizer": True}
+    options |= {"plan": plan, "shares": None}
+    sharded = abreast.train(model, x, x, **options)
+    assert_all_close(sharded.weights, whole.weights)
+    assert_all_close(sharded.optimizer_state, whole.optimizer_state)
+    assert "which Lamb needs whole" in abreast.refusal(model, x, x, optimizer="lamb", **options)
+
+
+def test_a_longer_run_goes_on_from_the_weights_and_not_their_averages(abreast):
+    x = random(BATCH, 3)
+    model = sequential((3,), layers.Dense(3))
+    model.compile(ON_MODELS["averaged"](), "mse")
+    file = abreast.as_argument(model)
+    first = abreast.train(file, x, x, epochs=1)
+    longer = abreast.train(file, x, x, epochs=2, out=first.out)
+    assert_all_close(longer.weights, abreast.train(file, x, x, epochs=2).weights)
