@@ -1,5 +1,7 @@
 """abreast.fit() on Keras models with a step, a schedule or a metric of their own."""
 
+from pathlib import Path
+
 import keras
 import pytest
 import torch
@@ -9,6 +11,7 @@ import abreast
 from harness import assert_close, random
 from keras_reference import assert_same, to_numpy, twins
 from modules import on
+from scripts import Scripts
 
 X, Y = random(50, 3), random(50, 2, seed=1)
 OPTIONS = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -190,3 +193,30 @@ def test_an_epoch_may_be_any_number_of_steps():
     abreast.fit(by_steps, X, Y, batch_size=16, steps=9, **on(2))
     assert len(result.epoch) == 3
     assert_same(by_epochs, by_steps)
+
+
+def test_own_code_on_gpus_and_through_a_killed_worker(gpus):
+    scripts = Scripts(gpus)
+    script = f"""
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        os.environ["KERAS_BACKEND"] = "torch"
+        torch.backends.cudnn.allow_tf32 = False
+        from test_keras_code import *
+
+        class Dies(Sharpness):
+            def train_step(self, data):
+                is_due = int(self.optimizer.iterations) == 5 and not os.path.exists("died")
+                if is_due and abreast.rank() == 1:
+                    Path("died").touch()
+                    os.kill(os.getpid(), 9)
+                return super().train_step(data)
+
+        ours = {scripts.uneven()} | {{"checkpoint_every": "2steps"}}
+        for make in (
+            lambda: compiled(keras.optimizers.SGD(0.05, 0.9), Dies),
+            lambda: compiled(keras.optimizers.SGD(WarmUp()), metrics=[Worst()]),
+        ):
+            assert_trains_as_in_keras(make, X, Y, ours=ours)
+    """
+    scripts.start(script).finish()
+    assert (gpus.folder / "died").exists()

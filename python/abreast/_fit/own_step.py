@@ -85,7 +85,7 @@ class OwnStep:
         ids = {old: id(weight) for old, weight in self.weights.items()}
         for layer, name, outer in self.optimizers:
             if vars(layer)[name] is None:  # A model is pickled without the one from compile().
-                vars(layer)[name] = outer
+                layer.__dict__[name] = outer
         outers = [outer for _, _, outer in self.optimizers]
         for optimizer in {*outers, *(getattr(x, "inner_optimizer", x) for x in outers)}:
             known = vars(optimizer)
@@ -111,7 +111,8 @@ class OwnStepAdapter(ModuleAdapter):
         super().__init__(model)
         self.own_step = OwnStep(list(optimizers_in(model)))
         self.validates = False
-        if getattr(optimizer := getattr(model, "optimizer", None), "use_ema", False):
+        optimizer: Any = getattr(model, "optimizer", None)
+        if getattr(optimizer, "use_ema", False):
             finalize, weights = optimizer.finalize_variable_values, model.trainable_weights
             self.callbacks = [SimpleNamespace(on_train_end=lambda _: finalize(weights))]
 
@@ -184,8 +185,8 @@ class OwnStepAdapter(ModuleAdapter):
 def run_own_steps(
     payload: Payload, data: engine.Source | None, validation: engine.Source | None
 ) -> None:
-    model, own_step, batch_spec = payload.module, payload.own_step, payload.batch_spec
-    assert model is not None
+    model: Any = payload.module
+    own_step, batch_spec = payload.own_step, payload.batch_spec
     own_step.reconnect()
     runner = ModuleRunner(model, batch_spec, None)
     runner.related = payload.objects()

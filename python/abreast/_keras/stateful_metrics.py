@@ -35,7 +35,7 @@ class StatefulMetric:
         if not any(state[:1]):
             self.metric.reset_state()
             return
-        parts = torch.tensor(state[1:], dtype=torch.float64, device="cpu").split(self.sizes)
+        parts = torch.split(torch.tensor(state[1:], dtype=torch.float64, device="cpu"), self.sizes)
         for variable, part in zip(self.metric.variables, parts, strict=True):
             variable.assign(part.view(tuple(variable.shape)))
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -50,6 +51,23 @@ def classifier(count, loss="sparse_categorical_crossentropy", shape=(4,)):
 def test_every_spelling_gives_the_same_rows(abreast, spelling):
     rows = abreast.predict(IDENTITY, None, data=table(abreast, SPELLINGS[spelling]), label=1)
     assert np.array_equal(rows, VALUES.reshape(3, 2, 2))
+
+
+def test_parquet_gives_the_same_rows_or_says_why_not(abreast):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(VALUES, [7, 3, 9], list("0123")).assign(kind=["cat", "dog", "a,b"])
+    file = table(abreast, frame.to_parquet(), "rows 'x'.bin")
+    abreast.variables["ABREAST_PYTHON"] = sys.executable
+    rows = abreast.predict(IDENTITY, None, data=file, label="kind")
+    assert np.array_equal(rows, VALUES.reshape(3, 2, 2))
+
+    options = {"x": None, "y": None, "label": "kind"}
+    cut = table(abreast, file.read_bytes()[:-20])
+    assert f"{cut} cannot be read as Parquet: " in abreast.refusal(
+        classifier(3), data=cut, **options
+    )
+    abreast.variables["ABREAST_PYTHON"] = "false"
+    assert "pandas and pyarrow in false" in abreast.refusal(classifier(3), data=file, **options)
 
 
 BAD_TABLES = {
