@@ -21,6 +21,7 @@ from bench import (
     soak,
     speed,
     trainers,
+    unsteady,
 )
 from bench.runner import ROOT, Bench
 
@@ -40,6 +41,7 @@ ON_CPUS = SPEED_TABLE | {
     "accuracy": replicas.accuracy,
     "rice": replicas.rice,
     "scaling": replicas.scaling,
+    "unsteady": unsteady.unsteady,
     "fine-tuning": trainers.fine_tuning,
     "modules": modules.modules,
     "mixed-speeds": planning.mixed_speeds,

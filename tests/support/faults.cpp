@@ -106,6 +106,7 @@ class FaultyCommunicator final : public Communicator {
 
   void confirm() override { group_->confirm(); }
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
+  Claims* claims() override { return group_->claims(); }
 
  private:
   static Work spoil(const std::string& action, Work pending, const at::Tensor& tensor) {

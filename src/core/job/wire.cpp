@@ -56,8 +56,9 @@ ABREAST_SERIALIZE(MonitorState, best, plateau, rate_factor)
 ABREAST_SERIALIZE(MonitorState::Record, score, step, waited)
 ABREAST_SERIALIZE(Paused, mark)
 ABREAST_SERIALIZE(PlaceRule, layers, device)
+ABREAST_SERIALIZE(Stealing, rows, nodes, is_on)
 ABREAST_SERIALIZE(Plan, batch_size, micro_batch_size, stages, eager, shard_optimizer, batch_norm,
-                  bucket_bytes, overlap, pooling, defers_weight_gradients)
+                  bucket_bytes, overlap, pooling, defers_weight_gradients, stealing)
 ABREAST_SERIALIZE(PlanReport, committed, summary, devices, events, plan_json, profile_json,
                   explanation_text, explanation_json, classes_json, predictions,
                   predicted_samples_per_second, profile_seconds, links, layout, redundancy,

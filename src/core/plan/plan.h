@@ -35,6 +35,17 @@ struct Stage {
 
 // How a job is laid over its devices. Plain data, and the same on every worker. One device, data
 // parallelism, accumulation, a pipeline and a hybrid differ only in these numbers.
+// How replicas on the cores of one host take rows from each other within a training step.
+struct Stealing {
+  static constexpr int64_t kSharePerHalfZone = 4;  // so each can lose a quarter to either neighbour
+
+  int64_t rows = 0;    // at a time; 0 if they cannot
+  int64_t nodes = 0;   // that run before the rows are settled
+  bool is_on = false;  // it costs a little, so it is on only while they wait for each other
+
+  bool operator==(const Stealing&) const = default;
+};
+
 struct Plan {
   int64_t batch_size = 0;
   int64_t micro_batch_size = 0;
@@ -46,6 +57,7 @@ struct Plan {
   bool overlap = false;  // whether a bucket is reduced while the backward pass still runs
   Pooling pooling;
   bool defers_weight_gradients = false;  // so that they fill a pipeline's gaps
+  Stealing stealing;
 
   int64_t micro_batches() const { return divide_up(batch_size, micro_batch_size); }
   // The positions of a micro-batch within a batch of `size`, which may be a short one.

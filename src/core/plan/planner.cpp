@@ -321,6 +321,43 @@ std::optional<Plan> pinned_plan(const Graph& graph, const PlanRequest& request, 
   return plan;
 }
 
+namespace {
+
+// The smallest pieces that cost next to nothing. Rows cannot change hands once they have gone into
+// the batch's statistics, so most of the work must come before those. User code needs to know who
+// has which rows before it begins.
+Stealing choose_stealing(const CostModel& model, const Plan& plan) {
+  constexpr double kMostOverhead = 0.02;
+  constexpr int64_t kTile = 32;  // fewer rows than this slow the kernels
+  const Graph& graph = model.graph();
+  const Stage& stage = plan.stages.front();
+  if (!model.request().can_steal || plan.stages.size() > 1 || plan.micro_batches() > 1 ||
+      stage.recompute || std::ranges::min(stage.replicas, {}, &Replica::most).most == 0 ||
+      (plan.batch_norm == BatchNorm::local && has_statistics(graph)) ||
+      std::ranges::any_of(graph.parameters, &Parameter::is_carried) ||
+      !std::ranges::is_sorted(stage.replicas, {}, &Replica::device))
+    return {};
+  Range head;
+  while (head.end < model.node_count() && !graph.uses_batch(head.end)) ++head.end;
+  const Replica least = std::ranges::min(stage.replicas, {}, &Replica::share);
+  const auto seconds = [&](Range nodes, int64_t rows) {
+    return model.seconds(least.device, {.nodes = nodes}, rows);
+  };
+  const double step = seconds(stage.nodes, least.share);
+  if (head.empty() || seconds(head, least.share) < step / 2) return {};
+  const int64_t half_zone = least.share / Stealing::kSharePerHalfZone;
+  for (const int64_t pieces : {8, 4, 2}) {
+    const int64_t rows = half_zone / pieces / kTile * kTile;
+    if (rows == 0) continue;
+    const double apart = seconds(head, least.share - pieces * rows) +
+                         static_cast<double>(pieces) * seconds(head, rows);
+    if (apart - seconds(head, least.share) <= kMostOverhead * step) return {rows, head.end};
+  }
+  return {};
+}
+
+}  // namespace
+
 void allow_rebalancing(const CostModel& model, Plan& plan) {
   if (!model.request().shares.empty()) return;
   // Activations grow no faster than the share, so this errs on the safe side.
@@ -340,6 +377,7 @@ void allow_rebalancing(const CostModel& model, Plan& plan) {
                                                         growth * static_cast<double>(share))));
     }
   }
+  plan.stealing = choose_stealing(model, plan);
 }
 
 }  // namespace abreast::engine

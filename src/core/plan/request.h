@@ -14,6 +14,7 @@ struct PlanRequest {
   int64_t batch_size = 0;
   bool training = true;
   int optimizer_slots = 0;  // copies of the weights that the optimizer keeps
+  bool can_steal = false;   // which needs built-in layers in training, and shared memory
   bool can_shard = true;    // which a user's own optimizer cannot
   int64_t label_bytes = 0;  // of one sample
   BatchNorm batch_norm = BatchNorm::global;

@@ -12,6 +12,8 @@
 
 namespace abreast::engine {
 
+class Claims;
+
 // Communication that has begun. Its tensors must be left alone until wait() returns. On a GPU
 // wait() orders the current stream after it, and does not block the host.
 class [[nodiscard]] Work {
@@ -79,6 +81,8 @@ class Communicator {
   virtual bool mixes_devices() const { return false; }
   // Host memory that it holds outside the tensor allocator.
   virtual int64_t buffer_bytes() const { return 0; }
+  // It is null unless the members share memory.
+  virtual Claims* claims() { return nullptr; }
 
  private:
   virtual Work start_all_reduce(const at::Tensor& tensor) = 0;

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "base/shape.h"
+#include "runtime/comm/claims.h"
 #include "runtime/comm/connect.h"
 #include "runtime/comm/p2p_thread.h"
 #include "runtime/comm/shared_region.h"
@@ -28,6 +29,7 @@ class SharedMemoryCommunicator final : public Communicator {
   int64_t buffer_bytes() const override {
     return 2 * SharedRegion::kSlotBytes + p2p_.touched_bytes();
   }
+  Claims* claims() override { return &claims_; }
 
  private:
   // Below this, one more barrier costs more than every rank adding up everything.
@@ -140,6 +142,7 @@ class SharedMemoryCommunicator final : public Communicator {
 
   SharedRegion region_;
   P2PThread p2p_;
+  Claims claims_{[this](int border) { return region_.claims(border); }};
 };
 
 }  // namespace

@@ -61,6 +61,7 @@ class SharedRegion {
 
   Pipe pipe(int from, int to) const;
   Futex& pipe_futex(int rank) const { return seat(rank).pipe_futex; }
+  std::atomic<uint64_t>* claims(int rank) const { return seat(rank).claims; }
 
  private:
   struct Seat {
@@ -68,6 +69,7 @@ class SharedRegion {
     uint64_t purposes[2];
     Futex barrier_futex;
     Futex pipe_futex;
+    alignas(64) std::atomic<uint64_t> claims[2];
     alignas(64) char slots[2][kSlotBytes];
   };
 

@@ -60,6 +60,8 @@ Executor::Executor(const Graph& graph, const Plan& plan, const CommPlan& comm_pl
     }
   }
   if (is_layerwise(graph, plan)) layerwise_.emplace(plan, stages_, transport_);
+  if (plan.stealing.rows > 0 && peers().claims() != nullptr)
+    stealing_.emplace(plan, stages_.front(), *peers().claims());
 }
 
 void Executor::allow_capture(std::function<void(const std::string&)> warn) {
@@ -122,6 +124,11 @@ Executor::Part Executor::part_of(const Action& action, Tensors outputs) const {
 
 std::vector<SliceRequest> Executor::slices(int64_t batch_size, bool training) {
   std::vector<SliceRequest> slices;
+  if (stealing() != nullptr && training) {
+    if (const Range reach = stealing_->reach(batch_size); !reach.empty())
+      slices.push_back({reach, true, true});
+    return slices;
+  }
   if (const std::optional<SliceRequest> labels = whole_labels(batch_size))
     slices.push_back(*labels);
   if (goes_layerwise(batch_size, training)) {
@@ -164,7 +171,23 @@ std::optional<Executor::Part> Executor::forward_layerwise() {
   return std::nullopt;
 }
 
+std::optional<Executor::Part> Executor::forward_stealing() {
+  if (std::exchange(actions_, {}).empty()) return std::nullopt;
+  ValueMap values;
+  if (const Range reach = stealing_->reach(step_.batch_size); !reach.empty()) {
+    const Tensors inputs = inputs_({reach, true, true});
+    for (size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs[i]] = inputs[i];
+  }
+  values = stealing_->forward(step_, values);
+  Part part{.positions = stealing_->rows_of(peers().rank()), .is_last = true};
+  for (const ValueId output : graph_.outputs) {
+    if (!part.positions.empty()) part.outputs.push_back(values.at(output));
+  }
+  return part;
+}
+
 std::optional<Executor::Part> Executor::forward() {
+  if (stealing() != nullptr && step_.training) return forward_stealing();
   if (goes_layerwise(step_.batch_size, step_.training)) return forward_layerwise();
   while (!actions_.empty()) {
     const Action& action = actions_.front();
@@ -214,7 +237,8 @@ void Executor::share_carried_rows() {
 }
 
 void Executor::backward(const Tensors& output_gradients) {
-  if (!unscored_ && (actions_.empty() || actions_.front().kind != Action::Kind::backward)) {
+  if (!unscored_ && stealing() == nullptr &&
+      (actions_.empty() || actions_.front().kind != Action::Kind::backward)) {
     throw internal_error("backward() must follow a forward() in training that gave outputs");
   }
   ValueMap gradients;
@@ -222,6 +246,10 @@ void Executor::backward(const Tensors& output_gradients) {
     const at::Tensor& given = output_gradients[i];
     add_gradient(gradients, graph_.outputs[i],
                  step_.loss_scale == 1 || !given.defined() ? given : given.mul(step_.loss_scale));
+  }
+  if (stealing() != nullptr) {
+    stealing_->backward(std::move(gradients));
+    return;
   }
   if (unscored_) {
     layerwise_->add_gradients((*unscored_)[scored_++], gradients);

@@ -13,6 +13,7 @@
 #include "runtime/executor/stage_run.h"
 #include "runtime/executor/stage_transport.h"
 #include "runtime/executor/step_capturer.h"
+#include "runtime/executor/work_stealing.h"
 
 namespace abreast::engine {
 
@@ -28,7 +29,7 @@ namespace abreast::engine {
 // these calls.
 class Executor {
  public:
-  // Returns the graph's inputs at some positions of the batch.
+  // Returns the graph's inputs at some positions of the batch. A Part may have only some of those.
   using Inputs = std::function<Tensors(const SliceRequest&)>;
 
   // The outputs for this worker's samples of one micro-batch. There are none if it has no samples.
@@ -69,6 +70,10 @@ class Executor {
   void finish_reductions();
   void average_statistics(double share);
 
+  // It is null unless the replicas take rows from each other in training.
+  const WorkStealing* stealing() const {
+    return stealing_ && plan_.stealing.is_on ? &*stealing_ : nullptr;
+  }
   const Graph& graph() const { return graph_; }
   const ParameterStore& store() const { return store_; }
   Heartbeat& heartbeat() const { return heartbeat_; }
@@ -81,6 +86,7 @@ class Executor {
   const std::vector<Action>& schedule(int64_t batch_size, bool training);
   bool goes_layerwise(int64_t batch_size, bool training) const;
   std::optional<Part> forward_layerwise();
+  std::optional<Part> forward_stealing();
   void start_early_buckets(NodeId node, std::optional<ParameterId> complete = {});
   std::shared_ptr<const Sharing> sharing_of(const Action& action) const;
   Part part_of(const Action& action, Tensors outputs) const;
@@ -106,6 +112,7 @@ class Executor {
   StageTransport transport_;
   std::optional<LayerwiseStep> layerwise_;
   std::optional<StepCapturer> capturer_;
+  std::optional<WorkStealing> stealing_;
   std::vector<Stage> scheduled_for_;
   std::map<std::pair<int64_t, bool>, std::vector<Action>> schedules_;
 

@@ -66,6 +66,12 @@ void ModelPart::agree_on_weights() const {
 }
 
 void ModelPart::count_samples(int64_t size) {
+  if (const WorkStealing* stealing = executor_.stealing()) {
+    const Group devices = plan_.devices();
+    for (int i = 0; i < std::ssize(devices); ++i)
+      samples_[devices[i]] += stealing->rows_of(i).size();
+    return;
+  }
   const Range rest{.begin = 0, .end = size % plan_.micro_batch_size};
   std::vector<bool> is_counted(samples_.size());  // a device may hold several stages
   for (const Stage& stage : plan_.stages) {

@@ -29,7 +29,7 @@ class ModelPart {
   // Counts those samples of such a batch that pass through each device.
   void count_samples(int64_t size);
   const std::vector<int64_t>& samples() const { return samples_; }  // by worker
-  // What this device has done so far. This waits for the device.
+  // What this device has done so far, as far as its clock has caught up.
   DeviceUsage usage() const;
 
  private:

@@ -40,6 +40,7 @@ class WatchedCommunicator final : public Communicator {
   bool mixes_devices() const override { return watch_.mixes_devices; }
   bool is_idle() const override { return !last_transfer_ || last_transfer_->query(); }
   int64_t buffer_bytes() const override { return group_->buffer_bytes(); }
+  Claims* claims() override { return group_->claims(); }
 
  private:
   template <typename Work>

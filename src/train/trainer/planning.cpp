@@ -36,6 +36,8 @@ PlanRequest plan_request(const Job& job, const ModelSpec& model, const Objective
   request.overlap =
       job.attempt.transport != Transport::shared_memory || job.attempt.topology.spans_hosts();
   if (request.training) {
+    request.can_steal =
+        !request.overlap && !job.has_user_code && !model.architecture.graph.loss.is_user_code;
     request.optimizer_slots = model.optimizer->state_copies();
     request.can_shard =
         !model.optimizer->user && !model.optimizer->run_gradient_hooks &&

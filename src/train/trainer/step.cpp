@@ -48,7 +48,12 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
   const std::optional<SliceRequest> labels = executor.whole_labels(step.batch_size);
   const Tensors all_labels = labels ? fetch(*labels).targets.labels : Tensors();
   Batch batch;
-  begin_fetching(executor, step, fetch, batch);
+  int64_t first_fetched = 0;
+  const FetchSlice noting = [&](const SliceRequest& slice) {
+    first_fetched = slice.positions.begin;
+    return fetch(slice);
+  };
+  begin_fetching(executor, step, noting, batch);
   const at::Tensor penalty = weight_penalty(executor.graph(), store);
   at::Tensor total;
   const auto go_backward = [&](const Objective::Score& score) {
@@ -60,6 +65,8 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
   std::vector<UnscoredPart> waiting;
   while (std::optional<Executor::Part> part = executor.forward()) {
     const bool has_samples = !part->positions.empty();
+    if (const auto [begin, end] = part->positions; has_samples && executor.stealing() != nullptr)
+      batch = rows_of(std::move(batch), {begin - first_fetched, end - first_fetched});
     if (has_samples && batch.hook) batch.hook(part->outputs);
     if (needs_gathered_outputs(executor.graph().loss, part->sharing.get())) {
       waiting.push_back({*part, has_samples ? batch.targets : Targets()});

@@ -181,6 +181,24 @@ TEST(Placement, RepeatsOnFurtherDevicesAndOtherHosts) {
   EXPECT_THAT(layouts.at(0).groups, ElementsAre(Group{1, 3, 6}, Group{0, 2, 5}, Group{1, 3, 6}));
 }
 
+TEST(Planner, LetsRowsChangeHandsOnlyBeforeStatisticsAndWhereThatIsCheap) {
+  const auto stealing = [](int normalised_layer, int64_t batch) {
+    MadeUpModel model(64);
+    for (int i = 0; i < 4; ++i) model.add(1000, 64, 1e7, i == normalised_layer);
+    const Profile profile{
+        .kinds = {model.on("core", 1e11)},
+        .devices = {{"cpu:0", "", 0, 1, kGibibyte}, {"cpu:1", "", 0, 1, kGibibyte}}};
+    Plan plan{batch, batch, {{{0, 4}, {{0, batch / 2}, {1, batch / 2}}}}};
+    const PlanRequest request{.batch_size = batch, .can_steal = true};
+    allow_rebalancing(CostModel(model.graph, profile, request), plan);
+    return plan.stealing;
+  };
+  EXPECT_EQ(stealing(3, 4096), (Stealing{.rows = 64, .nodes = 3}));
+  EXPECT_EQ(stealing(-1, 1024), (Stealing{.rows = 32, .nodes = 4}));
+  EXPECT_EQ(stealing(1, 4096), Stealing());
+  EXPECT_EQ(stealing(3, 256), Stealing());
+}
+
 TEST(Balancer, FollowsALastingChangeOnlyAndOnlyAsFarAsMemoryAllows) {
   Plan plan{300, 300, {{{0, 1}, {{0, 150, 300}, {1, 150, 220}}}}};
   Balancer balancer;

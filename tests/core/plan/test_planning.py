@@ -291,3 +291,23 @@ def test_files_of_format_1_still_open(abreast):
 def test_a_plan_that_does_not_suit_is_refused(abreast, change, options, message):
     plan = json.loads((FIXTURES / "plan-1.json").read_text()) | change
     assert message in abreast.refusal(SMALL, X, Y, plan=plan, **options)
+
+
+@pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
+def test_replicas_that_wait_for_each_other_end_with_one_devices_weights(faulty):
+    model = architecture(
+        (14, 3),
+        ("GRU", {"units": 128, "dropout": 0.2}),
+        ("BatchNormalization", {}),
+        ("Dense", {"units": 1}),
+        loss="mse",
+    )
+    x, y = random(10_000, 14, 3), random(10_000, 1, seed=1)
+    options = {"batch_size": 4096, "epochs": 8, "optimizer": "sgd", "validation_split": 0.1}
+    expected = faulty.train(model, x, y, **options)
+    faulty.arm("worker=1 at=compute after=30 times=1000 do=sleep:0.05")
+    run = faulty.train(model, x, y, workers=2, shares=None, **options)
+    print(run.stderr)
+    assert "rebalanced" in [event["kind"] for event in run.report["events"]]
+    assert sum(device["samples"] for device in run.report["devices"]) == 8 * 9000
+    assert_all_close(run.weights, expected.weights)

@@ -3,6 +3,8 @@
 #include <ATen/ops/stack.h>
 #include <dlfcn.h>
 
+#include <thread>
+
 #include "runtime/executor/function.h"
 #include "runtime/memory/arena.h"
 #include "support/errors.h"
@@ -117,7 +119,11 @@ std::vector<Tensors> train_with_own_loop(const Setting& setting, Plan plan) {
         Heartbeat heartbeat;
         Executor executor(graph, plan, comm_plan, store, connect, heartbeat);
         uint64_t number = 0;
+        bool has_stolen = false;
         for (const int64_t size : {kBatch, kBatch, int64_t{2}, int64_t{16}}) {
+          // One after another comes late, and so loses rows.
+          if (plan.stealing.is_on && std::cmp_equal(number % results.size(), id))
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
           const auto rows = [&](const char* name, const Shape& shape, Range mine) {
             return noise(name, batched(size, shape)).slice(0, mine.begin, mine.end).to(device);
           };
@@ -126,6 +132,8 @@ std::vector<Tensors> train_with_own_loop(const Setting& setting, Plan plan) {
                            rows("word", {}, slice.positions).gt(0).to(at::kFloat)};
           });
           while (const std::optional<Executor::Part> part = executor.forward()) {
+            has_stolen |= plan.stealing.is_on &&
+                          part->positions != share_positions(plan.stages[0], {0, size})[id];
             if (part->positions.empty()) {
               executor.backward({});
               continue;
@@ -137,6 +145,7 @@ std::vector<Tensors> train_with_own_loop(const Setting& setting, Plan plan) {
           executor.reduce();
           apply_update(executor, optimizer);
         }
+        EXPECT_EQ(has_stolen, plan.stealing.is_on);
         for (ParameterId which = 0; which < std::ssize(graph.parameters); ++which) {
           results[id].push_back(store.value(which).defined() ? store.value(which).cpu()
                                                              : at::Tensor());
@@ -182,6 +191,17 @@ TEST_P(ExecutorTest, ShardedOptimizerAndAccumulation) {
   for (const int64_t micro_batches : {1, 3}) {
     Plan plan = plan_of(graph, {{"", {3, 1, 2}}}, micro_batches);
     plan.shard_optimizer = true;
+    expect_one_devices_weights(plan);
+  }
+}
+
+TEST_P(ExecutorTest, ReplicasThatTakeRowsFromEachOther) {
+  if (GetParam().name != "SharedMemory") return;
+  for (const std::vector<double>& shares : {std::vector<double>{1, 2}, {1, 1, 1}}) {
+    Plan plan = plan_of(graph, {{"", shares}});
+    for (Replica& replica : plan.stages[0].replicas) replica.most = kBatch;
+    const auto norm = std::ranges::find(graph.nodes, "norm", &Node::name);
+    plan.stealing = {.rows = 1, .nodes = norm - graph.nodes.begin(), .is_on = true};
     expect_one_devices_weights(plan);
   }
 }
