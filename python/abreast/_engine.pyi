@@ -67,6 +67,7 @@ class Request:
     out: str
     undecayed: list[str]
     returns_states: bool
+    validates_averages: bool
     python: str
     is_chief: bool
     def __init__(self, task: Task, options: _Given, /) -> None: ...

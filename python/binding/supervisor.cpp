@@ -159,6 +159,10 @@ void bind_supervisor(py::module_& module) {
           "returns_states", [](const Request& r) { return r.options.job.model.returns_states; },
           [](Request& r, bool does) { r.options.job.model.returns_states = does; })
       .def_property(
+          "validates_averages",
+          [](const Request& r) { return r.options.job.training.validates_averages; },
+          [](Request& r, bool does) { r.options.job.training.validates_averages = does; })
+      .def_property(
           "python", [](const Request& r) { return r.options.python; },
           [](Request& r, const std::string& path) { r.options.python = path; })
       .def_property(

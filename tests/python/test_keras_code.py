@@ -170,6 +170,14 @@ def test_an_own_schedule_and_metrics_with_a_state(plan):
     assert_trains_as_in_keras(make, X, Y, ours=plan, **options)
 
 
+def test_validation_may_be_of_the_averaged_weights():
+    def make():
+        return compiled(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.8))
+
+    options = {"validation_split": 0.5, "callbacks": lambda: [keras.callbacks.SwapEMAWeights()]}
+    assert_trains_as_in_keras(make, X, Y, **options)
+
+
 def test_a_metric_that_keeps_a_list_is_refused():
     class Listing(Worst):
         def __init__(self):

@@ -120,6 +120,9 @@ class Job:
         if options.get("precision") is None and isinstance(model, torch.nn.Module):
             options["precision"] = amp.precision_around(model)
         self.request = engine.Request(task, to_cli_options(options))
+        self.request.validates_averages = any(
+            is_from_keras(x, "SwapEMAWeights") for x in self.callbacks
+        )
         self.request.python = sys.executable
         self.initial_epoch = int(options.get("initial_epoch") or 0)
         self.request.user.facts, self.request.user.forces_resume = facts, forces_resume

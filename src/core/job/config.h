@@ -65,6 +65,7 @@ struct TrainingConfig {
   // In place of one pass over the data.
   std::optional<int64_t> steps_per_epoch;
   std::optional<int64_t> validation_steps;
+  bool validates_averages = false;  // of the weights, as Keras' SwapEMAWeights does
   Monitoring monitoring;
   CallbackLevel callback_level = CallbackLevel::none;
   bool traces = false;

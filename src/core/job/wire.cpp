@@ -96,8 +96,8 @@ ABREAST_SERIALIZE(TextFile, name, text)
 ABREAST_SERIALIZE(Topology, hosts, ranks, events)
 ABREAST_SERIALIZE(Traced, spans)
 ABREAST_SERIALIZE(TrainingConfig, epochs, steps, initial_epoch, seed, validation_epochs,
-                  validation_interval, steps_per_epoch, validation_steps, monitoring,
-                  callback_level, traces)
+                  validation_interval, steps_per_epoch, validation_steps, validates_averages,
+                  monitoring, callback_level, traces)
 ABREAST_SERIALIZE(WholeOperator, name, source, flops, gathered_bytes)
 
 std::string encode(const Job& job) {

@@ -227,6 +227,8 @@ void check_fit(Trainer& trainer, const JobData& data) {
     if (is_given && data.training() && !data.validation())
       throw bad_input("{} needs data to validate on", option);
   }
+  if (config.validates_averages && !spec.optimizer->averaging)
+    throw bad_input("SwapEMAWeights needs an optimizer with use_ema, and the engine's own step");
   if (config.monitoring.is_on() && data.training())
     monitored_metric(config.monitoring, *trainer.objective(), data.validation().has_value());
   if (config.monitoring.plateau_patience && spec.optimizer->schedule) {

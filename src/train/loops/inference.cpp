@@ -17,6 +17,13 @@ void run_once(Trainer& trainer, const Source& data, const char* title,
   run_steps(trainer, batches, batches.steps_per_epoch(), take_step);
 }
 
+void swap_averages_if_asked(Trainer& trainer) {
+  if (!trainer.job().training.validates_averages) return;
+  if (LiveState* live = trainer.live_state()) live->forget();
+  trainer.optimizer().swap_averages();
+  trainer.model().executor().gather_shards();
+}
+
 }  // namespace
 
 std::optional<Scores> validate(Trainer& trainer, const Source& data) {
@@ -32,18 +39,24 @@ std::optional<Scores> validate(Trainer& trainer, const Source& data) {
   };
   MetricAccumulator metrics(*trainer.objective());
   const ThroughputMeter::Time start = ThroughputMeter::now();
+  swap_averages_if_asked(trainer);
   while (++done <= steps) {
     metrics.add(done, trainer.runner().evaluate(batches.shape_of(done - 1), fetch,
                                                 *trainer.objective(), metrics.states()));
     if (done == steps) metrics.sync();
     trainer.add_requests(metrics.take_requests());
-    if (!trainer.serve_requests()) return std::nullopt;
+    if (trainer.is_checkpoint_due()) {
+      swap_averages_if_asked(trainer);
+      if (!trainer.serve_requests()) return std::nullopt;
+      swap_averages_if_asked(trainer);
+    }
     if (!trainer.meter().is_progress_due()) continue;
     const double seconds = ThroughputMeter::seconds_since(start);
     const double rate = static_cast<double>(done * trainer.model().plan().batch_size) / seconds;
     trainer.meter().report(
         {"validation in " + trainer.epoch_title(), done, steps, rate, seconds, metrics.scores()});
   }
+  swap_averages_if_asked(trainer);
   if (metrics.bad_step()) {
     worker.announce(Event{.kind = "warning",
                           .step = worker.step,

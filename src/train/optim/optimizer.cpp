@@ -217,6 +217,18 @@ void Optimizer::take_averages() {
   });
 }
 
+void Optimizer::swap_averages() {
+  store_.before_update();
+  // Between steps the gradients are zero, so they can lend their room.
+  for_each_part([&](const Update& part, const auto&) {
+    const at::Tensor& averages = part.slots[spec_.average_slot()];
+    part.gradients.copy_(part.weights);
+    part.weights.copy_(averages);
+    averages.copy_(part.gradients);
+    part.gradients.zero_();
+  });
+}
+
 void Optimizer::amend(const OptimizerSpec& spec) {
   if (spec.slot_count() != spec_.slot_count() ||
       spec.accumulated_steps != spec_.accumulated_steps) {

@@ -79,6 +79,7 @@ class Optimizer {
   void step();
   // Replaces this worker's part of the weights with their averages.
   void take_averages();
+  void swap_averages();
 
   const OptimizerSpec& spec() const { return spec_; }
   // Of the next step.
