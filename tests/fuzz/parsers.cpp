@@ -68,7 +68,7 @@ void graph(std::string_view bytes) try {
   if (bytes.empty()) return;  // which stands for a bare HDF5 file
   const keras::Archive archive({.name = "model", .config = std::string(bytes), .version = "3.0.0"});
   keras::StoredArchitecture model = keras::read_architecture(*archive.config, {.name = "model"});
-  const keras::Compilation compilation(archive, model.outputs, {});
+  const keras::Compilation compilation(archive, model.outputs, {}, nullptr);
   const Objective objective(model.graph, compilation.heads(), model.penalties);
   compilation.optimizer_spec();
 } catch (const Json::exception& error) {

@@ -16,9 +16,6 @@ struct Batch {
   std::function<void(const Tensors& outputs)> hook;  // may be empty
 };
 
-// Gives this worker a slice of the step's batch, on its device.
-using FetchSlice = std::function<Batch(const SliceRequest&)>;
-
 struct BatchShape {
   int64_t samples = 0;
   int64_t length = 0;  // that its sequences are padded to, if that varies

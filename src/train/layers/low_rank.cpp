@@ -62,8 +62,8 @@ std::shared_ptr<Operation> with_low_rank_update(std::shared_ptr<Operation> opera
   return std::make_shared<LowRank>(std::move(operation), scale);
 }
 
-const at::Tensor& add_low_rank_update(const at::Tensor& weight, const at::Tensor& left,
-                                      const at::Tensor& right, double scale) {
+at::Tensor add_low_rank_update(const at::Tensor& weight, const at::Tensor& left,
+                               const at::Tensor& right, double scale) {
   as_matrix(weight).addmm_(as_matrix(left), right, 1, scale);
   return weight;
 }

@@ -9,7 +9,7 @@ namespace abreast::engine {
 std::shared_ptr<Operation> with_low_rank_update(std::shared_ptr<Operation> operation, double scale);
 
 // Adds that to the weight, and returns it. The left factor has all its axes but the last.
-const at::Tensor& add_low_rank_update(const at::Tensor& weight, const at::Tensor& left,
-                                      const at::Tensor& right, double scale);
+at::Tensor add_low_rank_update(const at::Tensor& weight, const at::Tensor& left,
+                               const at::Tensor& right, double scale);
 
 }  // namespace abreast::engine

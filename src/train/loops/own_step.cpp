@@ -13,7 +13,7 @@ class StepTaker {
  public:
   StepTaker(StepCode code, ProgramWorker& program) : code_(std::move(code)), program_(program) {}
 
-  at::Tensor take(ModelPart& model, Step step, const FetchSlice& fetch) {
+  at::Tensor take(ModelPart& model, Step step, const FetchRows& fetch) {
     if (step.batch_size > model.plan().batch_size) {
       throw bad_input("a batch has {} samples, and the first had only {}", step.batch_size,
                       model.plan().batch_size);
@@ -42,13 +42,11 @@ class StepTaker {
 
  private:
   // It also tells the step how the batch is shared.
-  Tensors whole_batch(ModelPart& model, Step& step, const FetchSlice& fetch,
+  Tensors whole_batch(ModelPart& model, Step& step, const FetchRows& fetch,
                       const std::vector<int64_t>& shares) const {
     Tensors batch;
-    for (const SliceRequest& slice : model.executor().slices(step.batch_size, step.training)) {
-      Batch own = fetch(slice);
-      for_each_tensor(own, [&](const at::Tensor& rows) { batch.push_back(rows); });
-    }
+    for (const SliceRequest& slice : model.executor().slices(step.batch_size, step.training))
+      batch = fetch(slice);
     if (shares.size() == 1) return batch;
     if (std::ranges::min(shares) == 0) {
       const auto source = static_cast<int>(std::ranges::max_element(shares) - shares.begin());

@@ -48,6 +48,14 @@ at::Tensor times(const at::Tensor& a, const at::Tensor& b) {
   return a.defined() ? a.mul(b) : b;
 }
 
+// That of the metric whose sums would follow these.
+std::span<const double> state_after(const Tensors& sums, const Step& step, int64_t size) {
+  if (step.states.empty()) return {};
+  int64_t place = 0;
+  for (const at::Tensor& earlier : sums) place += earlier.numel();
+  return step.states.subspan(place, size);
+}
+
 }  // namespace
 
 Head::Head(Graph& graph, const HeadSpec& spec)
@@ -217,14 +225,10 @@ at::Tensor Head::score(const Step& step, const at::Tensor& output, const HeadTar
   for (const auto& [metric, is_weighted] : metrics_) {
     const at::Tensor weights =
         is_weighted ? weigh(targets, step.training, std::nullopt).weights : targets.mask;
-    if (!metric.advance) {
-      sums.push_back(metric.sums(prediction, labels_for(metric.labels), weights));
-      continue;
-    }
-    int64_t place = 0;
-    for (const at::Tensor& earlier : sums) place += earlier.numel();
-    const auto state = step.states.empty() ? step.states : step.states.subspan(place, metric.size);
-    sums.push_back(metric.advance(state, labels_for(metric.labels), prediction.output(), weights));
+    const at::Tensor labels = labels_for(metric.labels);
+    sums.push_back(metric.advance ? metric.advance(state_after(sums, step, metric.size), labels,
+                                                   prediction.output(), weights)
+                                  : metric.sums(prediction, labels, weights));
   }
   return gradient;
 }

@@ -11,8 +11,23 @@
 #include "train/optim/weight_rules.h"
 
 namespace abreast::engine {
+namespace {
 
 using Sums = std::span<const double>;
+
+std::string column_for(const std::vector<Metric>& earlier, const std::string& prefix,
+                       const std::string& metric, bool is_weighted) {
+  const auto is_taken = [&](const std::string& name) {
+    return std::ranges::count(earlier, name, &Metric::name) > 0;
+  };
+  std::string name = prefix + metric;
+  if (is_weighted && is_taken(name)) name = prefix + "weighted_" + metric;
+  if (name == "epoch" || name == "step" || is_taken(name))
+    throw bad_input("metric '{}': the history already has a column of that name", name);
+  return name;
+}
+
+}  // namespace
 
 Objective::Objective(Graph& graph, const std::vector<HeadSpec>& heads,
                      const std::vector<ValueId>& penalties)
@@ -64,9 +79,6 @@ void Objective::add_metrics() {
     };
   };
   const auto mean = [](Sums sums) { return ratio(sums[0], sums[1]); };
-  const auto is_taken = [&](const std::string& name) {
-    return std::ranges::count(metrics_, name, &Metric::name) > 0;
-  };
   std::vector<std::pair<double, std::function<double(Sums)>>> terms;
   metrics_.push_back({"loss"});
   for (const UserMetric& own : user_metrics_) {
@@ -82,11 +94,7 @@ void Objective::add_metrics() {
     if (head.loss() && !prefix.empty())
       metrics_.push_back({prefix + "loss", false, terms.back().second});
     for (const auto& [metric, is_weighted] : head.metrics()) {
-      std::string name = prefix + metric.name;
-      if (is_weighted && is_taken(name)) name = prefix + "weighted_" + metric.name;
-      if (name == "epoch" || name == "step" || is_taken(name)) {
-        throw bad_input("metric '{}': the history already has a column of that name", name);
-      }
+      const std::string name = column_for(metrics_, prefix, metric.name, is_weighted);
       if (metric.advance) states_.push_back({sum_count_, sum_count_ + metric.size});
       metrics_.push_back({name, metric.is_better_higher, take(metric.size, metric.result)});
     }

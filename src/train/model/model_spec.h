@@ -9,7 +9,6 @@
 #include "core/plan/memory_planner.h"
 #include "runtime/device/tensor_log.h"
 #include "runtime/executor/model_part.h"
-#include "train/data/source.h"
 #include "train/loss/objective.h"
 #include "train/model/architecture.h"
 #include "train/optim/optimizer.h"
@@ -78,8 +77,10 @@ struct ModelHooks {
   std::function<void(const std::vector<int>& blocks)> recompute;
 };
 
+// Gives some rows of a batch's inputs, labels and samples' weights.
+using FetchRows = std::function<Tensors(const SliceRequest&)>;
 // Takes a step in place of the engine's, update and all. It returns this worker's term of the sums.
-using OwnStep = std::function<at::Tensor(ModelPart&, const Step&, const FetchSlice&)>;
+using OwnStep = std::function<at::Tensor(ModelPart&, const Step&, const FetchRows&)>;
 
 struct ModelSpec {
   std::string name;

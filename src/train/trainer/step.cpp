@@ -10,12 +10,39 @@
 namespace abreast::engine {
 namespace {
 
-// `batch` is kept at the slice that the executor last asked for, less its inputs.
-void begin_fetching(Executor& executor, const Step& step, const FetchSlice& fetch, Batch& batch) {
-  executor.begin(step, [&fetch, &batch](const SliceRequest& slice) {
-    batch = fetch(slice);
-    return std::move(batch.inputs);
-  });
+// Keeps the slice that the executor last asked for, less its inputs.
+class Fetcher {
+ public:
+  Fetcher(Executor& executor, const Step& step, const FetchSlice& fetch) {
+    executor.begin(step, [this, &fetch](const SliceRequest& slice) {
+      std::tie(batch_, positions_) = std::pair(fetch(slice), slice.positions);
+      return std::exchange(batch_.inputs, {});
+    });
+  }
+  Fetcher(const Fetcher&) = delete;
+  Fetcher& operator=(const Fetcher&) = delete;
+
+  // Shows a part's outputs to the batch's hook, and returns what they are scored against.
+  Targets finish(const Executor::Part& part) const {
+    const auto [begin, end] = part.positions;
+    if (begin == end) return {};
+    if (batch_.hook) batch_.hook(part.outputs);
+    if (part.positions == positions_) return batch_.targets;
+    return rows_of(batch_, {begin - positions_.begin, end - positions_.begin}).targets;
+  }
+
+ private:
+  Batch batch_;
+  Range positions_;
+};
+
+FetchRows flattened(const FetchSlice& fetch) {
+  return [&fetch](const SliceRequest& slice) {
+    Batch batch = fetch(slice);
+    Tensors all;
+    for_each_tensor(batch, [&](const at::Tensor& rows) { all.push_back(rows); });
+    return all;
+  };
 }
 
 // Each worker sees only its own stages and shards, so they vote. This waits for the device.
@@ -47,13 +74,7 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
   const ParameterStore& store = executor.store();
   const std::optional<SliceRequest> labels = executor.whole_labels(step.batch_size);
   const Tensors all_labels = labels ? fetch(*labels).targets.labels : Tensors();
-  Batch batch;
-  int64_t first_fetched = 0;
-  const FetchSlice noting = [&](const SliceRequest& slice) {
-    first_fetched = slice.positions.begin;
-    return fetch(slice);
-  };
-  begin_fetching(executor, step, noting, batch);
+  Fetcher fetcher(executor, step, fetch);
   const at::Tensor penalty = weight_penalty(executor.graph(), store);
   at::Tensor total;
   const auto go_backward = [&](const Objective::Score& score) {
@@ -64,12 +85,9 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
   };
   std::vector<UnscoredPart> waiting;
   while (std::optional<Executor::Part> part = executor.forward()) {
-    const bool has_samples = !part->positions.empty();
-    if (const auto [begin, end] = part->positions; has_samples && executor.stealing() != nullptr)
-      batch = rows_of(std::move(batch), {begin - first_fetched, end - first_fetched});
-    if (has_samples && batch.hook) batch.hook(part->outputs);
+    Targets targets = fetcher.finish(*part);
     if (needs_gathered_outputs(executor.graph().loss, part->sharing.get())) {
-      waiting.push_back({*part, has_samples ? batch.targets : Targets()});
+      waiting.push_back({*part, std::move(targets)});
       if (!part->is_last) continue;
       const std::vector<Objective::Score> scores = score_gathered(
           objective, step, std::exchange(waiting, {}), all_labels, store.options().device());
@@ -79,9 +97,9 @@ at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSli
     }
     Step own = step;
     std::tie(own.positions, own.sharing) = std::tie(part->positions, part->sharing);
-    batch.targets.all_labels = all_labels;
+    targets.all_labels = all_labels;
     const Objective::Score score =
-        has_samples ? objective.score(own, part->outputs, batch.targets) : Objective::Score();
+        own.positions.empty() ? Objective::Score() : objective.score(own, part->outputs, targets);
     part.reset();
     go_backward(score);
   }
@@ -128,7 +146,7 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
                   .loss_scale = graph.needs_loss_scale() ? optimizer.loss_scale.factor : 1,
                   .states = states};
   if (own_step_) {
-    at::Tensor sums = sum_over_peers(own_step_(model_, step, fetch));
+    at::Tensor sums = sum_over_peers(own_step_(model_, step, flattened(fetch)));
     commit(sums);
     return sums;
   }
@@ -148,18 +166,16 @@ at::Tensor StepRunner::train(BatchShape shape, const FetchSlice& fetch, RandomKe
 at::Tensor StepRunner::evaluate(BatchShape shape, const FetchSlice& fetch,
                                 const Objective& objective, std::span<const double> states) {
   const Step step{.batch_size = shape.samples, .length = shape.length, .states = states};
-  return sum_over_peers(own_step_ ? own_step_(model_, step, fetch)
+  return sum_over_peers(own_step_ ? own_step_(model_, step, flattened(fetch))
                                   : forward_backward(model_.executor(), step, fetch, objective));
 }
 
 void StepRunner::predict(BatchShape shape, const FetchSlice& fetch,
                          const std::function<void(const Executor::Part&)>& take) {
-  Batch batch;
-  begin_fetching(model_.executor(), {.batch_size = shape.samples, .length = shape.length}, fetch,
-                 batch);
+  Fetcher fetcher(model_.executor(), {.batch_size = shape.samples, .length = shape.length}, fetch);
   while (const std::optional<Executor::Part> part = model_.executor().forward()) {
     if (part->positions.empty()) continue;
-    if (batch.hook) batch.hook(part->outputs);
+    fetcher.finish(*part);
     take(*part);
   }
   // With no collective to keep the workers in step, the leader's progress would not be the job's.

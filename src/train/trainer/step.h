@@ -10,6 +10,9 @@
 
 namespace abreast::engine {
 
+// Gives this worker a slice of the step's batch, on its device.
+using FetchSlice = std::function<Batch(const SliceRequest&)>;
+
 // Runs the forward pass and the loss, and in training the backward pass. Returns the objective's
 // sums over this worker's samples.
 at::Tensor forward_backward(Executor& executor, const Step& step, const FetchSlice& fetch,
