@@ -25,8 +25,8 @@ int main(int argc, char** argv) try {
   Graph graph;
   const ParameterId id = graph.add_parameter({.name = "weights", .shape = {rows.sample_size()}});
   const ParameterStore store(graph, {.buckets = {{{id}, {0}}}}, {.device = device});
-  Optimizer optimizer(read_optimizer(Settings::parse(arguments.at(1), "optimizer")), store);
   store.value(id).copy_(row(0));
+  Optimizer optimizer(read_optimizer(Settings::parse(arguments.at(1), "optimizer")), store);
   for (int64_t step = 1; step < file.source.samples(); ++step) {
     store.gradient(id).add_(row(step));
     optimizer.step();

@@ -59,6 +59,7 @@ RANDOM = {
 
 def test_they_have_keras_distributions_and_follow_the_sample(abreast):
     """One step of SGD on a PReLU of negative values shows each pixel's mean square."""
+    keras.utils.set_random_seed(1)
     count = 1500
     x = np.repeat(random(1, 4, 5, 1), count, 0)
     images = keras.Input(x.shape[1:])
