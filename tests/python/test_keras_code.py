@@ -228,3 +228,18 @@ def test_own_code_on_gpus_and_through_a_killed_worker(gpus):
     """
     scripts.start(script).finish()
     assert (gpus.folder / "died").exists()
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: compiled(metrics=[Worst()]), "'worst' keeps a state of its own"),
+        (lambda: compiled(keras.optimizers.ScheduleFreeAdamW()), "updates differently on JAX"),
+        (sharp, "its own train_step"),
+    ],
+)
+def test_what_needs_the_torch_back_end_says_so(monkeypatch, make, complaint):
+    model = make()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(abreast.InputError, match=f"(?s){complaint}.*KERAS_BACKEND=torch"):
+        abreast.fit(model, X, Y, **on(1))

@@ -153,6 +153,12 @@ class KerasAdapter(ModelAdapter):
         return [paths[id(variable)] for variable in spared]
 
     def send(self, request: engine.Request, payload: Payload, folder: Path, batch: Any) -> None:
+        is_schedule_free = type(self.optimizer).__name__ == "ScheduleFreeAdamW"
+        if is_schedule_free and payload.trains and keras.backend.backend() == "jax":
+            raise InputError(
+                "Keras' ScheduleFreeAdamW updates differently on JAX, and Abreast follows PyTorch",
+                "run the script with KERAS_BACKEND=torch, or use another optimizer",
+            )
         exact_types = {"float64"} | (set() if payload.has_small_numbers else {"int32", "int64"})
         self.archive = ModelArchive(self.model, self.user_code(), exact_types)
         self.archive.write(folder / "model", is_general=False)

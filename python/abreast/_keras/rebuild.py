@@ -26,6 +26,11 @@ class LayerConfig:
 
     @staticmethod
     def of(value: Any, record: dict[str, Any], user_code: dict[str, Any]) -> Any:
+        if isinstance(value, keras.metrics.Metric):
+            raise InputError(
+                f"the metric '{value.name}' keeps a state of its own, which must be on PyTorch",
+                "run the script with KERAS_BACKEND=torch, or give a function of y_true and y_pred",
+            )
         if not isinstance(value, keras.Operation):
             return value
         record = {key: x for key, x in record.items() if key not in ("compile_config", LIVE)}
