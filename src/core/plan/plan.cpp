@@ -106,12 +106,16 @@ std::vector<int64_t> apportion(int64_t total, std::span<const double> weights) {
   return parts;
 }
 
-std::vector<Range> share_positions(const Stage& stage, Range micro_batch) {
+std::vector<int64_t> share_sizes(const Stage& stage, int64_t batch_size) {
   std::vector<double> weights(stage.replicas.size());
   std::ranges::transform(stage.replicas, weights.begin(), &Replica::share);
+  return apportion(batch_size, weights);
+}
+
+std::vector<Range> share_positions(const Stage& stage, Range micro_batch) {
   std::vector<Range> positions;
   int64_t next = micro_batch.begin;
-  for (const int64_t size : apportion(micro_batch.size(), weights)) {
+  for (const int64_t size : share_sizes(stage, micro_batch.size())) {
     positions.push_back({.begin = next, .end = next + size});
     next += size;
   }

@@ -33,8 +33,6 @@ struct Stage {
   bool operator==(const Stage&) const = default;
 };
 
-// How a job is laid over its devices. Plain data, and the same on every worker. One device, data
-// parallelism, accumulation, a pipeline and a hybrid differ only in these numbers.
 // How replicas on the cores of one host take rows from each other within a training step.
 struct Stealing {
   static constexpr int64_t kSharePerHalfZone = 4;  // so each can lose a quarter to either neighbour
@@ -46,6 +44,8 @@ struct Stealing {
   bool operator==(const Stealing&) const = default;
 };
 
+// How a job is laid over its devices. Plain data, and the same on every worker. One device, data
+// parallelism, accumulation, a pipeline and a hybrid differ only in these numbers.
 struct Plan {
   int64_t batch_size = 0;
   int64_t micro_batch_size = 0;
@@ -80,6 +80,8 @@ std::vector<int64_t> apportion(int64_t total, std::span<const double> weights);
 
 // Each replica's positions of a micro-batch, which may be shorter than a full one.
 std::vector<Range> share_positions(const Stage& stage, Range micro_batch);
+// Each replica's number of rows, in a batch that is not cut into micro-batches.
+std::vector<int64_t> share_sizes(const Stage& stage, int64_t batch_size);
 
 // For each place between nodes, from 0 to their count, whether a stage may begin there. It may not
 // between two uses of one layer's moving statistics, which must move in one order.

@@ -69,15 +69,14 @@ class FitLoop {
   enum class Outcome { goes_on, stopped_early, interrupted };
 
   Outcome run_epochs() {
-    const int64_t length = epoch_length_;
-    const int64_t epochs = divide_up(last_step_, length);
+    const int64_t epochs = divide_up(last_step_, epoch_length_);
     Outcome outcome =
         run_callbacks(CallbackRequest::Kind::begin) ? Outcome::stopped_early : Outcome::goes_on;
-    for (int64_t epoch = std::max<int64_t>(1, divide_up(worker_.step, length));
+    for (int64_t epoch = std::max<int64_t>(1, divide_up(worker_.step, epoch_length_));
          epoch <= epochs && outcome == Outcome::goes_on; ++epoch) {
       trainer_.begin_epoch(
           fmt::format("epoch {}/{}", config_.initial_epoch + epoch, config_.initial_epoch + epochs),
-          {(epoch - 1) * length, std::min(epoch * length, last_step_)});
+          {(epoch - 1) * epoch_length_, std::min(epoch * epoch_length_, last_step_)});
       outcome = run_epoch(epoch);
       trainer_.reset_metrics();
     }

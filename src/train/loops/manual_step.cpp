@@ -10,10 +10,7 @@ ManualStep::ManualStep(UserLoop& loop, Tensors tensors)
                [&loop] { loop.program().desync_check(SyncPoint::backward); }) {}
 
 std::vector<int64_t> ManualStep::shares_of(int64_t size) const {
-  std::vector<int64_t> shares;
-  for (const Range rows : share_positions(model_.plan().stages.front(), {0, size}))
-    shares.push_back(rows.size());
-  return shares;
+  return share_sizes(model_.plan().stages.front(), size);
 }
 
 uint64_t ManualStep::begin(const sharding::PartitionPtr& batch, double fingerprint, bool may_save) {

@@ -18,9 +18,7 @@ class StepTaker {
       throw bad_input("a batch has {} samples, and the first had only {}", step.batch_size,
                       model.plan().batch_size);
     }
-    std::vector<int64_t> shares;
-    for (const Range rows : share_positions(model.plan().stages.front(), {0, step.batch_size}))
-      shares.push_back(rows.size());
+    const std::vector<int64_t> shares = share_sizes(model.plan().stages.front(), step.batch_size);
     const Tensors batch = whole_batch(model, step, fetch, shares);
     if (!reducer_) reducer_.emplace(model, code_.tensors(), program_.ranks(), [] {});
     reducer_->prepare();
